@@ -112,7 +112,7 @@ class FusionDefinition:
                 raise DefinitionError("the fusion's `with FusionDefinition() as fd:` block has not been completed")
             if not self._graph.outputs:
                 raise DefinitionError("the fusion has no output; call fd.add_output")
-            compiler = self._compilers[request] = Compiler(self._graph, request)
+            compiler = self._compilers[request] = Compiler(lambda _: self._graph, request)
         return compiler.program(inputs)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:

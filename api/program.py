@@ -1,7 +1,7 @@
 """A program is a fusion lowered for one geometry of inputs. A call with another geometry gets a program that fits."""
 
 import numbers
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -29,13 +29,20 @@ class Request:
     params: MatmulParams | None = None
     strict: bool = False
     watchdog: bool = False
+    tf32: bool | None = None  # None follows PyTorch's setting at each call
 
 
 class Compiler:
-    """All programs of one fusion under one request, by the guard that they pass."""
+    """All programs of one fusion under one request, by the guard that they pass.
 
-    def __init__(self, graph: Graph, request: Request) -> None:
-        self.graph, self.request = graph, request
+    `graph_for` gives the graph for inputs of a new geometry. The values of the numbers at the positions `static` count
+    as geometry.
+    """
+
+    def __init__(
+        self, graph_for: Callable[[Sequence[Any]], Graph], request: Request, static: tuple[int, ...] = ()
+    ) -> None:
+        self.graph_for, self.request, self.static = graph_for, request, static
         self.programs: dict[tuple[Any, ...], Program] = {}
 
     def program(self, inputs: Sequence[Any]) -> "Program":
@@ -47,6 +54,7 @@ class Compiler:
                     else type(x)
                     for x in inputs
                 ]
+                + [inputs[position] for position in self.static]
             )
         except RuntimeError as error:
             raise InputError(f"inputs must be dense tensors with storage of their own: {error}") from None
@@ -62,7 +70,7 @@ class Program:
     """Made by `FusionDefinition.compile`."""
 
     def __init__(self, compiler: Compiler, inputs: Sequence[Any]) -> None:
-        self._compiler, self._graph, request = compiler, compiler.graph, compiler.request
+        self._compiler, self._graph, request = compiler, compiler.graph_for(inputs), compiler.request
         shapes = _shapes(self._graph, inputs)
         tensors = {node: x for node, x in zip(self._graph.inputs, inputs, strict=True) if not node.is_scalar}
         self._scalars = [node for node in self._graph.inputs if node.is_scalar]
@@ -102,7 +110,7 @@ class Program:
         if any(isinstance(x, torch.Tensor) and not x.is_cpu for x in inputs):
             raise InputError("the simulator takes CPU tensors; pass x.cpu()")
         request = replace(self._compiler.request, arch=self._target)
-        return Program(Compiler(self._graph, request), inputs)._run(inputs)
+        return Program(Compiler(self._compiler.graph_for, request, self._compiler.static), inputs)._run(inputs)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self

@@ -14,6 +14,9 @@ class DataType(enum.Enum):
     BFloat16 = torch.bfloat16
     Int = torch.int64
     Int32 = torch.int32
+    Short = torch.int16
+    Char = torch.int8
+    Byte = torch.uint8
     Bool = torch.bool
 
     def __repr__(self) -> str:
@@ -32,7 +35,8 @@ class DataType(enum.Enum):
 
 
 HALF_TYPES = (DataType.Half, DataType.BFloat16)
-KERNEL_TYPES = (*HALF_TYPES, DataType.Float)  # what a generated epilogue reads and writes
+FLOAT_TYPES = (*HALF_TYPES, DataType.Float)
+KERNEL_TYPES = (*FLOAT_TYPES, DataType.Bool)  # what generated maths reads and writes; it holds a Bool as 0.0 or 1.0
 
 
 def data_type(dtype: torch.dtype) -> DataType:

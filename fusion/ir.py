@@ -5,18 +5,21 @@ shapes of a call.
 """
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import zip_longest
+from typing import Any
 
 import torch
 
 from matweld.fusion.dtypes import HALF_TYPES, DataType
+from matweld.fusion.errors import DefinitionError
 from matweld.fusion.pointwise import PointwiseOp
 
 Shape = tuple[int, ...]
 Number = bool | int | float
 DYNAMIC = -1
+MAX_NODES = 10_000
 
 
 class ShapeMismatch(Exception):
@@ -97,11 +100,16 @@ class Constant(Node):
 
 
 @dataclass(eq=False, repr=False)
+class Size(Constant):
+    """A number that follows from the inputs' sizes. A kernel takes it as an argument, and so serves other sizes too."""
+
+
+@dataclass(eq=False, repr=False)
 class Pointwise(Node):
     op: PointwiseOp
 
     def evaluate(self, dtype: torch.dtype, *args: torch.Tensor) -> torch.Tensor:
-        return self.op.meaning(*(arg.to(dtype) for arg in args))
+        return self.op.meaning(*(args if self.op.result == "bool" else (arg.to(dtype) for arg in args)))
 
     def maths(self) -> str:
         return f"{self.op.name}({self._names()})"
@@ -124,7 +132,12 @@ class Cast(Node):
 
 
 @dataclass(eq=False, repr=False)
-class View(Node):
+class Alias(Node):
+    """The elements of its operand, or some of them, under other indices. It computes nothing."""
+
+
+@dataclass(eq=False, repr=False)
+class View(Alias):
     """A permute or broadcast. Axis `i` is the operand's axis `axes[i]`, or new; `sizes[i]` expands it, -1 keeps it."""
 
     axes: tuple[int | None, ...]
@@ -144,6 +157,97 @@ class View(Node):
         axes = ", ".join("new" if axis is None else str(axis) for axis in self.axes)
         grows = None in self.axes or any(size != DYNAMIC for size in self.sizes)
         return f"{'broadcast' if grows else 'permute'}({self._names()}, axes=[{axes}])"
+
+
+@dataclass(eq=False, repr=False)
+class Reshape(Alias):
+    """One of `sizes` may be -1, for whatever is left."""
+
+    sizes: Shape
+
+    def infer(self, *shapes: Shape) -> Shape:
+        if DYNAMIC in shapes[0]:
+            return self.sizes
+        total, given = math.prod(shapes[0]), math.prod(size for size in self.sizes if size != DYNAMIC)
+        if (not given or total % given) if DYNAMIC in self.sizes else total != given:
+            raise ShapeMismatch(f"shape {list(shapes[0])} does not reshape to {list(self.sizes)}")
+        return tuple(total // given if size == DYNAMIC else size for size in self.sizes)
+
+    def evaluate(self, dtype: torch.dtype, *args: torch.Tensor) -> torch.Tensor:
+        return args[0].reshape(self.sizes)
+
+    def maths(self) -> str:
+        return f"reshape({self._names()}, {list(self.sizes)})"
+
+
+@dataclass(eq=False, repr=False)
+class Slice(Alias):
+    """Python's slice of one axis, with a positive step."""
+
+    axis: int
+    part: slice
+
+    def infer(self, *shapes: Shape) -> Shape:
+        return tuple(
+            len(range(size)[self.part]) if axis == self.axis and size != DYNAMIC else size
+            for axis, size in enumerate(shapes[0])
+        )
+
+    def evaluate(self, dtype: torch.dtype, *args: torch.Tensor) -> torch.Tensor:
+        return args[0][(slice(None),) * self.axis + (self.part,)]
+
+    def maths(self) -> str:
+        bounds = self.part.start, self.part.stop, *([] if self.part.step in (None, 1) else [self.part.step])
+        return f"{self._names()}[{':, ' * self.axis}{':'.join('' if x is None else str(x) for x in bounds)}]"
+
+
+@dataclass(eq=False, repr=False)
+class Arrange(Alias):
+    """Its operand, dense in memory with the axes in `order` from the outermost. `contiguous()` is the order 0, 1, ..."""
+
+    order: tuple[int, ...]
+
+    def evaluate(self, dtype: torch.dtype, *args: torch.Tensor) -> torch.Tensor:
+        return args[0].permute(self.order).contiguous().permute([self.order.index(i) for i in range(len(self.order))])
+
+    def maths(self) -> str:
+        return f"arrange({self._names()}, order={list(self.order)})"
+
+
+@dataclass(eq=False, repr=False)
+class Foreign(Node):
+    """An op that only PyTorch runs. `function` takes a tensor for each of `args`, and a scalar as one of rank 0.
+
+    `result` is None for a function that returns several tensors; a `Pick` then takes one.
+    """
+
+    label: str
+    function: Callable[..., Any]
+    result: Shape | None
+
+    def infer(self, *shapes: Shape) -> Shape:
+        return self.result or ()
+
+    def evaluate(self, dtype: torch.dtype, *args: torch.Tensor) -> torch.Tensor:
+        return self.function(*args)
+
+    def maths(self) -> str:
+        return f"{self.label}({self._names()})"
+
+
+@dataclass(eq=False, repr=False)
+class Pick(Node):
+    index: int
+    result: Shape
+
+    def infer(self, *shapes: Shape) -> Shape:
+        return self.result
+
+    def evaluate(self, dtype: torch.dtype, *args: torch.Tensor) -> torch.Tensor:
+        return args[0][self.index]
+
+    def maths(self) -> str:
+        return f"{self._names()}[{self.index}]"
 
 
 @dataclass(eq=False, repr=False)
@@ -167,13 +271,32 @@ class Matmul(Node):
 
 
 @dataclass(eq=False, repr=False)
-class Sum(Node):
-    """The sum over `axes` of its one operand, or of the broadcast product of its two: the long spelling of a matmul."""
-
-    axes: tuple[int, ...]
+class Reduction(Node):
+    axes: tuple[int, ...]  # in rising order; none only for an operand of rank 0
 
     def infer(self, *shapes: Shape) -> Shape:
         return tuple(size for axis, size in enumerate(broadcast_shapes(shapes)) if axis not in self.axes)
+
+
+@dataclass(eq=False, repr=False)
+class Extreme(Reduction):
+    largest: bool
+
+    def infer(self, *shapes: Shape) -> Shape:
+        if any(shapes[0][axis] == 0 for axis in self.axes):
+            raise ShapeMismatch(f"shape {list(shapes[0])} has no element along axes {list(self.axes)}")
+        return super().infer(*shapes)
+
+    def evaluate(self, dtype: torch.dtype, *args: torch.Tensor) -> torch.Tensor:
+        return (torch.amax if self.largest else torch.amin)(args[0], self.axes)
+
+    def maths(self) -> str:
+        return f"{'max' if self.largest else 'min'}({self._names()}, axes={list(self.axes)})"
+
+
+@dataclass(eq=False, repr=False)
+class Sum(Reduction):
+    """The sum over `axes` of its one operand, or of the broadcast product of its two: the long spelling of a matmul."""
 
     def evaluate(self, dtype: torch.dtype, *args: torch.Tensor) -> torch.Tensor:
         if len(args) == 1 or not dtype.is_floating_point:
@@ -202,6 +325,8 @@ class Graph:
         self.outputs: list[Node] = []
 
     def add(self, node: Node) -> Node:
+        if len(self.nodes) == MAX_NODES:
+            raise DefinitionError(f"a fusion has at most {MAX_NODES:,} values; cut this one into several")
         node.name = f"{'S' if node.is_scalar else 'T'}{len(self.nodes)}"
         node.shape = node.infer(*(arg.shape for arg in node.args))
         self.nodes.append(node)

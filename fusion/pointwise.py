@@ -26,10 +26,11 @@ LOG2_NORMAL_TAIL = (
 
 @dataclass(frozen=True, eq=False)
 class PointwiseOp:
-    """`result` is nvFuser's dtype rule: `keep` the operand's, `widen` halves to float, or `float` for integers too."""
+    """`result` is nvFuser's dtype rule: `keep` the operand's, `widen` halves to float, `float` for integers too, or
+    `bool`. `meaning` gets its operands in the result's dtype, or for a `bool` op as they are."""
 
     name: str
-    result: Literal["keep", "widen", "float"]
+    result: Literal["keep", "widen", "float", "bool"]
     meaning: Callable[..., torch.Tensor]
     device: Callable[..., Any]
 
@@ -90,6 +91,8 @@ POINTWISE = {
         PointwiseOp("erf", "float", torch.erf, lambda m, x: m.erf(x)),
         PointwiseOp("tanh", "float", torch.tanh, _tanh),
         PointwiseOp("sigmoid", "float", torch.sigmoid, _sigmoid),
+        PointwiseOp("gt", "bool", torch.gt, lambda m, x, y: m.select(x > y, 1.0, 0.0)),
+        PointwiseOp("where", "keep", lambda c, x, y: x.where(c != 0, y), lambda m, c, x, y: m.select(c > 0.0, x, y)),
         PointwiseOp("relu", "keep", torch.relu, lambda m, x: m.max(x, 0.0)),
         PointwiseOp("silu", "keep", F.silu, lambda m, x: x * _sigmoid(m, x)),
         PointwiseOp("gelu", "float", F.gelu, _gelu),
