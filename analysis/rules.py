@@ -24,6 +24,15 @@ _IGNORED = re.compile(r"\.(?:shared(?:::cta)?|volatile|sync|aligned|m8n8)(?=\.|$
 _PLAIN = re.compile(r"(ld|st)(?:\.v([24]))?\.(?:[bus](8|16|32|64)|b(128)|b?f(16)|f(32|64))")
 _MATRIX = re.compile(r"(ld|st)matrix\.x([124])(\.trans)?(?:\.b16)?")
 _COPY = re.compile(r"cp\.async\.ca(?:\.global)?\.b(32|64|128)")
+_LINE_COPY = re.compile(r"cp\.async\.cg(?:\.global)?(?:\.b128)?")
+
+
+class Unmeasured(InputError):
+    """The measurements do not settle this access's cost. `reason` completes the sentence "not analysed, because"."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(f"the access is not analysed, because {reason}")
+        self.reason = reason
 
 
 @dataclass(frozen=True)
@@ -36,6 +45,7 @@ class Rule:
     width: int  # bytes at each address
     element: int  # bytes in an element of its type
     lanes: int = 32  # those that give an address
+    by_lines: bool = False  # cp.async.cg, which writes what comes from L2 a line at a time
 
 
 @functools.lru_cache(maxsize=256)
@@ -52,13 +62,11 @@ def rule_of(instruction: str) -> Rule:
     if found := _COPY.fullmatch(text):
         width = int(found[1]) // 8
         return Rule(f"cp.async.ca.b{8 * width}", "copy", True, width, width)
-    if text.startswith("cp.async.cg"):
-        raise InputError(
-            "cp.async.cg has no measured rule, since ncu counts no wavefronts for it; the nearest is cp.async.ca.b128"
-        )
+    if _LINE_COPY.fullmatch(text):
+        return Rule("cp.async.cg.b128", "copy", True, 16, 16, by_lines=True)
     raise InputError(
         f"{instruction[:80]!r} is no known instruction; use ld or st with .b8 to .b128, ldmatrix or stmatrix with .x1,"
-        " .x2 or .x4 and perhaps .trans, or cp.async.ca with .b32, .b64 or .b128"
+        " .x2 or .x4 and perhaps .trans, cp.async.ca with .b32, .b64 or .b128, or cp.async.cg.b128"
     )
 
 
@@ -68,6 +76,7 @@ class Cost(NamedTuple):
     phases: Integers  # each phase's wavefronts, along one more axis
     phase_lanes: Integers
     ideal: Integers
+    by_lane: Integers | None = None  # of a cp.async.cg: the wavefronts of each group of lanes, at its first lane
 
     @property
     def wavefronts(self) -> Integers:
@@ -76,14 +85,18 @@ class Cost(NamedTuple):
     @property
     def ways(self) -> Integers:
         """Two words from a bank are no conflict where a doubled phase then costs what two single ones would."""
-        return np.where(self.wavefronts > self.ideal, self.phases.max(-1), 1)
+        worst = self.phases.max(-1) if self.by_lane is None else -(-self.wavefronts // np.maximum(1, self.ideal))
+        return np.where(self.wavefronts > self.ideal, worst, 1)
 
 
 def cost_of(rule: Rule, addresses: Integers, active: Flags, sources: Integers | None = None) -> Cost:
-    """`sources` are the global addresses of a cp.async."""
+    """`sources` are the global addresses of a cp.async. Raises `Unmeasured` for a few patterns of cp.async.cg."""
     addresses, active = addresses[..., : rule.lanes], active[..., : rule.lanes]
-    lanes = min(32, WAVEFRONT // rule.width)
-    if rule.kind == "copy":
+    lanes, by_lane = min(32, WAVEFRONT // rule.width), None
+    if rule.by_lines:
+        by_lane = _line_costs(addresses, active, LANES * rule.width if sources is None else sources)
+        lanes, phases = 32, by_lane.sum(-1, keepdims=True)
+    elif rule.kind == "copy":
         phases = _copy_costs([addresses] if sources is None else [addresses, sources], active, lanes)
     else:
         phases = _phase_costs(addresses, active, lanes)
@@ -93,7 +106,7 @@ def cost_of(rule: Rule, addresses: Integers, active: Flags, sources: Integers | 
         phases = np.where(paired[..., None], np.concatenate([doubled, 0 * doubled], -1), phases)
         phase_lanes = phase_lanes << paired
     filled = -(-active.sum(-1) * max(WORD, rule.width) // WAVEFRONT)
-    return Cost(phases, phase_lanes, np.minimum(filled, phases.sum(-1)))
+    return Cost(phases, phase_lanes, np.minimum(filled, phases.sum(-1)), by_lane)
 
 
 def _phase_costs(addresses: Integers, active: Flags, phase_lanes: int) -> Integers:
@@ -112,6 +125,37 @@ def _copy_costs(sides: list[Integers], active: Flags, phase_lanes: int) -> Integ
     banks, active = [(side // WORD % BANKS).reshape(by_phase) for side in sides], active.reshape(by_phase)
     meets = np.logical_or.reduce([side[..., None] == side[..., None, :] for side in banks])
     return ((meets & active[..., None, :]).sum(-1) * active).max(-1)
+
+
+def _line_costs(addresses: Integers, active: Flags, sources: Integers) -> Integers:
+    """A wavefront moves one source line to one destination line, and treats their four 32-byte sectors alike.
+
+    It takes whole sectors, or the same half of each. It swaps the halves of all or of none. And it either rotates the
+    sectors or mirrors and rotates them, so that the difference or the sum of their two places is the same for all.
+    """
+
+    def equal(mine: Integers, theirs: Integers) -> Flags:
+        return (mine[..., :, None] == theirs[..., None, :]) & active[..., :, None] & active[..., None, :]
+
+    to, origin = addresses // 16, sources // 16  # in halves of a sector, eight to a line
+    if (equal(to, to).sum(-1) > 1).any():
+        raise Unmeasured("two of its lanes write the same address, which has not been measured")
+    whole = (equal(to ^ 1, to) & equal(origin ^ 1, origin)).any(-1)
+    route = to // 8 * 8 + np.where(whole, 2, origin % 2) * 2 + (to ^ origin) % 2
+    together = equal(route, route) & equal(origin // 8, origin // 8)
+    is_first = active & (together.argmax(-1) == LANES)
+    differences, sums = (  # those that occur in each lane's group, as sets of four bits
+        np.bitwise_or.reduce(together * (1 << turn % 4).astype(np.uint8)[..., None, :], -1) * is_first
+        for turn in (to // 2 - origin // 2, to // 2 + origin // 2)
+    )
+
+    def fewest(among: int) -> Integers:
+        return np.minimum(np.bitwise_count(differences & among), np.bitwise_count(sums & among)).astype(np.int64)
+
+    # A sum is odd when the difference is. No measured case shows whether the odd and the even may choose apart.
+    if (fewest(0b0101) + fewest(0b1010) < fewest(0b1111)).any():
+        raise Unmeasured("it rotates two sectors of a line and mirrors the other two, which has not been measured")
+    return fewest(0b1111)
 
 
 def _are_paired(addresses: Integers, active: Flags) -> Flags:
