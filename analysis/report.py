@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from matweld.analysis.rules import BANKS, WORD, Cost, Flags, Integers, Rule
+from matweld.analysis.rules import BANKS, WAVEFRONT, WORD, Cost, Flags, Integers, Rule
 from matweld.fusion.errors import counted
 
 
@@ -19,6 +19,22 @@ class Collision:
     lanes: tuple[int, ...]
     words: int  # lanes at one address count once, except in a cp.async
     in_source: bool = False  # among the global addresses of a cp.async
+
+    @property
+    def severity(self) -> int:
+        return self.words
+
+
+@dataclass(frozen=True)
+class LineCollision(Collision):
+    """Lanes of a cp.async.cg that read one line, and too little of it (`in_source`) or in several wavefronts."""
+
+    wavefronts: int = 1
+
+    @property
+    def severity(self) -> int:
+        """The bytes that its wavefronts leave unused."""
+        return self.wavefronts * WAVEFRONT - self.words * 16
 
 
 @dataclass(frozen=True)
@@ -35,8 +51,13 @@ class Sample:
     @staticmethod
     def of(rule: Rule, addresses: Integers, active: Flags, sources: Integers | None, cost: Cost) -> "Sample":
         lanes, step = [lane for lane in range(rule.lanes) if active[lane]], int(cost.phase_lanes)
-        collisions = []
-        for side in () if cost.ways == 1 else (addresses,) if sources is None else (addresses, sources):
+        collisions: list[Collision] = []
+        sides: tuple[Integers, ...] = (
+            () if cost.ways == 1 else (addresses,) if sources is None else (addresses, sources)
+        )
+        if sides and sources is not None and cost.by_lane is not None:
+            collisions, sides = list(_line_collisions(lanes, addresses, sources, cost.by_lane)), ()
+        for side in sides:
             groups = defaultdict(list)
             for lane in lanes:
                 groups[lane // step, int(side[lane]) // WORD % BANKS].append(lane)
@@ -54,6 +75,16 @@ class Sample:
             None if sources is None else listed(sources),
         )
         return Sample(listed(addresses), origins, rule.width, step, phases, tuple(collisions))
+
+
+def _line_collisions(
+    lanes: list[int], addresses: Integers, sources: Integers, by_lane: Integers
+) -> Iterator[Collision]:
+    for line in dict.fromkeys(sources[lanes] // WAVEFRONT):
+        group = [lane for lane in lanes if sources[lane] // WAVEFRONT == line]
+        wavefronts, bank = int(by_lane[group].sum()), int(addresses[group[0]]) // WORD % BANKS
+        if (found := LineCollision(0, bank, tuple(group), len(group), wavefronts == 1, wavefronts)).severity:
+            yield found
 
 
 @dataclass(frozen=True)
@@ -155,13 +186,17 @@ class BankReport:
         for entry in self.unanalysed:
             yield f"NOT ANALYSED: {entry.label}, because {entry.reason}."
         for access in self.conflicts:
-            first, *others = sorted(access.worst.collisions, key=lambda collision: -collision.words)
+            first, *others = sorted(access.worst.collisions, key=lambda collision: -collision.severity)
             shared = f", at {first.words} different words" * (first.words < len(first.lanes))
             more = f", and {counted(len(others), 'more group')} elsewhere" * bool(others)
-            yield (
-                f"{access.ways}-way conflict in {access.label}: lanes {_ranges(first.lanes)} meet in"
-                f" {_banks(first.bank, access.worst.width)}{' of the source' * first.in_source}{shared}{more}."
-            )
+            what = f"meet in {_banks(first.bank, access.worst.width)}{' of the source' * first.in_source}{shared}"
+            if isinstance(first, LineCollision):
+                what = (
+                    f"take{'s' * (first.words == 1)} {counted(first.wavefronts, 'wavefront')} for"
+                    f" {'only ' * first.in_source}{first.words * access.worst.width} bytes of one source line"
+                )
+            lanes_text = f"lane{'s' * (len(first.lanes) > 1)} {_ranges(first.lanes)}"
+            yield f"{access.ways}-way conflict in {access.label}: {lanes_text} {what}{more}."
         for fix in self.fixes:
             yield f"Fix: {fix.description}. Checked: no conflict, {counted(fix.report.wavefronts, 'wavefront')}."
         if self.conflicts and not self.fixes:
