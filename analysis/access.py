@@ -1,4 +1,4 @@
-"""A user's own access: what it costs, and a swizzle and a padding that remove its conflict."""
+"""A user's own access: what it costs, and the changes of layout that remove its conflict."""
 
 import itertools
 from collections.abc import Iterable, Iterator
@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from matweld.analysis.notation import CuteLayout, read_addresses, read_index, read_layout
-from matweld.analysis.report import AccessReport, BankReport, Fix, Sample
-from matweld.analysis.rules import LANES, WAVEFRONT, WORD, Flags, Integers, Rule, cost_of, rule_of
+from matweld.analysis.report import AccessReport, BankReport, Fix, Sample, Skipped
+from matweld.analysis.rules import LANES, WAVEFRONT, WORD, Flags, Integers, Rule, Unmeasured, cost_of, rule_of
 from matweld.codegen.layout import Swizzle, flatten
 from matweld.fusion.errors import InputError, counted
 
@@ -21,9 +21,11 @@ _TMA_SWIZZLES = {Swizzle(1, 4, 3): 32, Swizzle(2, 4, 3): 64, Swizzle(3, 4, 3): 1
 def wavefronts(instruction: str, addresses: Addresses, *, sources: Addresses | None = None) -> int:
     """The wavefronts of one instruction, given each lane's byte address, or None for an idle lane.
 
-    `sources` are the global addresses of a cp.async. By default they are consecutive.
+    `sources` are the global addresses of a cp.async. By default they are consecutive. An access that
+    `bank_conflicts` would leave unanalysed raises an InputError.
     """
-    return _Access.of(_rule(instruction), addresses, sources).report().wavefronts
+    access = _Access.of(_rule(instruction), addresses, sources)
+    return int(cost_of(access.rule, access.addresses, access.active, access.sources).wavefronts)
 
 
 def bank_conflicts(
@@ -57,10 +59,14 @@ def bank_conflicts(
     report = given.report()
     if not report.conflicts:
         return report
-    remedies = _swizzles(plain, element), _paddings(plain, element, cute)
-    found = (next((fix for fix in remedy if fix.report.is_clean), None) for remedy in remedies)
     prefix = "drop the layout's swizzle, and " * bool(cute and cute.swizzle)
-    return replace(report, fixes=tuple(replace(fix, description=prefix + fix.description) for fix in found if fix))
+    remedies = [(prefix, _swizzles(plain, element)), (prefix, _paddings(plain, element, cute))]
+    if rule.by_lines:
+        remedies[1:] = [("", _alignments(given)), (prefix, _packings(plain, element, cute))]
+    found = ((start, next((fix for fix in remedy if fix.report.is_clean), None)) for start, remedy in remedies)
+    return replace(
+        report, fixes=tuple(replace(fix, description=start + fix.description) for start, fix in found if fix)
+    )
 
 
 def _rule(instruction: str) -> Rule:
@@ -93,7 +99,7 @@ class _Access:
             lane = np.flatnonzero(~active)[0]
             raise InputError(f"{rule.name} takes an address from each of lanes 0-{rule.lanes - 1}, but {lane} is idle")
         if sources is None:
-            return _Access(rule, values, active, None)
+            return _Access(rule, values, active, LANES * rule.width if rule.by_lines else None)
         if rule.kind != "copy":
             raise InputError(f"only cp.async has sources, and this is {rule.name}")
         origins, given = _lanes(rule, sources, "source", 63)
@@ -110,7 +116,10 @@ class _Access:
 
     def report(self) -> BankReport:
         rule, lanes = self.rule, (self.addresses, self.active, self.sources)
-        cost = cost_of(rule, *lanes)
+        try:
+            cost = cost_of(rule, *lanes)
+        except Unmeasured as error:
+            return BankReport((), unanalysed=(Skipped(rule.name, None, None, rule.write, error.reason),))
         numbers = int(cost.ways), int(cost.wavefronts), int(cost.ideal)
         return BankReport((AccessReport(rule.name, None, None, rule.write, *numbers, Sample.of(rule, *lanes, cost)),))
 
@@ -156,19 +165,49 @@ def _swizzles(access: _Access, element: int) -> Iterator[Fix]:
         )
 
 
-def _paddings(access: _Access, element: int, cute: CuteLayout | None) -> Iterator[Fix]:
-    """A row's length is the shortest that serves of the layout's strides, or else of those between lanes."""
+def _pads(access: _Access, element: int, cute: CuteLayout | None) -> Iterator[tuple[int, int]]:
+    """Rows' lengths, each with its paddings. The layout's strides come first, then those between lanes."""
     addresses, active, unit = access.addresses, access.active, max(WORD, access.rule.width, element)
     partners = (LANES ^ 1 << bit for bit in range(5))
     gaps = {int(gap) for other in partners for gap in (addresses[other] - addresses)[active & active[other]]}
     strides = {stride * element for stride in flatten(cute.layout.stride)} if cute else set()
     pitches = [*sorted(strides), *sorted(gap for gap in gaps - strides if gap >= WAVEFRONT // 4)]
     for pitch in [pitch for pitch in pitches if unit < pitch < 1 << 32 and pitch % unit == 0][:12]:
-        for pad in range(unit, min(WAVEFRONT, pitch), unit):
-            elements = f"{counted(pad // element, 'element')} of {element}"
+        yield from ((pitch, pad) for pad in range(unit, min(WAVEFRONT, pitch), unit))
+
+
+def _paddings(access: _Access, element: int, cute: CuteLayout | None) -> Iterator[Fix]:
+    for pitch, pad in _pads(access, element, cute):
+        elements = f"{counted(pad // element, 'element')} of {element}"
+        yield Fix(
+            f"pad by {pad} bytes ({elements}) after every {pitch} bytes, which is address + address / {pitch} * {pad}",
+            {"pitch_bytes": pitch, "padding_bytes": pad},
+            access.moved(access.addresses + access.addresses // pitch * pad).report(),
+        )
+
+
+def _packings(access: _Access, element: int, cute: CuteLayout | None) -> Iterator[Fix]:
+    """Padding splits the lines of a cp.async.cg, so this takes out bytes that the access does not write."""
+    for pitch, pad in _pads(access, element, cute):
+        if (access.addresses[access.active] % pitch < pitch - pad).all():
             yield Fix(
-                f"pad by {pad} bytes ({elements}) after every {pitch} bytes, which is"
-                f" address + address / {pitch} * {pad}",
-                {"pitch_bytes": pitch, "padding_bytes": pad},
-                access.moved(addresses + addresses // pitch * pad).report(),
+                f"remove the {pad} bytes of padding that end every {pitch} bytes, which is"
+                f" address - address / {pitch} * {pad}",
+                {"pitch_bytes": pitch, "padding_bytes": -pad},
+                access.moved(access.addresses - access.addresses // pitch * pad).report(),
+            )
+
+
+def _alignments(access: _Access) -> Iterator[Fix]:
+    """Moves the lowest address of one side of a cp.async.cg to the start of its line, or else that of both."""
+    assert access.sources is not None
+    to, origin = (int(side[access.active].min()) % WAVEFRONT for side in (access.addresses, access.sources))
+    for back, source_back in (to, 0), (0, origin), (to, origin):
+        moves = [(side, by) for side, by in (("destination", back), ("source", source_back)) if by]
+        if moves:
+            yield Fix(
+                f"align the {' and the '.join(side for side, _ in moves)} to {WAVEFRONT} bytes, which is "
+                + " and ".join(f"{side.replace('destination', 'address')} - {by}" for side, by in moves),
+                {"address_offset": -back, "source_offset": -source_back},
+                replace(access, addresses=access.addresses - back, sources=access.sources - source_back).report(),
             )

@@ -7,7 +7,7 @@ import numpy as np
 from matweld.analysis.descriptors import unit_addresses
 from matweld.analysis.executions import Executions, Launch, Scope, Unanalysable
 from matweld.analysis.report import AccessReport, BankReport, Place, Sample, Skipped
-from matweld.analysis.rules import Flags, Integers, cost_of, rule_of
+from matweld.analysis.rules import Flags, Integers, Unmeasured, cost_of, rule_of
 from matweld.codegen.expr import Expr
 from matweld.codegen.instructions.memory import CopyWrite
 from matweld.codegen.instructions.wgmma import OperandRead
@@ -32,6 +32,8 @@ def kernel_report(kernel: KernelIR, matrices: Sequence[Matrix], lines: dict[Stat
                 accesses.append(_access(place, touch, exprs, launch, scope))
             except Unanalysable as reason:
                 unanalysed.append(Skipped(**vars(place), reason=str(reason)))
+            except Unmeasured as error:
+                unanalysed.append(Skipped(**vars(place), reason=error.reason))
     return BankReport(tuple(accesses), tuple(exempt), tuple(unanalysed))
 
 
@@ -58,6 +60,8 @@ def _access(place: Place, touch: Touch, exprs: list[Expr], launch: Launch, scope
             raise Unanalysable(f"no rule for {touch.kind} has been measured") from None
         if (addresses % rule.width)[..., : rule.lanes][active[..., : rule.lanes]].any():
             raise Unanalysable(f"an address is not a multiple of {rule.width}")
+        if rule.by_lines and (sources[0] % rule.width)[active].any():
+            raise Unanalysable(f"a source is not a multiple of {rule.width}")
         cost = cost_of(rule, addresses, active, *sources)
         wavefronts, ideal, ways = cost.wavefronts, cost.ideal, cost.ways
     worst = np.unravel_index(np.argmax(ways << 16 | wavefronts), ways.shape)

@@ -1,5 +1,7 @@
 """One warp's access: the rules against what cards counted, users' notation, and the fixes."""
 
+import re
+
 import numpy as np
 import pytest
 import torch
@@ -25,7 +27,7 @@ def test_the_rules_give_every_measured_count():
 
 @pytest.mark.parametrize("card", ["h200", "h100"])
 def test_the_rules_against_ncu(card):
-    """docs/banks.md states the two kinds of exception."""
+    """Its source view is blind to cp.async.cg, and misses on two loads. The hardware counters cover both, below."""
     cases = [case for case in measured(f"access_counts_{card}") if "addresses" in case]
     differing = []
     for case in cases:
@@ -42,6 +44,79 @@ def test_the_rules_against_ncu(card):
 
 
 @pytest.mark.parametrize(
+    ("instruction", "counter", "count"),
+    [("cp.async.cg.b128", "copy", 590), ("cp.async.ca.b128", "copy", 24), ("ld.b128", "load", 32)],
+)
+def test_the_rules_give_what_the_hardware_counters_do(instruction, counter, count):
+    cases = [case for case in measured("copy_counts_h100") if case["instruction"] == instruction]
+    found = [wavefronts(instruction, case["addresses"], sources=case.get("sources")) for case in cases]
+    assert len(cases) == count and found == [case[counter] for case in cases]
+
+
+def test_the_hardware_counter_covers_the_loads_on_which_the_source_view_differs():
+    viewed = [case for card in ("h100", "h200") for case in measured(f"access_counts_{card}")]
+    loads = [[c for c in cases if c["instruction"] == "ld.b128"] for cases in (viewed, measured("copy_counts_h100"))]
+    pairs = list(zip(*loads, strict=True))
+    assert all(view["addresses"] == counter["addresses"] for view, counter in pairs)
+    assert sorted(filter(None, (view["wavefronts"] - counter["load"] for view, counter in pairs))) == [-1, -1, 1, 1]
+
+
+def test_every_measured_cg_copy_gets_a_consistent_report():
+    for case in [case for case in measured("copy_counts_h100") if case["instruction"] == "cp.async.cg.b128"][::7]:
+        report = bank_conflicts(case["instruction"], case["addresses"], sources=case["sources"])
+        (access,) = report.accesses
+        assert case["copy_conflicts"] == 0 and access.wavefronts == case["copy"]
+        assert bool(access.worst.collisions) == (not report.is_clean) == (access.wavefronts > access.ideal_wavefronts)
+        for fix in report.fixes:
+            after = fix.report.accesses[0].worst
+            assert wavefronts("cp.async.cg", after.addresses, sources=after.sources) == access.ideal_wavefronts
+
+
+def global_rows(across, first=0):
+    return [first + lane // across * 1024 + lane % across * 16 for lane in range(32)]
+
+
+@pytest.mark.parametrize("swizzle", ["", "Sw<1,3,3> o ", "Sw<2,3,3> o ", "Sw<3,3,3> o "])
+def test_tmas_swizzles_cost_a_cg_copy_nothing(swizzle):
+    notation = dict(layout=swizzle + "(4,64):(64,1)", index="lane / 8, lane % 8 * 8", element_bytes=2)
+    report = bank_conflicts("cp.async.cg.b128", **notation, sources=global_rows(8))
+    assert report.is_clean and report.wavefronts == 4
+
+
+@pytest.mark.parametrize(
+    ("index", "sources", "cost", "finding", "formulas"),
+    [
+        ("lane + 1", None, 12, "3-way .* lanes 0-7 take 3 wavefronts for 128 bytes", ["address - 16"]),
+        ("lane", range(32, 544, 16), 8, "2-way .* take 2 wavefronts for 128 bytes", ["source - 32"]),
+        ("lane + 2", range(64, 576, 16), 9, "3-way", ["address - 32 and source - 64"]),
+        ("lane + lane / 8", global_rows(8), 10, "lanes 24-31 take 4", ["address - address / 144 * 16"]),
+        ("lane", global_rows(4), 8, "lanes 0-3 take 1 wavefront for only 64 bytes .* 7 more groups", []),
+        ("lane", global_rows(1), 32, "8-way .* lane 0 takes 1 wavefront for only 16 bytes", []),
+    ],
+)
+def test_what_a_cg_copy_wastes_and_its_fixes(index, sources, cost, finding, formulas):
+    report = bank_conflicts("cp.async.cg.b128", index=index, sources=sources)
+    assert (report.wavefronts, report.ideal_wavefronts) == (cost, 4) and re.search(finding, str(report))
+    assert [fix.description.rsplit(" is ", 1)[1] for fix in report.fixes] == formulas
+    before = report.accesses[0].worst
+    for formula in formulas:
+        sides = {"address": np.array(before.addresses), "source": np.array(before.sources)}
+        sides |= {part.split()[0]: eval(part.replace("/", "//"), dict(sides)) for part in formula.split(" and ")}
+        assert wavefronts("cp.async.cg.b128", sides["address"], sources=sides["source"]) == 4
+
+
+@pytest.mark.parametrize(
+    ("index", "reason"), [("lane / 2", "write the same address"), ("lane ^ (lane >> 1 & 2)", "mirrors the other two")]
+)
+def test_a_cg_copy_that_the_measurements_do_not_settle_is_not_clean(index, reason):
+    report = bank_conflicts("cp.async.cg.b128", index=index)
+    assert not report.is_clean and not report.accesses and reason in report.unanalysed[0].reason
+    assert "NOT ANALYSED" in str(report) and "No bank conflicts" not in str(report)
+    with pytest.raises(InputError, match=reason):
+        wavefronts("cp.async.cg.b128", [16 * eval(index.replace("/", "//"), {"lane": lane}) for lane in range(32)])
+
+
+@pytest.mark.parametrize(
     ("spelled", "name", "step"),
     [
         ("ld.shared.v4.f32", "ld.b128", 4),
@@ -51,6 +126,7 @@ def test_the_rules_against_ncu(card):
         ("ld.shared.v2.bf16", "ld.b32", 2),
         ("ldmatrix.sync.aligned.m8n8.x2.trans.shared.b16", "ldmatrix.x2.trans", 2),
         ("cp.async.ca.shared.global.b64", "cp.async.ca.b64", 8),
+        ("cp.async.cg.shared.global", "cp.async.cg.b128", 16),
     ],
 )
 def test_ptx_spellings_and_their_elements(spelled, name, step):
@@ -105,8 +181,9 @@ def test_lanes_that_share_a_word_count_once():
     assert "lanes 0-31 meet in bank 0, at 2 different words" in str(bank_conflicts("ld.b32", index="lane / 31 * 32"))
 
 
-def test_the_picture_of_a_copy_shows_its_source(tmp_path):
-    bank_conflicts("cp.async.ca.b128", index="lane", sources=range(0, 4096, 128)).plot(tmp_path / "copy.svg")
+@pytest.mark.parametrize("instruction", ["cp.async.ca.b128", "cp.async.cg.b128"])
+def test_the_picture_of_a_copy_shows_its_source(tmp_path, instruction):
+    bank_conflicts(instruction, index="lane", sources=range(0, 4096, 128)).plot(tmp_path / "copy.svg")
     assert "The source" in (tmp_path / "copy.svg").read_text()
 
 
@@ -175,7 +252,8 @@ def test_a_fix_does_what_its_text_says(kind, across, pitch, first):
     [
         ("ld.b24", dict(index="lane"), "no known instruction"),
         ("ld.v4.f64", dict(index="lane"), "no known instruction"),
-        ("cp.async.cg", dict(index="lane"), "no measured rule"),
+        ("cp.async.cg.b64", dict(index="lane"), "or cp.async.cg.b128"),
+        ("cp.async.cg", dict(index="lane", sources=range(8, 520, 16)), "not a multiple of 16"),
         (None, dict(index="lane"), "must be text"),
         ("ld.b32", {}, "give either"),
         ("ld.b32", dict(addresses=[0] * 32, index="lane"), "give either"),

@@ -170,6 +170,15 @@ def test_cp_async_counts_its_source_too():
     assert (report.wavefronts, report.ideal_wavefronts) == (32, 4) and "of the source" in str(report)
 
 
+def test_cp_async_cg_is_counted_by_lines_in_every_execution():
+    k = Handmade()
+    with k.code.loop("shift", 3) as shift, k.code.when(k.warp < 1):
+        k.code.emit(memory.copy_async("cg", 128)(k.tile + (k.lane + shift) * 16, k.x + k.lane * 16))
+    report = k.report(warps=2)
+    assert (report.wavefronts, report.ideal_wavefronts, report.max_ways) == (4 + 12 + 8, 12, 3)
+    assert "lanes 0-7 take 3 wavefronts" in str(report)
+
+
 def _data(k):
     store(k, k.code.registers("index", "u32", 1)[0])
 
@@ -196,7 +205,8 @@ def _mutable_trips(k):
         (_mutable, "changes with step"),
         (_mutable_trips, "depend on count"),
         (lambda k: store(k, lift(2)), "not a multiple of 4"),
-        (lambda k: k.code.emit(memory.copy_async("cg", 128)(k.tile, k.x)), "no rule for cp.async.cg"),
+        (lambda k: k.code.emit(memory.copy_async("cg", 128)(k.tile, k.x)), "write the same address"),
+        (lambda k: k.code.emit(memory.copy_async("cg", 128)(k.tile + k.lane * 16, k.x + 8)), "a source is not"),
     ],
 )
 def test_what_is_not_analysed_is_not_clean(write, reason):

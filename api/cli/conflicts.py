@@ -40,7 +40,7 @@ def banks(job: Job, as_json: Json = False, plot: Plot = None) -> None:
 
 def access(
     instruction: Annotated[
-        str, typer.Argument(help="Such as ld.b64, st.shared.v4.f32, stmatrix.x4 or cp.async.ca.b128.")
+        str, typer.Argument(help="Such as ld.b64, st.shared.v4.f32, stmatrix.x4 or cp.async.cg.b128.")
     ],
     addresses: Annotated[str | None, _text("32 byte addresses between commas, with - for an idle lane.")] = None,
     index: Annotated[str | None, _text("An expression in `lane`: the element, or the layout's coordinate.")] = None,
@@ -50,7 +50,7 @@ def access(
     as_json: Json = False,
     plot: Plot = None,
 ) -> None:
-    """Report the bank conflicts of one access of your own. Exits with 1 if there are any."""
+    """Report the bank conflicts of your own access. Exits with 1 if there are any, and with 3 if not analysed."""
     report = analysis.bank_conflicts(
         instruction, addresses, index=index, layout=layout, element_bytes=element_bytes, sources=sources
     )
