@@ -15,6 +15,7 @@ from matweld.fusion.errors import (
 from matweld.kernel import Kernel
 from matweld.program import Program
 from matweld.scheduler.params import MatmulParams
+from matweld.tracing.fused import fuse
 
 __all__ = [
     "BankConflictWarning",
@@ -30,4 +31,5 @@ __all__ = [
     "ScheduleError",
     "SimulationError",
     "analysis",
+    "fuse",
 ]

@@ -16,6 +16,22 @@ from matweld.scheduler.params import MatmulParams
 _DEFAULT = Request()
 
 
+def checked_request(
+    arch: str | Target | None = None,
+    params: MatmulParams | None = None,
+    strict: bool = False,
+    watchdog: bool = False,
+    tf32: bool | None = None,
+) -> Request:
+    if not isinstance(arch, str | Target | None):
+        raise InputError(f'arch must be a name such as "sm_90a", not {arch!r}')
+    if not isinstance(params, MatmulParams | None):
+        raise InputError(f"params must be a MatmulParams, not {type(params).__name__}")
+    if not isinstance(tf32, bool | None):
+        raise InputError(f"tf32 must be True, False, or None to follow PyTorch's setting, not {tf32!r}")
+    return Request(arch, params, bool(strict), bool(watchdog), tf32)
+
+
 class FusionDefinition:
     """`str` gives the fusion as maths, and `repr` as Python that defines it again."""
 
@@ -79,9 +95,12 @@ class FusionDefinition:
         self._graph.outputs.append(self.ops._tensor(output))
         self._recorder.lines.append(f"fd.add_output({output})")
 
-    def execute(self, inputs: Sequence[Any], *, params: MatmulParams | None = None) -> list[torch.Tensor]:
+    def execute(
+        self, inputs: Sequence[Any], *, params: MatmulParams | None = None, tf32: bool | None = None
+    ) -> list[torch.Tensor]:
         """CUDA tensors run on their device, and CPU tensors in the simulator."""
-        return self._program(inputs, _DEFAULT if params is None else Request(params=params))._run(inputs)
+        request = _DEFAULT if params is None and tf32 is None else checked_request(params=params, tf32=tf32)
+        return self._program(inputs, request)._run(inputs)
 
     def compile(
         self,
@@ -91,21 +110,19 @@ class FusionDefinition:
         params: MatmulParams | None = None,
         strict: bool = False,
         watchdog: bool = False,
+        tf32: bool | None = None,
     ) -> Program:
         """The program for inputs like these, which may be CPU or meta tensors.
 
         With `strict`, an op that would run in PyTorch is an error. With `watchdog`, a kernel that waits on an mbarrier
-        for five seconds traps; that is for debugging, and slows it.
+        for five seconds traps; that is for debugging, and slows it. `tf32` says whether fp32 products may use TF32, and
+        None follows PyTorch's setting.
         """
-        if not isinstance(arch, str | Target | None):
-            raise InputError(f'arch must be a name such as "sm_90a", not {arch!r}')
-        return self._program(inputs, Request(arch, params, bool(strict), bool(watchdog)))
+        return self._program(inputs, checked_request(arch, params, strict, watchdog, tf32))
 
     def _program(self, inputs: Sequence[Any], request: Request) -> Program:
         if not isinstance(inputs, list | tuple):
             raise InputError(f"inputs must be a list, such as [x, w], not {type(inputs).__name__}")
-        if not isinstance(request.params, MatmulParams | None):
-            raise InputError(f"params must be a MatmulParams, not {type(request.params).__name__}")
         compiler = self._compilers.get(request)
         if compiler is None:
             if not self._is_complete:

@@ -109,7 +109,12 @@ class Pointwise(Node):
     op: PointwiseOp
 
     def evaluate(self, dtype: torch.dtype, *args: torch.Tensor) -> torch.Tensor:
-        return self.op.meaning(*(args if self.op.result == "bool" else (arg.to(dtype) for arg in args)))
+        if self.op.result == "bool":
+            return self.op.meaning(*args)
+        # As in a kernel, a wider operand is not rounded to 16 bits on its way in.
+        widens = dtype.is_floating_point and any(arg.itemsize > dtype.itemsize for arg in args)
+        working = torch.promote_types(dtype, torch.float32) if widens else dtype
+        return self.op.meaning(*(arg.to(working) for arg in args)).to(dtype)
 
     def maths(self) -> str:
         return f"{self.op.name}({self._names()})"
@@ -178,6 +183,24 @@ class Reshape(Alias):
 
     def maths(self) -> str:
         return f"reshape({self._names()}, {list(self.sizes)})"
+
+
+@dataclass(eq=False, repr=False)
+class Squeeze(Reshape):
+    """The reshape that drops `axes`, which have size 1. Any of `sizes` may be -1."""
+
+    axes: tuple[int, ...]
+
+    def infer(self, *shapes: Shape) -> Shape:
+        if any(shapes[0][axis] not in (1, DYNAMIC) for axis in self.axes):
+            raise ShapeMismatch(f"axes {list(self.axes)} of shape {list(shapes[0])} must have size 1")
+        return tuple(size for axis, size in enumerate(shapes[0]) if axis not in self.axes)
+
+    def evaluate(self, dtype: torch.dtype, *args: torch.Tensor) -> torch.Tensor:
+        return args[0].squeeze(self.axes)
+
+    def maths(self) -> str:
+        return f"squeeze({self._names()}, axes={list(self.axes)})"
 
 
 @dataclass(eq=False, repr=False)
@@ -299,7 +322,9 @@ class Sum(Reduction):
     """The sum over `axes` of its one operand, or of the broadcast product of its two: the long spelling of a matmul."""
 
     def evaluate(self, dtype: torch.dtype, *args: torch.Tensor) -> torch.Tensor:
-        if len(args) == 1 or not dtype.is_floating_point:
+        if len(args) == 1 and dtype.is_floating_point:
+            return args[0].sum(self.axes, dtype=torch.promote_types(args[0].dtype, dtype)).to(dtype)
+        if not dtype.is_floating_point:
             return math.prod(args[1:], start=args[0]).sum(self.axes, dtype=dtype)
         # Expanded axes are narrowed again, so that nothing of size M x N x K is ever built.
         space = broadcast_shapes(tuple(arg.shape) for arg in args)

@@ -15,6 +15,7 @@ import torch
 import torch.nn.functional as F
 
 LOG2_E = math.log2(math.e)
+GELU_LINEAR, GELU_CUBIC = 2 * math.sqrt(2 / math.pi), 0.044715  # tanh_gelu is x * sigmoid(LINEAR * (x + CUBIC * x^3))
 
 # log2 of the normal distribution's upper tail at t >= 0, highest power first: a minimax fit on [0, 7] that holds the
 # tail within 1.2e-6 of itself or 2e-8, as close as fp32's erf gives it. It falls without bound, so t needs no clamp.
@@ -43,19 +44,46 @@ def _sigmoid(m: Any, x: Any) -> Any:
     return m.rcp(1.0 + m.ex2(x * -LOG2_E))
 
 
-def _gelu(m: Any, x: Any) -> Any:
+def _normal_cdf(m: Any, x: Any) -> Any:
     t = m.let("t", m.abs(x))
     log2_tail = LOG2_NORMAL_TAIL[0]
     for coefficient in LOG2_NORMAL_TAIL[1:]:
         log2_tail = log2_tail * t + coefficient
     tail = m.let("tail", m.ex2(log2_tail))
-    return x * m.select(x > 0.0, 1.0 - tail, tail)
+    return m.select(x > 0.0, 1.0 - tail, tail)
 
 
-def _tanh_gelu(m: Any, x: Any) -> Any:
+def _gelu_backward(m: Any, grad: Any, x: Any) -> Any:
+    density = m.let("density", m.ex2(x * x * (-LOG2_E / 2) - math.log2(2 * math.pi) / 2))
+    return grad * (_normal_cdf(m, x) + x * density)
+
+
+def _tanh_cdf(m: Any, x: Any) -> Any:
     # (1 + tanh(u)) / 2 is sigmoid(2u), which keeps its relative accuracy in the negative tail.
-    scale = -2 * LOG2_E * math.sqrt(2 / math.pi)
-    return x * m.rcp(1.0 + m.ex2(x * (x * x * (0.044715 * scale) + scale)))
+    scale = -LOG2_E * GELU_LINEAR
+    return m.rcp(1.0 + m.ex2(x * (x * x * (GELU_CUBIC * scale) + scale)))
+
+
+def _tanh_gelu_backward(m: Any, grad: Any, x: Any) -> Any:
+    s = m.let("s", _tanh_cdf(m, x))
+    return grad * (s + (s - s * s) * x * (x * x * (3 * GELU_CUBIC * GELU_LINEAR) + GELU_LINEAR))
+
+
+def _silu_backward(m: Any, grad: Any, x: Any) -> Any:
+    s = m.let("s", _sigmoid(m, x))
+    return grad * (s + (s - s * s) * x)
+
+
+def _mish(m: Any, x: Any) -> Any:
+    # tanh(log(1 + e)) is n / (n + 2), and is 1 in fp32 long before n overflows.
+    e = m.let("e", m.ex2(m.min(x, 20.0) * LOG2_E))
+    n = m.let("n", e * (e + 2.0))
+    return x * (n * m.rcp(n + 2.0))
+
+
+def _expm1(m: Any, x: Any) -> Any:
+    near = m.let("near", x + x * x * (x * (x * (x * (x * (1 / 720) + 1 / 120) + 1 / 24) + 1 / 6) + 0.5))
+    return m.select(m.abs(x) < 0.2, near, m.exp(x) - 1.0)
 
 
 def _tanh(m: Any, x: Any) -> Any:
@@ -69,6 +97,30 @@ def _divide(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
     return torch.div(x, y, rounding_mode=None if x.is_floating_point() else "trunc")
 
 
+def _clamp(x: torch.Tensor, low: torch.Tensor, high: torch.Tensor) -> torch.Tensor:
+    return torch.minimum(torch.maximum(x, low), high)
+
+
+def _flag(m: Any, condition: Any, true: float = 1.0) -> Any:
+    return m.select(condition, true, 1.0 - true)
+
+
+def _at_most(x: Any, y: Any) -> Any:
+    return (x < y) | x.equals(y)
+
+
+def _backward(op: Callable[..., torch.Tensor], **options: str) -> Callable[..., torch.Tensor]:
+    """ATen's gradients take no scalar from the CPU beside a CUDA tensor, and not all of them broadcast."""
+
+    def meaning(*args: torch.Tensor) -> torch.Tensor:
+        device = next((arg.device for arg in args if not arg.is_cpu), args[0].device)
+        placed = (x if x.device == device else torch.full((), x.item(), dtype=x.dtype, device=device) for x in args)
+        return op(*torch.broadcast_tensors(*placed), **options)
+
+    return meaning
+
+
+aten = torch.ops.aten
 POINTWISE = {
     op.name: op
     for op in (
@@ -91,11 +143,57 @@ POINTWISE = {
         PointwiseOp("erf", "float", torch.erf, lambda m, x: m.erf(x)),
         PointwiseOp("tanh", "float", torch.tanh, _tanh),
         PointwiseOp("sigmoid", "float", torch.sigmoid, _sigmoid),
-        PointwiseOp("gt", "bool", torch.gt, lambda m, x, y: m.select(x > y, 1.0, 0.0)),
+        PointwiseOp("square", "widen", torch.square, lambda m, x: x * x),
+        PointwiseOp("exp2", "float", torch.exp2, lambda m, x: m.ex2(x)),
+        PointwiseOp("expm1", "float", torch.expm1, _expm1),
+        PointwiseOp("log2", "float", torch.log2, lambda m, x: m.log(x) * LOG2_E),
+        PointwiseOp("sign", "keep", torch.sign, lambda m, x: m.select(x < 0.0, -1.0, _flag(m, x > 0.0))),
+        PointwiseOp("floor", "keep", torch.floor, lambda m, x: m.floor(x)),
+        PointwiseOp("ceil", "keep", torch.ceil, lambda m, x: m.ceil(x)),
+        PointwiseOp("round", "keep", torch.round, lambda m, x: m.round(x)),
+        PointwiseOp("trunc", "keep", torch.trunc, lambda m, x: m.trunc(x)),
+        PointwiseOp("eq", "bool", torch.eq, lambda m, x, y: _flag(m, x.equals(y))),
+        PointwiseOp("ne", "bool", torch.ne, lambda m, x, y: _flag(m, x.equals(y), 0.0)),
+        PointwiseOp("lt", "bool", torch.lt, lambda m, x, y: _flag(m, x < y)),
+        PointwiseOp("le", "bool", torch.le, lambda m, x, y: _flag(m, _at_most(x, y))),
+        PointwiseOp("gt", "bool", torch.gt, lambda m, x, y: _flag(m, x > y)),
+        PointwiseOp("ge", "bool", torch.ge, lambda m, x, y: _flag(m, _at_most(y, x))),
+        PointwiseOp("logical_not", "bool", torch.logical_not, lambda m, x: _flag(m, x.equals(0.0))),
+        PointwiseOp(
+            "logical_and",
+            "bool",
+            lambda x, y: x.bool() & y.bool(),
+            lambda m, x, y: _flag(m, x.equals(0.0) | y.equals(0.0), 0.0),
+        ),
+        PointwiseOp(
+            "logical_or",
+            "bool",
+            lambda x, y: x.bool() | y.bool(),
+            lambda m, x, y: _flag(m, x.equals(0.0) & y.equals(0.0), 0.0),
+        ),
+        PointwiseOp("clamp", "keep", _clamp, lambda m, x, low, high: m.min(m.max(x, low), high)),
         PointwiseOp("where", "keep", lambda c, x, y: x.where(c != 0, y), lambda m, c, x, y: m.select(c > 0.0, x, y)),
         PointwiseOp("relu", "keep", torch.relu, lambda m, x: m.max(x, 0.0)),
         PointwiseOp("silu", "keep", F.silu, lambda m, x: x * _sigmoid(m, x)),
-        PointwiseOp("gelu", "float", F.gelu, _gelu),
-        PointwiseOp("tanh_gelu", "float", lambda x: F.gelu(x, approximate="tanh"), _tanh_gelu),
+        PointwiseOp(
+            "leaky_relu", "keep", lambda x, y: x.where(x > 0, x * y), lambda m, x, y: m.select(x > 0.0, x, x * y)
+        ),
+        PointwiseOp("hardswish", "float", F.hardswish, lambda m, x: x * (m.min(m.max(x + 3.0, 0.0), 6.0) * (1 / 6))),
+        PointwiseOp("mish", "float", F.mish, _mish),
+        PointwiseOp("gelu", "float", F.gelu, lambda m, x: x * _normal_cdf(m, x)),
+        PointwiseOp("tanh_gelu", "float", lambda x: F.gelu(x, approximate="tanh"), lambda m, x: x * _tanh_cdf(m, x)),
+        PointwiseOp("gelu_backward", "float", _backward(aten.gelu_backward), _gelu_backward),
+        PointwiseOp(
+            "tanh_gelu_backward", "float", _backward(aten.gelu_backward, approximate="tanh"), _tanh_gelu_backward
+        ),
+        PointwiseOp("silu_backward", "float", _backward(aten.silu_backward), _silu_backward),
+        PointwiseOp("sigmoid_backward", "float", _backward(aten.sigmoid_backward), lambda m, g, y: g * (1.0 - y) * y),
+        PointwiseOp("tanh_backward", "float", _backward(aten.tanh_backward), lambda m, g, y: g * (1.0 - y * y)),
+        PointwiseOp(
+            "threshold_backward",
+            "keep",
+            lambda g, x, limit: torch.where(x <= limit, 0, g),
+            lambda m, g, x, limit: m.select(_at_most(x, limit), 0.0, g),
+        ),
     )
 }

@@ -1,0 +1,79 @@
+"""From Dynamo's graph of Python calls to a graph of ATen ops with no mutation, symbolic sizes and autocast applied."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch._dispatch.python import enable_python_dispatcher
+from torch._guards import TracingContext, tracing
+from torch._subclasses import FakeTensor
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._pytree import tree_leaves
+
+from matweld.fusion.errors import DefinitionError
+
+aten = torch.ops.aten
+_ADDRESSING = aten.as_strided.default, aten.as_strided_.default, aten.sym_storage_offset.default, aten.resize_.default
+
+# make_fx takes `matmul` apart into copies, expands and `bmm`, as cuBLAS needs it. This stand-in stays whole.
+torch.library.define("matweld::matmul", "(Tensor self, Tensor other) -> Tensor")
+torch.library.register_fake("matweld::matmul", lambda a, b: torch.matmul(a, b))
+matmul = torch.ops.matweld.matmul.default
+
+
+def _linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+    product = matmul(x, weight.t())
+    return product if bias is None else product + bias
+
+
+def storage(tensor: torch.Tensor) -> StorageWeakRef:
+    """Equal for tensors that share their memory."""
+    return StorageWeakRef(tensor.untyped_storage())
+
+
+def to_aten(module: fx.GraphModule, inputs: Sequence[Any]) -> fx.GraphModule:
+    """`inputs` are fake. What the ops assume of their sizes joins the guards of the trace in progress."""
+    mode = next((x.fake_mode for x in inputs if isinstance(x, FakeTensor)), None)
+    if mode is None:
+        raise DefinitionError("a fused function must read at least one tensor")
+    whole = {aten.matmul.default: matmul, aten.linear.default: _linear}
+    with tracing(TracingContext(mode)), mode, enable_python_dispatcher(), torch.no_grad():
+        with torch._C._AutoDispatchBelowAutograd():  # or autograd would take composite ops apart first
+            traced = make_fx(module, whole)(*inputs)
+        _refuse_unsupported(traced.graph)
+        if any(True for node in traced.graph.nodes for _ in _written(node)):
+            with torch._C._DisableAutocast():
+                traced = make_fx(torch.func.functionalize(traced))(*inputs)
+    return traced
+
+
+def _written(node: fx.Node) -> Iterator[fx.Node]:
+    if isinstance(node.target, torch._ops.OpOverload):
+        for position, formal in enumerate(node.target._schema.arguments):
+            if formal.alias_info and formal.alias_info.is_write:
+                given = node.args[position] if position < len(node.args) else node.kwargs.get(formal.name)
+                yield from filter(None, tree_leaves(given))
+
+
+def _refuse_unsupported(graph: fx.Graph) -> None:
+    values = [node.meta.get("val") for node in graph.find_nodes(op="placeholder")]
+    given = {storage(value) for value in values if isinstance(value, torch.Tensor)}
+    for node in graph.nodes:
+        op, problem = node.target, None
+        if isinstance(op, torch._ops.HigherOrderOperator):
+            problem = "holds a graph of its own; call it outside the fused function"
+        elif not isinstance(op, torch._ops.OpOverload):
+            continue
+        elif any(storage(target.meta["val"]) in given for target in _written(node)):
+            problem = "writes in place to an argument or a captured tensor; return the new value instead"
+        elif node.meta.get("unbacked_bindings") or op is aten._local_scalar_dense.default:
+            problem = "makes a number or a size depend on a tensor's data; keep it a tensor, as torch.where does"
+        elif op in _ADDRESSING:
+            problem = "depends on where a tensor lies in memory; use permute, reshape or a slice"
+        elif not op._schema.returns or (op._schema.is_mutable and op.namespace != "aten"):
+            problem = "is called for its effect, which a fusion cannot keep; call it outside the fused function"
+        if problem:
+            name = "item()" if op is aten._local_scalar_dense.default else getattr(op, "overloadpacket", op)
+            raise DefinitionError(f"{name} {problem}")

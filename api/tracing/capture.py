@@ -1,0 +1,177 @@
+"""Dynamo's part: one trace of a call, as guards that say when it holds and as bytecode that replays it.
+
+This drives Dynamo's frame compiler directly. `torch.compile` would add its frame hook to each call, and would give
+up, or fail, after a few traces of one function.
+"""
+
+import contextlib
+import inspect
+import itertools
+import types
+import weakref
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+from unittest import mock
+
+import torch
+import torch.fx.experimental._config as shape_config
+from torch import fx
+from torch._dynamo import convert_frame, exc, output_graph, utils
+from torch._dynamo.source import TensorProperty, TensorPropertySource
+from torch._dynamo.variables.torch_function import torch_function_mode_stack_state_mgr as function_modes
+from torch._guards import CompileContext, compile_context
+
+from matweld.fusion.errors import DefinitionError, InputError, MatweldError
+
+MAX_OPS = 1_000
+
+_DYNAMO = {
+    # Sizes and numbers are symbols from the first trace on.
+    "assume_static_by_default": False,
+    "automatic_dynamic_shapes": False,
+    "specialize_float": False,
+    # Each of these saves time by letting some change go unnoticed.
+    "skip_nnmodule_hook_guards": False,
+    "skip_tensor_guards_with_matching_dict_tags": False,
+    "use_recursive_dict_tags_for_guards": False,
+    "assume_dunder_attributes_remain_unchanged": False,
+    "record_runtime_overhead": False,
+}
+
+
+@dataclass
+class Trace:
+    """`holds` takes a dict of the three arguments of `replay`: function, args and kwargs."""
+
+    holds: Callable[[dict[str, Any]], bool]
+    replay: Callable[..., Any]
+    watched: list[weakref.ref[Any]]
+
+
+def _call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return function(*args, **kwargs)
+
+
+def capture(
+    call: dict[str, Any],
+    backend: Callable[[fx.GraphModule, list[Any]], Callable[..., Any]],
+    expire: Callable[[Trace], None],
+) -> Trace:
+    """`backend` gets the graph with its fake inputs, and gives what runs it.
+
+    Guards know some objects by their address, so `expire` is called when one of those is freed.
+    """
+    code, scope = _call.__code__.replace(), _globals_of(call["function"])
+    runners = {}
+
+    def compile_graph(module: fx.GraphModule, _: object) -> Callable[..., Any]:
+        _pass_plain_inputs(module)
+        inputs = [node.meta["example_value"] for node in module.graph.find_nodes(op="placeholder")]
+        try:
+            runner = runners[module.meta["backend_id"]] = backend(module, inputs)
+        except MatweldError as error:
+            raise _Refusal(error) from None
+        return runner
+
+    with (
+        convert_frame.compile_lock,
+        _own_errors(call["function"]),
+        _size_limit(),
+        torch._dynamo.config.patch(_DYNAMO),
+        shape_config.patch(use_duck_shape=False),  # type: ignore[attr-defined]
+        utils.get_metrics_context(),
+        utils.dynamo_timed("matweld_fuse"),
+        compile_context(CompileContext(convert_frame.get_compile_id({}))),
+    ):
+        with function_modes:
+            builtins = _call.__builtins__  # type: ignore[attr-defined]
+            output = convert_frame.compile_frame(code, scope, dict(call), builtins, (), compile_graph, True, set())  # type: ignore[arg-type]
+        guards = output.build_guards(code)
+
+    graph = output.tracer_output.output_graph
+    assert graph is not None and guards.guard_manager is not None
+    scope.update(runners)  # in place of Dynamo's wrappers, which only switch its frame hook off
+    utils.CleanupManager.instance[output.bytecode] = graph.cleanups
+    trace = Trace(guards.guard_manager.root.check, types.FunctionType(output.bytecode, scope), [])
+    known = [reference() for reference in guards._weakrefs.values()]
+    trace.watched += [weakref.ref(value, lambda _: expire(trace)) for value in known if value is not None]
+    return trace
+
+
+def needs_gradient(module: fx.GraphModule) -> bool:
+    """Whether eager would give an output of Dynamo's graph a gradient."""
+    outputs = [node.meta.get("example_value") for node in module.graph.output_node().all_input_nodes]
+    tracked = [x for x in outputs if isinstance(x, torch.Tensor) and x.requires_grad]
+    return any(torch.is_grad_enabled() or x.grad_fn is not None for x in tracked)
+
+
+def _globals_of(function: Any) -> dict[str, Any]:
+    """Dynamo finds other globals than its frame's by their module's name, which misleads it in a file run by `exec`."""
+    function = function.forward if isinstance(function, torch.nn.Module) else function
+    return getattr(inspect.unwrap(function), "__globals__", globals())
+
+
+def _pass_plain_inputs(module: fx.GraphModule) -> None:
+    """Dynamo would pass each float as a new tensor, and each size as an argument. Both take microseconds."""
+    graph = module.graph
+    inputs = {node.meta["grapharg"].source: node for node in graph.find_nodes(op="placeholder")}
+    first = next(node for node in graph.nodes if node.op != "placeholder")
+    readers = {TensorProperty.SIZE: "size", TensorProperty.STRIDE: "stride"}
+    with graph.inserting_before(first):
+        for source, node in inputs.items():
+            if not isinstance(source, TensorPropertySource) or source.base not in inputs:
+                continue
+            if node.users and source.prop in readers:
+                node.replace_all_uses_with(graph.call_method(readers[source.prop], (inputs[source.base], source.idx)))
+            if not node.users:
+                graph.erase_node(node)
+    for node in graph.find_nodes(op="placeholder"):
+        argument, users = node.meta["grapharg"], list(node.users)
+        if argument.pass_arg_as_tensor and not argument.is_tensor and [user.target for user in users] == ["item"]:
+            argument.pass_arg_as_tensor, node.meta["example_value"] = False, users[0].meta["example_value"]
+            users[0].replace_all_uses_with(node)
+            graph.erase_node(users[0])
+    module.recompile()
+
+
+class _Refusal(BaseException):
+    """Carries an error past Dynamo, which would report it as a fault of its own."""
+
+
+@contextlib.contextmanager
+def _size_limit() -> Iterator[None]:
+    """Stops Dynamo as it goes, since it would unroll a long loop for minutes. The caller holds Dynamo's lock."""
+    create, count = output_graph.SubgraphTracer.create_node, itertools.count(1)
+
+    def counting(tracer: Any, op: str, *args: Any, **kwargs: Any) -> fx.Node:
+        if op.startswith("call") and next(count) > MAX_OPS:
+            raise _Refusal(DefinitionError(f"a traced function has at most {MAX_OPS:,} ops; fuse smaller parts of it"))
+        return create(tracer, op, *args, **kwargs)
+
+    with mock.patch.object(output_graph.SubgraphTracer, "create_node", counting):
+        yield
+
+
+@contextlib.contextmanager
+def _own_errors(function: Any) -> Iterator[None]:
+    name = getattr(function, "__name__", type(function).__name__)
+    try:
+        yield
+    except _Refusal as refusal:
+        raise refusal.args[0] from None
+    except exc.TorchRuntimeError as error:
+        raise InputError(f"PyTorch rejects these arguments of {name}: {_cause(error)}") from error
+    except exc.TorchDynamoException as error:
+        raise DefinitionError(
+            f"{name} cannot be traced as one graph: {_cause(error)}\nMove that part out of the fused function."
+        ) from error
+
+
+def _cause(error: Exception) -> str:
+    """Dynamo's reason and the user's line, without its hints, which are about `torch.compile`."""
+    lines = [line.strip() for line in str(getattr(error, "inner_exception", error)).splitlines()]
+    reason = itertools.takewhile(lambda line: line and not line.startswith("Hint:"), lines)
+    frames = [frame for frame in getattr(error, "real_stack", None) or () if frame.filename != __file__]
+    where = [f"at {frame.filename}:{frame.lineno}: {frame.line}" for frame in frames[-1:]]
+    return "\n  ".join([*reason, *where])

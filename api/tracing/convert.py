@@ -1,0 +1,142 @@
+"""From a graph of ATen ops to the fusion IR, for inputs of one geometry. Nothing here knows of Dynamo."""
+
+import operator
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch._subclasses import FakeTensorMode
+from torch.utils._pytree import tree_leaves
+
+from matweld.fusion import ir
+from matweld.fusion.dtypes import DataType, data_type
+from matweld.fusion.errors import DefinitionError, InputError
+from matweld.tracing import rules
+from matweld.tracing.aten import storage
+from matweld.tracing.builder import Builder, Derived, Value, examples, number_type
+
+aten = torch.ops.aten
+_KEEP_FILL = aten.clone.default, aten.detach.default, aten.lift_fresh_copy.default, aten._to_copy.default
+
+
+def to_graph(module: fx.GraphModule, inputs: Sequence[Any], static: Collection[int] = ()) -> ir.Graph:
+    """`module` has no mutation and returns tensors. Its numbers are scalar inputs, unless at the positions `static`.
+
+    A number may also stand for a CPU tensor of rank 0.
+    """
+    converter = _Converter(next(x.device for x in inputs if isinstance(x, torch.Tensor)))
+    values: dict[fx.Node, Any] = {}
+    with torch.no_grad(), torch._C._DisableAutocast(), torch._C.DisableTorchFunction():
+        for position, (node, given) in enumerate(zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True)):
+            values[node] = converter.input(node.meta["val"], given, position in static)
+        for node in module.graph.nodes:
+            args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
+            if node.op == "get_attr":
+                values[node] = converter.constant(getattr(module, node.target))
+            elif node.op == "call_function":
+                values[node] = converter.call(node.target, args, kwargs)
+            elif node.op == "output":
+                converter.graph.outputs += map(converter.output, tree_leaves(args))
+    return converter.graph
+
+
+class _Converter(Builder):
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self.device, self.mode = device, FakeTensorMode()
+        self.owners: dict[ir.Node, object] = {}  # eager's storage, for the roots of inputs and outputs
+
+    def input(self, traced: Any, given: Any, is_static: bool) -> Value | Derived:
+        if isinstance(given, torch.Tensor):
+            node = self.graph.add(ir.TensorInput(data_type(given.dtype), (), tuple(given.shape)))
+            value = Value(node, self._fake(given))
+            self.owners[node] = storage(value.example)
+            return value
+        node = self.graph.add(ir.ScalarInput(number_type(given), ()))
+        if isinstance(traced, torch.Tensor):
+            self.result = self._fake(traced)
+            tensor = self.foreign(torch.tensor, Value(node, given), dtype=traced.dtype, device="cpu")
+            return Value(tensor, self.result, node)
+        return Derived(given) if is_static else Value(node, given)
+
+    def constant(self, tensor: torch.Tensor) -> Value:
+        self.result = self._fake(tensor)
+        fill = self.node(tensor.item()) if tensor.is_cpu and not tensor.ndim else None
+        return Value(self.foreign(torch.clone, tensor), self.result, fill)
+
+    def call(self, op: Any, args: Any, kwargs: Any) -> Any:
+        if op is operator.getitem:
+            return args[0][args[1]]
+        self.result = result = self._example(op, examples(args), examples(kwargs))
+        if isinstance(result, bool | int | float):
+            return Derived(result)
+        if isinstance(result, torch.Tensor):
+            return self._tensor(op, args, kwargs)
+        nodes = self._structure(op, args, kwargs) or self.foreign(op, *args, **kwargs)
+        return [Value(node, part) if node else _Unusable(op) for node, part in zip(nodes, result, strict=True)]
+
+    def output(self, value: Value) -> ir.Node:
+        own = storage(value.example)
+        if self.owners.setdefault(self.root(value.node), own) == own:
+            return self.as_in_eager(value)
+        self.result = value.example  # eager made a copy that the IR does not hold
+        return self.foreign(_copy_with_strides, value, value.example.stride())
+
+    def _tensor(self, op: Any, args: Any, kwargs: Any) -> Value:
+        result, fill = self.result, None
+        is_float = result.is_floating_point()
+        if op in rules.FILLS and (is_float or result.dtype is torch.bool):
+            fill = self.rounded(rules.FILLS[op](*args, **kwargs), self.dtype)
+        elif op in _KEEP_FILL and args[0].fill and is_float:
+            fill = args[0].fill if args[0].node.dtype is self.dtype else self.rounded(args[0], self.dtype)
+        elif node := self._pointwise(op, args, kwargs):
+            if node.is_scalar:
+                fill = self.rounded(node, self.dtype)
+            elif node.shape == result.shape:
+                return Value(node, result)
+        elif node := self._structure(op, args, kwargs):
+            return Value(node, result)
+        return Value(self.foreign(op, *args, **kwargs), result, fill)
+
+    def _pointwise(self, op: Any, args: Any, kwargs: Any) -> ir.Node | None:
+        is_float = self.result.is_floating_point()
+        rule = rules.LOGIC.get(op) if is_float or self.dtype is DataType.Bool else None
+        rule = rule or (rules.ARITHMETIC.get(op) if is_float else None)
+        if rule and all(x.fill or x.example.device == self.device for x in _tensors(args, kwargs)):
+            return rule(self, *args, **kwargs)
+        return None
+
+    def _structure(self, op: Any, args: Any, kwargs: Any) -> Any:
+        touched = [*tree_leaves(self.result), *(x.example for x in _tensors(args, kwargs))]
+        if op in rules.STRUCTURE and all(x.device == self.device for x in touched):
+            return rules.STRUCTURE[op](self, *args, **kwargs)
+        return None
+
+    def _fake(self, like: torch.Tensor) -> torch.Tensor:
+        with self.mode:
+            return torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device=like.device)
+
+    def _example(self, op: Any, args: Any, kwargs: Any) -> Any:
+        try:
+            with self.mode:
+                return op(*args, **kwargs)
+        except (RuntimeError, IndexError, ValueError, ArithmeticError) as error:
+            raise InputError(f"PyTorch rejects the arguments of {op.__name__}: {error}") from error
+
+
+class _Unusable(Value):
+    def __init__(self, op: Any) -> None:
+        self.op = op
+
+    def __getattr__(self, name: str) -> Any:
+        raise DefinitionError(f"a result of {self.op} is not a tensor of a supported dtype; call that op outside")
+
+
+def _tensors(args: Any, kwargs: Any) -> list[Value]:
+    values = [x for x in (*args, *kwargs.values()) if isinstance(x, Value)]
+    return [x for x in values if isinstance(x.example, torch.Tensor)]
+
+
+def _copy_with_strides(x: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:
+    return x.clone() if 0 in strides else x.new_empty_strided(x.shape, strides).copy_(x)
