@@ -81,6 +81,14 @@ def _mish(m: Any, x: Any) -> Any:
     return x * (n * m.rcp(n + 2.0))
 
 
+def _mish_backward(m: Any, grad: Any, x: Any) -> Any:
+    # With r = 1 / (n + 2), 1 - tanh^2 is 4 (1 + e)^2 r^2, which does not cancel.
+    e = m.let("e", m.ex2(m.min(x, 30.0) * LOG2_E))
+    n = m.let("n", e * (e + 2.0))
+    r = m.let("r", m.rcp(n + 2.0))
+    return grad * (n * r + x * (4.0 * r * e) * (r * (e + 1.0)))
+
+
 def _expm1(m: Any, x: Any) -> Any:
     near = m.let("near", x + x * x * (x * (x * (x * (x * (1 / 720) + 1 / 120) + 1 / 24) + 1 / 6) + 0.5))
     return m.select(m.abs(x) < 0.2, near, m.exp(x) - 1.0)
@@ -115,7 +123,7 @@ def _backward(op: Callable[..., torch.Tensor], **options: str) -> Callable[..., 
     def meaning(*args: torch.Tensor) -> torch.Tensor:
         device = next((arg.device for arg in args if not arg.is_cpu), args[0].device)
         placed = (x if x.device == device else torch.full((), x.item(), dtype=x.dtype, device=device) for x in args)
-        return op(*torch.broadcast_tensors(*placed), **options)
+        return op(*(x.contiguous() for x in torch.broadcast_tensors(*placed)), **options)
 
     return meaning
 
@@ -187,6 +195,7 @@ POINTWISE = {
             "tanh_gelu_backward", "float", _backward(aten.gelu_backward, approximate="tanh"), _tanh_gelu_backward
         ),
         PointwiseOp("silu_backward", "float", _backward(aten.silu_backward), _silu_backward),
+        PointwiseOp("mish_backward", "float", _backward(aten.mish_backward), _mish_backward),
         PointwiseOp("sigmoid_backward", "float", _backward(aten.sigmoid_backward), lambda m, g, y: g * (1.0 - y) * y),
         PointwiseOp("tanh_backward", "float", _backward(aten.tanh_backward), lambda m, g, y: g * (1.0 - y * y)),
         PointwiseOp(

@@ -112,8 +112,8 @@ CONVERTED = {
         F.dropout(p, 0.5, training=False),
     ),
     "gradients": lambda x, w, b: (
-        aten.gelu_backward(p := x @ w, b),
-        aten.gelu_backward(p, b, approximate="tanh"),
+        aten.gelu_backward(p := x @ w, p + b),
+        aten.gelu_backward(p, p + b, approximate="tanh"),
         aten.silu_backward(p, b),
         aten.sigmoid_backward(p, b),
         aten.tanh_backward(p, b),
@@ -274,7 +274,7 @@ def test_a_trace_keeps_no_tensor_alive(graphs):
     [
         lambda x, w, b: F.gelu(F.linear(x, w.T, b)),
         lambda x, w, b: (x[None].expand(2, -1, -1) @ w).mean(1) / x.shape[0] + b,
-        lambda x, w, b: torch.mul(*(x @ w).chunk(2, -1)).reshape(x.shape[0], 2, -1),
+        lambda x, w, b: torch.mul(*(x @ w).chunk(2, -1)).reshape(x.shape[0], 2, N // 4),
     ],
 )
 def test_a_new_m_does_not_trace_again(graphs, traces, function):
@@ -290,7 +290,7 @@ def test_a_new_m_does_not_trace_again(graphs, traces, function):
 def with_scalar(x, w, b, s):
     p = torch.addmm(b, x, w, alpha=s, beta=1 - s)
     chosen = torch.where(p > s, p / s, s), p.masked_fill(b > 0, s), p.clamp(-s, s), p.clamp(min=s)
-    return p * s + 2 * s, p.add(b, alpha=s), F.leaky_relu(p, s), p.abs() ** s, p.lerp(b, s), *chosen
+    return p * s + 2 * s, p.add(b, alpha=s), F.leaky_relu(p, s), (p.abs() + 1) ** s, p.lerp(b, s), *chosen
 
 
 @pytest.mark.parametrize("values", [(0.5, 0.25, 2.0, 1.0, 0.0, -3.0), (2, 3, 7, -4)])

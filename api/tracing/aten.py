@@ -28,6 +28,13 @@ def _linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = N
     return product if bias is None else product + bias
 
 
+_REWRITES: dict[Any, Any] = {
+    aten.matmul.default: matmul,
+    aten.linear.default: _linear,
+    aten.log_sigmoid.default: lambda x: -aten.softplus(-x),  # ATen's own also returns a buffer for its gradient
+}
+
+
 def storage(tensor: torch.Tensor) -> StorageWeakRef:
     """Equal for tensors that share their memory."""
     return StorageWeakRef(tensor.untyped_storage())
@@ -38,10 +45,9 @@ def to_aten(module: fx.GraphModule, inputs: Sequence[Any]) -> fx.GraphModule:
     mode = next((x.fake_mode for x in inputs if isinstance(x, FakeTensor)), None)
     if mode is None:
         raise DefinitionError("a fused function must read at least one tensor")
-    whole = {aten.matmul.default: matmul, aten.linear.default: _linear}
     with tracing(TracingContext(mode)), mode, enable_python_dispatcher(), torch.no_grad():
         with torch._C._AutoDispatchBelowAutograd():  # or autograd would take composite ops apart first
-            traced = make_fx(module, whole)(*inputs)
+            traced = make_fx(module, _REWRITES)(*inputs)
         _refuse_unsupported(traced.graph)
         if any(True for node in traced.graph.nodes for _ in _written(node)):
             with torch._C._DisableAutocast():
@@ -49,12 +55,17 @@ def to_aten(module: fx.GraphModule, inputs: Sequence[Any]) -> fx.GraphModule:
     return traced
 
 
-def _written(node: fx.Node) -> Iterator[fx.Node]:
+def arguments(node: fx.Node) -> Iterator[tuple[torch.Argument, Any]]:
+    """Each argument in the schema of the node's op, with what was given for it."""
     if isinstance(node.target, torch._ops.OpOverload):
         for position, formal in enumerate(node.target._schema.arguments):
-            if formal.alias_info and formal.alias_info.is_write:
-                given = node.args[position] if position < len(node.args) else node.kwargs.get(formal.name)
-                yield from filter(None, tree_leaves(given))
+            yield formal, node.args[position] if position < len(node.args) else node.kwargs.get(formal.name)
+
+
+def _written(node: fx.Node) -> Iterator[fx.Node]:
+    for formal, given in arguments(node):
+        if formal.alias_info and formal.alias_info.is_write:
+            yield from filter(None, tree_leaves(given))
 
 
 def _refuse_unsupported(graph: fx.Graph) -> None:

@@ -62,6 +62,7 @@ def capture(
 
     Guards know some objects by their address, so `expire` is called when one of those is freed.
     """
+    _check_arguments(**call)
     code, scope = _call.__code__.replace(), _globals_of(call["function"])
     runners = {}
 
@@ -106,10 +107,26 @@ def needs_gradient(module: fx.GraphModule) -> bool:
     return any(torch.is_grad_enabled() or x.grad_fn is not None for x in tracked)
 
 
+def _check_arguments(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    try:
+        inspect.signature(function, follow_wrapped=False).bind(*args, **kwargs)
+    except TypeError as error:
+        raise InputError(f"the arguments do not fit {_name(function)}: {error}") from None
+    except ValueError:
+        pass  # a function written in C
+
+
+def _name(function: Any) -> str:
+    return getattr(function, "__name__", type(function).__name__)
+
+
+def _body(function: Any) -> Any:
+    return function.forward if isinstance(function, torch.nn.Module) else function
+
+
 def _globals_of(function: Any) -> dict[str, Any]:
     """Dynamo finds other globals than its frame's by their module's name, which misleads it in a file run by `exec`."""
-    function = function.forward if isinstance(function, torch.nn.Module) else function
-    return getattr(inspect.unwrap(function), "__globals__", globals())
+    return getattr(inspect.unwrap(_body(function)), "__globals__", globals())
 
 
 def _pass_plain_inputs(module: fx.GraphModule) -> None:
@@ -155,7 +172,7 @@ def _size_limit() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _own_errors(function: Any) -> Iterator[None]:
-    name = getattr(function, "__name__", type(function).__name__)
+    name = _name(function)
     try:
         yield
     except _Refusal as refusal:

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -78,10 +79,17 @@ class _Converter(Builder):
 
     def output(self, value: Value) -> ir.Node:
         own = storage(value.example)
-        if self.owners.setdefault(self.root(value.node), own) == own:
-            return self.as_in_eager(value)
-        self.result = value.example  # eager made a copy that the IR does not hold
-        return self.foreign(_copy_with_strides, value, value.example.stride())
+        if self.owners.setdefault(self.root(value.node), own) != own:  # eager made a copy that the IR does not hold
+            self.result = value.example
+            is_float = self.result.is_floating_point()
+            value = Value(self._afresh(value.node) if is_float else self.foreign(torch.clone, value), self.result)
+        return self.as_in_eager(value)
+
+    def _afresh(self, node: ir.Node) -> ir.Node:
+        """The same values from a node of their own, so that a kernel stores them a second time."""
+        if isinstance(node, ir.Alias):
+            return self.graph.add(replace(node, args=(self._afresh(node.args[0]),)))
+        return self.op("mul", node, 1.0)
 
     def _tensor(self, op: Any, args: Any, kwargs: Any) -> Value:
         result, fill = self.result, None
@@ -136,7 +144,3 @@ class _Unusable(Value):
 def _tensors(args: Any, kwargs: Any) -> list[Value]:
     values = [x for x in (*args, *kwargs.values()) if isinstance(x, Value)]
     return [x for x in values if isinstance(x.example, torch.Tensor)]
-
-
-def _copy_with_strides(x: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:
-    return x.clone() if 0 in strides else x.new_empty_strided(x.shape, strides).copy_(x)

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NoReturn, Self, overload
 
 import torch
+from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 from torch.utils._pytree import tree_leaves
 
@@ -156,6 +157,8 @@ def _launcher(request: Request, needs_gradient: bool, fusion: "Fusion") -> Calla
     program_for = fusion.compiler(request).program
 
     def launch(inputs: Sequence[Any]) -> Sequence[torch.Tensor]:
+        if forward_ad._current_level >= 0 and any(map(_has_tangent, inputs)):
+            raise InputError("this call needs a forward gradient, and a fusion computes none; pass x.detach()")
         action = _action.get()
         return program_for(inputs)._run(inputs) if action is None else action(fusion, inputs)
 
@@ -165,6 +168,10 @@ def _launcher(request: Request, needs_gradient: bool, fusion: "Fusion") -> Calla
         raise InputError("this call needs a gradient, and a fusion computes none; call it under torch.no_grad()")
 
     return refuse if needs_gradient else launch
+
+
+def _has_tangent(x: object) -> bool:
+    return isinstance(x, torch.Tensor) and forward_ad.unpack_dual(x).tangent is not None
 
 
 class _Compile(Exception):

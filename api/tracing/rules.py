@@ -46,7 +46,7 @@ def _same(name: str) -> Rule:
 for _name in (
     *("neg", "abs", "reciprocal", "sqrt", "rsqrt", "exp", "exp2", "expm1", "log", "log2", "log1p", "erf", "sign"),
     *("floor", "ceil", "round", "trunc", "maximum", "minimum", "tanh", "sigmoid", "relu", "silu", "mish", "hardswish"),
-    *("silu_backward", "sigmoid_backward", "tanh_backward"),
+    *("silu_backward", "mish_backward", "sigmoid_backward", "tanh_backward"),
 ):
     _rule(ARITHMETIC, _name)(_same(_name))
 _rule(ARITHMETIC, "mul.Tensor mul.Scalar")(_same("mul"))
@@ -156,6 +156,22 @@ def _hardtanh(b: Builder, x: Value, low: Operand = -1.0, high: Operand = 1.0) ->
     return b.op("clamp", x, low, high)
 
 
+@_rule(ARITHMETIC, "hardtanh_backward")
+def _hardtanh_backward(b: Builder, grad: Value, x: Value, low: Operand, high: Operand) -> ir.Node:
+    return b.op("where", b.op("logical_or", b.op("le", x, low), b.op("ge", x, high)), 0.0, grad)
+
+
+@_rule(ARITHMETIC, "hardswish_backward")
+def _hardswish_backward(b: Builder, grad: Value, x: Value) -> ir.Node:
+    bent = b.step("mul", grad, b.step("add", b.step("mul", x, 1 / 3), 0.5))
+    return b.op("where", b.op("le", x, -3.0), 0.0, b.step("where", b.op("lt", x, 3.0), bent, grad))
+
+
+@_rule(ARITHMETIC, "hardsigmoid_backward")
+def _hardsigmoid_backward(b: Builder, grad: Value, x: Value) -> ir.Node:
+    return b.op("where", b.op("lt", b.step("abs", x), 3.0), b.step("mul", grad, 1 / 6), 0.0)
+
+
 @_rule(ARITHMETIC, "hardsigmoid")
 def _hardsigmoid(b: Builder, x: Value) -> ir.Node:
     return b.op("mul", b.step("clamp", b.step("add", x, 3.0), 0.0, 6.0), 1 / 6)
@@ -178,6 +194,23 @@ def _softplus_backward(b: Builder, grad: Value, x: Value, beta: Operand, limit: 
 def _elu(b: Builder, x: Value, alpha: Operand = 1, scale: Operand = 1, input_scale: Operand = 1) -> ir.Node:
     negative = b.scaled(b.step("expm1", b.scaled(x, input_scale)), alpha)
     return b.op("where", b.op("gt", x, 0.0), b.scaled(x, scale), b.scaled(negative, scale))
+
+
+@_rule(ARITHMETIC, "celu")
+def _celu(b: Builder, x: Value, alpha: Operand = 1) -> ir.Node:
+    negative = b.scaled(b.step("expm1", x if alpha == 1 else b.step("truediv", x, alpha)), alpha)
+    return b.op("where", b.op("gt", x, 0.0), x, negative)
+
+
+@_rule(ARITHMETIC, "elu_backward")
+def _elu_backward(
+    b: Builder, grad: Value, alpha: Operand, scale: Operand, input_scale: Operand, is_result: bool, x: Value
+) -> ir.Node:
+    if is_result:
+        slope: Operand = b.step("add", x, b.scaled(alpha, scale))
+    else:
+        slope = b.scaled(b.scaled(b.step("exp", b.scaled(x, input_scale)), alpha), scale)
+    return b.op("where", b.op("le", x, 0.0), b.step("mul", b.scaled(grad, input_scale), slope), b.scaled(grad, scale))
 
 
 @_rule(STRUCTURE, "glu")

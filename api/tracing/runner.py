@@ -11,14 +11,17 @@ from typing import Any
 import torch
 from torch import fx
 from torch.types import py_sym_types
+from torch.utils._pytree import tree_leaves
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 
 from matweld.fusion import ir
 from matweld.program import Compiler, Request
+from matweld.tracing.aten import arguments
 from matweld.tracing.convert import to_graph
 
 _NUMBERS = (*py_sym_types, bool, int, float)
+_ELEMENTS = "number", "Optional[number]", "Tensor"  # the types, in an op's schema, of a number that stands for elements
 
 
 class Fusion:
@@ -83,10 +86,14 @@ def _tensor_users(node: fx.Node) -> list[fx.Node]:
 
 def _shapes_a_tensor(number: fx.Node) -> bool:
     """Whether a new value may change more than the elements of a result."""
-    ops: list[Any] = [user.target for user in _tensor_users(number)]
-    if isinstance(number.meta["val"], torch.SymFloat | float):
-        return any(op.overloadpacket in (torch.ops.aten.arange, torch.ops.aten.range) for op in ops)
-    return not all(torch.Tag.pointwise in op.tags for op in ops)
+    for user in _tensor_users(number):
+        op: Any = user.target
+        if op.overloadpacket in (torch.ops.aten.arange, torch.ops.aten.range):
+            return True
+        for formal, given in arguments(user):
+            if number in tree_leaves(given) and str(formal.type) not in _ELEMENTS:
+                return True
+    return False
 
 
 class _Host:
