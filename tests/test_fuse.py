@@ -18,6 +18,7 @@ import torch.nn.functional as F
 from helpers import assert_right, normal
 from torch import nn
 from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_flatten
 
 import matweld
@@ -138,6 +139,7 @@ CONVERTED = {
     ),
     "clamps": lambda x, w, b: ((p := x @ w).clamp(-0.5, 1), p.clamp(min=b), p.clamp(max=0), p.maximum(b), p.clip(1, 0)),
     "reductions": lambda x, w, b: ((p := x @ w).sum(), p.sum(0), p.mean(-1, True), p.amax(1), p.min(), p.max(0).values),
+    "norms": lambda x, w, b: ((x @ w).norm(dim=1), F.normalize(x @ w), (x @ w).norm(p=1), F.rms_norm(x, [K]) @ w),
     "dtypes": lambda x, w, b: ((p := x @ w).float(), p.half() * 2, p.bool(), p.sum(1, dtype=torch.float32), p.int()),
     "column-major": lambda x, w, b: ((x @ w).T.contiguous().T, (x @ w).T * 2, (x @ w + b).T, (x @ w).T.contiguous()),
     "views": lambda x, w, b: ((p := x @ w).view(-1, 2, 4).transpose(0, 1), p.T.flatten(), p[None].squeeze(0) + p[3]),
@@ -248,6 +250,22 @@ def test_one_fused_function_calls_another(graphs):
     same(matweld.fuse(torch.matmul), *operands()[:2])
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace.*:DeprecationWarning")
+def test_other_tracers_see_the_plain_function(graphs):
+    fused, (x, w, _) = matweld.fuse(lambda x, w: x @ w), operands()
+    fused(x, w)
+    outer = lambda x, w: fused(x, w) + 1  # noqa: E731
+    compiled = torch.compile(outer, backend="eager", fullgraph=True)
+    for traced in (compiled, make_fx(outer)(x, w), torch.jit.trace(outer, (x, w), check_trace=False)):
+        torch.testing.assert_close(traced(x * 2, w), x * 2 @ w + 1)
+
+
+def test_a_cpu_tensor_of_rank_0_beside_a_device_s_is_a_scalar(graphs):
+    x, w, _ = operands(device="meta")
+    assert matweld.fuse(lambda x, w, s: x @ w * s)(x, w, torch.tensor(2.0)).is_meta
+    assert graphs[0].inputs[-1].is_scalar and left_to_pytorch(graphs[0]) == []
+
+
 def test_a_call_from_another_thread(graphs):
     fused, (x, w, _), results = matweld.fuse(lambda x, w: x @ w), operands(), []
     threads = [threading.Thread(target=lambda: results.append(fused(x, w))) for _ in range(2)]
@@ -288,7 +306,7 @@ def test_a_new_m_does_not_trace_again(graphs, traces, function):
 
 
 def with_scalar(x, w, b, s):
-    p = torch.addmm(b, x, w, alpha=s, beta=1 - s)
+    p = torch.addmm(b, x, w, alpha=s, beta=10 - s)
     chosen = torch.where(p > s, p / s, s), p.masked_fill(b > 0, s), p.clamp(-s, s), p.clamp(min=s)
     return p * s + 2 * s, p.add(b, alpha=s), F.leaky_relu(p, s), (p.abs() + 1) ** s, p.lerp(b, s), *chosen
 
@@ -418,6 +436,10 @@ def test_effects_in_python_happen_on_each_call(graphs):
 # What is refused
 
 
+def complain(x, w, b):
+    raise ValueError("my own message")
+
+
 def test_a_call_that_needs_a_gradient(graphs):
     layer, (x, w, _) = Layer(), operands()
     fused = matweld.fuse(lambda x, w: x @ w)
@@ -430,6 +452,8 @@ def test_a_call_that_needs_a_gradient(graphs):
                 assert not call().requires_grad
     with forward_ad.dual_level(), pytest.raises(InputError, match="gradient"):
         fused(forward_ad.make_dual(x, x), w)
+    with pytest.raises(InputError, match="gradient"):
+        torch.func.grad(lambda x: fused(x, w).sum())(x)
     same(matweld.fuse(lambda x, w: x @ w.detach()), x, nn.Parameter(w))
     same(matweld.fuse(torch.no_grad()(lambda x, w: x @ w)), x, nn.Parameter(w))
 
@@ -450,6 +474,7 @@ def test_a_call_that_needs_a_gradient(graphs):
         (lambda x, w, b: w @ x, InputError, "PyTorch rejects"),
         (lambda x, w, b: x.half() @ w, InputError, "float16"),
         (lambda x, w: x @ w, InputError, "argument"),
+        (complain, InputError, "my own message"),
     ],
 )
 def test_a_refusal_names_its_cause_and_changes_nothing(graphs, function, error, message):
@@ -478,7 +503,7 @@ def test_a_long_loop_is_stopped_at_the_limit(monkeypatch):
         (lambda: matweld.fuse(tf32="yes"), "tf32 must be"),
         (lambda: matweld.fuse(params={"stages": 2}), "MatmulParams"),
         (lambda: matweld.fuse(torch.relu).compile(torch.ones(4)), "must be a list"),
-        (lambda: matweld.fuse(lambda x: x).compile([torch.ones(4)]), "nothing to compile"),
+        (lambda: matweld.fuse(lambda x: x.ndim).compile([torch.ones(4)]), "nothing to compile"),
     ],
 )
 def test_a_mistake_gets_a_clear_error(mistake, message):

@@ -7,6 +7,7 @@ up, or fail, after a few traces of one function.
 import contextlib
 import inspect
 import itertools
+import re
 import types
 import weakref
 from collections.abc import Callable, Iterator
@@ -18,6 +19,7 @@ import torch
 import torch.fx.experimental._config as shape_config
 from torch import fx
 from torch._dynamo import convert_frame, exc, output_graph, utils
+from torch._dynamo.graph_bytecode_inputs import get_external_object_by_index
 from torch._dynamo.source import TensorProperty, TensorPropertySource
 from torch._dynamo.variables.torch_function import torch_function_mode_stack_state_mgr as function_modes
 from torch._guards import CompileContext, compile_context
@@ -62,7 +64,7 @@ def capture(
 
     Guards know some objects by their address, so `expire` is called when one of those is freed.
     """
-    _check_arguments(**call)
+    _check_call(**call)
     code, scope = _call.__code__.replace(), _globals_of(call["function"])
     runners = {}
 
@@ -70,6 +72,8 @@ def capture(
         _pass_plain_inputs(module)
         inputs = [node.meta["example_value"] for node in module.graph.find_nodes(op="placeholder")]
         try:
+            if module.graph.find_nodes(op="call_function", target=get_external_object_by_index):
+                raise DefinitionError("a fused function cannot use a stream or an event; do that around its call")
             runner = runners[module.meta["backend_id"]] = backend(module, inputs)
         except MatweldError as error:
             raise _Refusal(error) from None
@@ -79,6 +83,8 @@ def capture(
         convert_frame.compile_lock,
         _own_errors(call["function"]),
         _size_limit(),
+        # Beside a GPU, the bytecode would look up the current stream on each call, for graphs that switch streams.
+        mock.patch.object(output_graph, "has_user_objects", lambda: False),
         torch._dynamo.config.patch(_DYNAMO),
         shape_config.patch(use_duck_shape=False),  # type: ignore[attr-defined]
         utils.get_metrics_context(),
@@ -107,7 +113,9 @@ def needs_gradient(module: fx.GraphModule) -> bool:
     return any(torch.is_grad_enabled() or x.grad_fn is not None for x in tracked)
 
 
-def _check_arguments(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+def _check_call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    if torch._C._are_functorch_transforms_active():
+        raise InputError("a fusion has no gradient or batching rule, so torch.func's transforms cannot take it")
     try:
         inspect.signature(function, follow_wrapped=False).bind(*args, **kwargs)
     except TypeError as error:
@@ -180,6 +188,9 @@ def _own_errors(function: Any) -> Iterator[None]:
     except exc.TorchRuntimeError as error:
         raise InputError(f"PyTorch rejects these arguments of {name}: {_cause(error)}") from error
     except exc.TorchDynamoException as error:
+        if str(error).startswith(("Observed exception", "Assertion failed")):
+            raised = re.findall(r"Developer debug context: (raised .*)", str(error))
+            raise InputError("\n  ".join([f"{name} fails on these arguments", *raised, *_line(error)])) from error
         raise DefinitionError(
             f"{name} cannot be traced as one graph: {_cause(error)}\nMove that part out of the fused function."
         ) from error
@@ -189,6 +200,9 @@ def _cause(error: Exception) -> str:
     """Dynamo's reason and the user's line, without its hints, which are about `torch.compile`."""
     lines = [line.strip() for line in str(getattr(error, "inner_exception", error)).splitlines()]
     reason = itertools.takewhile(lambda line: line and not line.startswith("Hint:"), lines)
+    return "\n  ".join([*reason, *_line(error)])
+
+
+def _line(error: Exception) -> list[str]:
     frames = [frame for frame in getattr(error, "real_stack", None) or () if frame.filename != __file__]
-    where = [f"at {frame.filename}:{frame.lineno}: {frame.line}" for frame in frames[-1:]]
-    return "\n  ".join([*reason, *where])
+    return [f"at {frame.filename}:{frame.lineno}: {frame.line}" for frame in frames[-1:]]

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, Self, overload
 import torch
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.utils._pytree import tree_leaves
 
 from matweld.codegen.target import Target
@@ -78,6 +79,8 @@ class Fused:
             if trace.holds(call):
                 break
         else:
+            if get_proxy_mode() or torch.jit.is_tracing():  # another tracer is at work, and would not see a launch
+                return function(*args, **kwargs)
             trace = self._trace(call)
         if not traces or traces[0] is not trace:
             traces[:] = [trace, *(other for other in traces if other is not trace)][:MAX_TRACES]

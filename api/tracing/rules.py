@@ -336,6 +336,19 @@ def _mean(b: Builder, x: Value, dims: Sequence[int] | None = None, keepdim: bool
     return _kept(b, b.graph.add(ir.Sum(b.dtype, (terms,), axes)), axes, keepdim)
 
 
+@_rule(STRUCTURE, "linalg_vector_norm")
+def _norm(
+    b: Builder, x: Value, order: Operand = 2, dims: Sequence[int] | None = None, keepdim: bool = False, **_: Any
+) -> ir.Node | None:
+    axes, node = _axes(x, dims), b.rounded(x.node, b.dtype)
+    if order == 2:
+        squares = b.step("square", node)
+        return _kept(b, b.op("sqrt", b.graph.add(ir.Sum(squares.dtype, (squares,), axes))), axes, keepdim)
+    if order == 1:
+        return _kept(b, b.graph.add(ir.Sum(b.dtype, (b.step("abs", node),), axes)), axes, keepdim)
+    return None
+
+
 def _extreme(largest: bool) -> Rule:
     def rule(b: Builder, x: Value, dims: Sequence[int] = (), keepdim: bool = False) -> ir.Node:
         axes = _axes(x, dims)
