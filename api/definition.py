@@ -9,7 +9,7 @@ from matweld.codegen.target import Target
 from matweld.fusion import ir
 from matweld.fusion.dtypes import DataType, data_type
 from matweld.fusion.errors import DefinitionError, InputError
-from matweld.ops import Ops, Recorder, Value, checked_dtype, integers
+from matweld.ops import Ops, Recorder, Value, checked_dtype, checked_stride_order, integers
 from matweld.program import Compiler, Program, Request
 from matweld.scheduler.params import MatmulParams
 
@@ -69,8 +69,8 @@ class FusionDefinition:
             raise DefinitionError(f"a size is -1 or at least 0, but the shape is {sizes}")
         if not isinstance(contiguity, bool) and (not isinstance(contiguity, Sequence) or len(contiguity) != len(sizes)):
             raise DefinitionError(f"contiguity must be a bool or have {len(sizes)} entries, not {contiguity!r}")
-        if sorted(integers("stride_order", stride_order)) not in ([], list(range(len(sizes)))):
-            raise DefinitionError(f"stride_order must be a permutation of {len(sizes)} axes, not {stride_order}")
+        if integers("stride_order", stride_order):
+            checked_stride_order(stride_order, len(sizes))
         node = self._recorder.add(ir.TensorInput(checked_dtype(dtype), (), tuple(sizes)))
         self._recorder.record(node, "define_tensor", shape=sizes, dtype=dtype)
         return Value(self.ops, node)
@@ -90,8 +90,11 @@ class FusionDefinition:
         self._recorder.record(node, "define_scalar", dtype=node.dtype)
         return Value(self.ops, node)
 
-    def add_output(self, output: Value) -> None:
+    def add_output(self, output: Value, stride_order: Sequence[int] = ()) -> None:
+        """`stride_order` gives each axis its place in memory from the innermost, so [0, 1] is column-major."""
         self._recorder.require_open()
+        if integers("stride_order", stride_order):
+            output = self.ops.stride_order(output, stride_order)
         self._graph.outputs.append(self.ops._tensor(output))
         self._recorder.lines.append(f"fd.add_output({output})")
 

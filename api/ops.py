@@ -1,6 +1,7 @@
 """`fd.ops`: nvFuser's vocabulary and its dtype promotion, over the nodes of the fusion IR."""
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -15,6 +16,17 @@ from matweld.fusion.pointwise import POINTWISE, PointwiseOp
 
 def _operator(name: str, reflected: bool = False) -> Callable[..., "Value"]:
     return lambda *args: getattr(args[0]._ops, name)(*(args[::-1] if reflected else args))
+
+
+def _on_bools(symbol: str, name: str) -> Callable[..., "Value"]:
+    """On integers, Python's operator would be bitwise."""
+
+    def method(*args: Any) -> "Value":
+        if not all(arg.dtype is DataType.Bool if isinstance(arg, Value) else isinstance(arg, bool) for arg in args):
+            raise DefinitionError(f"{symbol} takes Bool operands; compare them first, or call fd.ops.{name}")
+        return _operator(name)(*args)
+
+    return method
 
 
 class Value:
@@ -40,6 +52,15 @@ class Value:
     __truediv__, __rtruediv__ = _operator("truediv"), _operator("truediv", reflected=True)
     __pow__, __rpow__ = _operator("pow"), _operator("pow", reflected=True)
     __neg__, __abs__, __matmul__ = _operator("neg"), _operator("abs"), _operator("matmul")
+    __lt__, __le__, __gt__, __ge__ = _operator("lt"), _operator("le"), _operator("gt"), _operator("ge")
+    __eq__, __ne__ = _operator("eq"), _operator("ne")  # type: ignore[assignment]
+    __and__ = __rand__ = _on_bools("&", "logical_and")
+    __or__ = __ror__ = _on_bools("|", "logical_or")
+    __invert__ = _on_bools("~", "logical_not")
+    __hash__ = object.__hash__
+
+    def __bool__(self) -> bool:
+        raise DefinitionError(f"{self} has no value until the fusion runs; choose with fd.ops.where")
 
 
 class Recorder:
@@ -102,6 +123,13 @@ def integers(name: str, values: object) -> list[int]:
     return list(values)
 
 
+def checked_stride_order(stride_order: object, rank: int) -> list[int]:
+    places = integers("stride_order", stride_order)
+    if sorted(places) != list(range(rank)):
+        raise DefinitionError(f"stride_order must be a permutation of {rank} axes, not {places}")
+    return places
+
+
 def _promoted(op: PointwiseOp, args: Sequence[ir.Node]) -> DataType:
     """Tensors with dimensions decide. Those without, and then scalars, count only if they are of a higher kind."""
 
@@ -111,6 +139,12 @@ def _promoted(op: PointwiseOp, args: Sequence[ir.Node]) -> DataType:
     def rank(node: ir.Node) -> int:
         return 2 if node.is_scalar else not node.shape
 
+    if op.result == "bool":
+        return DataType.Bool
+    if op.name == "where":
+        condition, *args = args
+        if condition.dtype is not DataType.Bool:
+            raise DefinitionError(f"where's condition must be Bool, not {condition.dtype.name}; compare it, as x != 0")
     first, *rest = sorted(args, key=rank)
     dtype = first.dtype.value
     for arg in rest:
@@ -142,9 +176,18 @@ class Ops:
         return sorted({*POINTWISE, *(name for name in vars(Ops) if not name.startswith("_"))})
 
     def gelu(self, arg: Value, approximate: str = "none") -> Value:
-        if approximate not in ("none", "tanh"):
-            raise DefinitionError(f'gelu\'s approximate must be "none" or "tanh", not {approximate!r}')
-        return self._pointwise(POINTWISE["gelu" if approximate == "none" else "tanh_gelu"], arg)
+        return self._pointwise(_gelu("gelu", approximate), arg)
+
+    def gelu_backward(self, grad: Value, arg: Value, approximate: str = "none") -> Value:
+        return self._pointwise(_gelu("gelu_backward", approximate), grad, arg)
+
+    def clamp(self, arg: Value, min_val: Value | float | None = None, max_val: Value | float | None = None) -> Value:
+        bounds = {key: self._node(x) for key, x in (("min_val", min_val), ("max_val", max_val)) if x is not None}
+        if not bounds:
+            raise DefinitionError("clamp needs min_val, max_val or both")
+        op = POINTWISE["clamp" if len(bounds) == 2 else "maximum" if max_val is None else "minimum"]
+        args = self._node(arg), *bounds.values()
+        return self._define(ir.Pointwise(_promoted(POINTWISE["clamp"], args), args, op), "clamp", args[0], **bounds)
 
     def matmul(self, a: Value, b: Value) -> Value:
         args = self._same_dtype("matmul", a, b)
@@ -203,25 +246,75 @@ class Ops:
         )
         return self._define(view, "broadcast_in_dim", node, shape=sizes, broadcast_dims=dims)
 
+    def reshape(self, arg: Value, new_shape: Sequence[int]) -> Value:
+        """One size may be -1, for whatever is left."""
+        node, sizes = self._tensor(arg), integers("new_shape", new_shape)
+        if min(sizes, default=0) < ir.DYNAMIC or sizes.count(ir.DYNAMIC) > 1:
+            raise DefinitionError(f"new_shape has sizes from 0 up and at most one -1, not {sizes}")
+        return self._define(ir.Reshape(node.dtype, (node,), tuple(sizes)), "reshape", node, new_shape=sizes)
+
+    def squeeze(self, arg: Value, dims: Sequence[int]) -> Value:
+        node = self._tensor(arg)
+        axes = _axes("squeeze's dims", dims, len(node.shape))
+        sizes = tuple(size for axis, size in enumerate(node.shape) if axis not in axes)
+        return self._define(ir.Squeeze(node.dtype, (node,), sizes, axes), "squeeze", node, dims=list(axes))
+
+    def slice(
+        self, arg: Value, start_indices: Sequence[int], end_indices: Sequence[int], strides: Sequence[int] | None = None
+    ) -> Value:
+        """Python's `start:end:stride` on each axis, so an end past the size means the size."""
+        node = self._tensor(arg)
+        starts, ends = integers("start_indices", start_indices), integers("end_indices", end_indices)
+        steps = [1] * len(starts) if strides is None else integers("strides", strides)
+        if {len(starts), len(ends), len(steps)} != {len(node.shape)} or min(steps, default=0) < 1:
+            raise DefinitionError(
+                f"slice needs a start, an end and a positive stride for each of {node.name}'s {len(node.shape)} axes,"
+                f" not {starts}, {ends} and {steps}"
+            )
+        *first, last = map(slice, starts, ends, steps)
+        sliced = node
+        for axis, part in enumerate(first):
+            sliced = self._recorder.add(ir.Slice(node.dtype, (sliced,), axis, part))
+        result = ir.Slice(node.dtype, (sliced,), len(first), last)
+        return self._define(result, "slice", node, start_indices=starts, end_indices=ends, strides=steps)
+
+    def stride_order(self, arg: Value, stride_order: Sequence[int]) -> Value:
+        """The tensor, dense in memory. Each axis gets its place from the innermost, so [0, 1] is column-major."""
+        node = self._tensor(arg)
+        places = checked_stride_order(stride_order, len(node.shape))
+        order = tuple(places.index(place) for place in reversed(range(len(places))))
+        return self._define(ir.Arrange(node.dtype, (node,), order), "stride_order", node, stride_order=places)
+
+    def max(self, arg: Value, dims: Sequence[int] | int | None = None, keepdim: bool = False) -> Value:
+        return self._extreme("max", arg, dims, keepdim)
+
+    def min(self, arg: Value, dims: Sequence[int] | int | None = None, keepdim: bool = False) -> Value:
+        return self._extreme("min", arg, dims, keepdim)
+
     def sum(
         self, arg: Value, dims: Sequence[int] | int | None = None, keepdim: bool = False, dtype: DataType | None = None
     ) -> Value:
         """The sum of a `mul` over one axis is a matrix product."""
         node = self._tensor(arg if dtype in (None, self._tensor(arg).dtype) else self.cast(arg, checked_dtype(dtype)))
-        rank = len(node.shape)
-        axes = _axes("sum's dims", [dims] if isinstance(dims, int) else dims or list(range(rank)), rank)
         is_product = (
             isinstance(node, ir.Pointwise) and node.op.name == "mul" and not any(a.is_scalar for a in node.args)
         )
         result_type = dtype or (node.dtype if node.dtype.value.is_floating_point else DataType.Int)
-        result: ir.Node = ir.Sum(result_type, node.args if is_product else (node,), tuple(sorted(axes)))
+        total = ir.Sum(result_type, node.args if is_product else (node,), _reduced("sum", node, dims))
+        return self._reduction(total, "sum", node, keepdim, **{"dtype": dtype} if dtype else {})
+
+    def _extreme(self, name: str, arg: Value, dims: Sequence[int] | int | None, keepdim: bool) -> Value:
+        node = self._tensor(arg)
+        extreme = ir.Extreme(node.dtype, (node,), _reduced(name, node, dims), largest=name == "max")
+        return self._reduction(extreme, name, node, keepdim)
+
+    def _reduction(self, reduction: ir.Reduction, name: str, arg: ir.Node, keepdim: bool, **keywords: object) -> Value:
+        result: ir.Node = reduction
         if keepdim:
-            kept = [axis for axis in range(rank) if axis not in axes]
-            view = tuple(kept.index(axis) if axis in kept else None for axis in range(rank))
-            result = ir.View(result_type, (self._recorder.add(result),), view, (ir.DYNAMIC,) * rank)
-        return self._define(
-            result, "sum", node, dims=list(axes), keepdim=bool(keepdim), **{"dtype": dtype} if dtype else {}
-        )
+            rest = itertools.count()
+            axes = tuple(None if axis in reduction.axes else next(rest) for axis in range(len(arg.shape)))
+            result = ir.View(reduction.dtype, (self._recorder.add(reduction),), axes, (ir.DYNAMIC,) * len(axes))
+        return self._define(result, name, arg, dims=list(reduction.axes), keepdim=bool(keepdim), **keywords)
 
     def _pointwise(self, op: PointwiseOp, *args: Any) -> Value:
         if len(args) != op.arity:
@@ -256,6 +349,17 @@ class Ops:
 
 class _UnknownOp(DefinitionError, AttributeError):
     pass
+
+
+def _gelu(name: str, approximate: str) -> PointwiseOp:
+    if approximate not in ("none", "tanh"):
+        raise DefinitionError(f'{name}\'s approximate must be "none" or "tanh", not {approximate!r}')
+    return POINTWISE[name if approximate == "none" else f"tanh_{name}"]
+
+
+def _reduced(name: str, node: ir.Node, dims: Sequence[int] | int | None) -> tuple[int, ...]:
+    rank = len(node.shape)
+    return tuple(sorted(_axes(f"{name}'s dims", [dims] if isinstance(dims, int) else dims or list(range(rank)), rank)))
 
 
 def _axes(name: str, dims: object, rank: int) -> tuple[int, ...]:

@@ -110,7 +110,7 @@ class Pointwise(Node):
 
     def evaluate(self, dtype: torch.dtype, *args: torch.Tensor) -> torch.Tensor:
         if self.op.result == "bool":
-            return self.op.meaning(*args)
+            return self.op.meaning(*(arg.float() if arg.dtype in (torch.half, torch.bfloat16) else arg for arg in args))
         # As in a kernel, a wider operand is not rounded to 16 bits on its way in.
         widens = dtype.is_floating_point and any(arg.itemsize > dtype.itemsize for arg in args)
         working = torch.promote_types(dtype, torch.float32) if widens else dtype
@@ -226,7 +226,7 @@ class Slice(Alias):
 
 @dataclass(eq=False, repr=False)
 class Arrange(Alias):
-    """Its operand, dense in memory with the axes in `order` from the outermost. `contiguous()` is the order 0, 1, ..."""
+    """Its operand, dense in memory with the axes in `order` from the outermost. Row-major is the order 0, 1."""
 
     order: tuple[int, ...]
 

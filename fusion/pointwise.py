@@ -28,7 +28,7 @@ LOG2_NORMAL_TAIL = (
 @dataclass(frozen=True, eq=False)
 class PointwiseOp:
     """`result` is nvFuser's dtype rule: `keep` the operand's, `widen` halves to float, `float` for integers too, or
-    `bool`. `meaning` gets its operands in the result's dtype, or for a `bool` op as they are."""
+    `bool`. `meaning` gets its operands in the result's dtype, or for a `bool` op with halves widened."""
 
     name: str
     result: Literal["keep", "widen", "float", "bool"]

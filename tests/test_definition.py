@@ -7,6 +7,7 @@ from helpers import define, normal
 from matweld import DataType, DefinitionError, FusionDefinition
 
 BF16, HALF, FLOAT, DOUBLE, INT = DataType.BFloat16, DataType.Half, DataType.Float, DataType.Double, DataType.Int
+BOOL = DataType.Bool
 
 # What nvFuser 0.2.34 gives. An operand is a matrix of that dtype, a tensor of no dimensions if in a list, or a scalar.
 PROMOTIONS = [
@@ -23,6 +24,17 @@ PROMOTIONS = [
     ("add", [BF16, INT], FLOAT),
     ("add", [INT, 2.0], DOUBLE),
     ("div", [INT, INT], INT),
+]
+# Ops that follow the same rules, and were not checked against nvFuser.
+PROMOTIONS += [
+    *((name, [BF16, 2.0], BOOL) for name in ("eq", "ne", "lt", "le", "gt", "ge", "logical_and", "logical_or")),
+    *((name, [BF16], BF16) for name in ("max", "min")),
+    ("where", [BOOL, BF16, 0.0], BF16),
+    ("where", [BOOL, BF16, FLOAT], FLOAT),
+    ("clamp", [BF16, 0.0], BF16),
+    ("clamp", [BF16, 0.0, 1.0], BF16),
+    ("gelu_backward", [BF16, BF16], FLOAT),
+    ("mul", [BF16, BOOL], FLOAT),
 ]
 
 
@@ -67,6 +79,40 @@ def test_its_repr_runs():
 
 
 @pytest.mark.parametrize(
+    ("fusion", "reference"),
+    [
+        (lambda ops, x: ops.where((x > 0) & ~(x >= 1) | (x == -1), x, 2.0), lambda x: x.where((x > 0) & (x < 1), 2.0)),
+        (lambda ops, x: ops.logical_and(x <= 0.5, x != 0), lambda x: (x <= 0.5) & (x != 0)),
+        (lambda ops, x: ops.clamp(x, -0.5, 0.25), lambda x: x.clamp(-0.5, 0.25)),
+        (lambda ops, x: ops.clamp(x, max_val=0.25), lambda x: x.clamp(max=0.25)),
+        (lambda ops, x: ops.clamp(x, 0), lambda x: x.clamp(0)),
+        (
+            lambda ops, x: ops.gelu_backward(x, x, approximate="tanh"),
+            lambda x: torch.ops.aten.gelu_backward(x, x, approximate="tanh"),
+        ),
+        (lambda ops, x: ops.max(x, [-1, 0], keepdim=True), lambda x: x.amax([0, 2], keepdim=True)),
+        (lambda ops, x: ops.min(x), torch.min),
+        (lambda ops, x: ops.reshape(x, [-1, 3, 2]), lambda x: x.reshape(-1, 3, 2)),
+        (lambda ops, x: ops.squeeze(x, [1]), lambda x: x.squeeze(1)),
+        (lambda ops, x: ops.slice(x, [1, 0, 0], [99, 1, -1], [1, 1, 2]), lambda x: x[1:, :, :-1:2]),
+    ],
+)
+def test_an_op_means_what_pytorch_s_does_and_prints_as_python(fusion, reference):
+    x, names = torch.randn(4, 1, 6), {}
+    fd = define(fusion, x)
+    exec(repr(fd), names)
+    assert str(names["fd"]) == str(fd)
+    torch.testing.assert_close(fd._graph.evaluate([x]), [reference(x)])
+
+
+@pytest.mark.parametrize(("stride_order", "strides"), [([2, 1, 0], (12, 4, 1)), ([0, 2, 1], (1, 8, 2))])
+def test_stride_order_counts_from_the_innermost_axis(stride_order, strides):
+    with FusionDefinition() as fd:
+        fd.add_output(-fd.define_tensor([2, 3, 4]), stride_order)
+    assert fd._graph.evaluate([torch.ones(2, 3, 4)])[0].stride() == strides
+
+
+@pytest.mark.parametrize(
     ("mistake", "message"),
     [
         (lambda fd, x: fd.ops.matmul(x, x), "K is 8 in the first operand .* but 4"),
@@ -79,6 +125,17 @@ def test_its_repr_runs():
         (lambda fd, x: fd.ops.sum(x, 2), "from 0 to 1"),
         (lambda fd, x: fd.ops.cast(x, torch.float16), "must be a DataType"),
         (lambda fd, x: fd.ops.gelu(x, approximate="fast"), "none"),
+        (lambda fd, x: fd.ops.where(x, x, 0.0), "condition must be Bool"),
+        (lambda fd, x: x if x > 0 else -x, "fd.ops.where"),
+        (lambda fd, x: (x > 0) & 2, "& takes Bool operands"),
+        (lambda fd, x: fd.ops.clamp(x), "min_val, max_val or both"),
+        (lambda fd, x: fd.ops.max(fd.define_tensor([0, 2]), 0), "no element"),
+        (lambda fd, x: fd.ops.reshape(x, [5, -1]), "does not reshape"),
+        (lambda fd, x: fd.ops.reshape(x, [-1, -1]), "at most one -1"),
+        (lambda fd, x: fd.ops.squeeze(x, [0]), "must have size 1"),
+        (lambda fd, x: fd.ops.slice(x, [0], [2]), "each of T0's 2 axes"),
+        (lambda fd, x: fd.ops.slice(x, [0, 0], [2, 2], [1, 0]), "positive stride"),
+        (lambda fd, x: fd.add_output(x, [0, 0]), "permutation of 2 axes"),
         (lambda fd, x: fd.ops.softmax(x), "fd.ops.softmax is not supported"),
         (lambda fd, x: fd.ops.add(x), "takes 2 operands"),
         (lambda fd, x: fd.ops.add(x, torch.ones(8)), "from_pytorch"),

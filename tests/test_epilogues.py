@@ -10,6 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from matweld import DataType, FusionDefinition, MatmulParams, ScheduleError, accuracy
+from matweld.codegen.expr import Call
+from matweld.codegen.primitives import device_function
 from matweld.fusion.pointwise import POINTWISE
 
 M, N, K = 72, 88, 40
@@ -30,25 +32,59 @@ def check(function, reference, *inputs, kernels=1, unfused=0, params=None):
 
 
 def in_torch(name):
-    special = {"truediv": torch.div, "tanh_gelu": lambda x: F.gelu(x, approximate="tanh")}
-    return special.get(name) or getattr(torch, name, None) or getattr(F, name)
+    special = {
+        "truediv": torch.div,
+        "tanh_gelu": lambda x: F.gelu(x, approximate="tanh"),
+        "tanh_gelu_backward": lambda grad, x: torch.ops.aten.gelu_backward(grad, x, approximate="tanh"),
+        "leaky_relu": lambda x, slope: F.prelu(x.reshape(1, -1), slope.flatten()).view_as(x),
+        "threshold_backward": lambda grad, x, limit: grad.masked_fill(x <= limit, 0),
+        "where": lambda condition, x, y: torch.where(condition > 0, x, y),
+    }
+    return special.get(name) or getattr(torch, name, None) or getattr(F, name, None) or getattr(torch.ops.aten, name)
 
 
 SPECIAL = [0.0, -0.0, 1e-30, -1e-6, 0.199, 0.201, 5.9, -6.1, 30.0, -30.0, -80.0, 100.0, 1e20, -1e20]
 
 
-@pytest.mark.parametrize("name", POINTWISE)
+GRADIENTS = [name for name in POINTWISE if name.endswith("_backward") and POINTWISE[name].arity == 2]
+
+
+@pytest.mark.parametrize("name", [name for name in POINTWISE if name not in GRADIENTS])
 def test_each_op_over_its_whole_range(device, name):
     """A zero product plus an fp32 input puts exact values, and infinities and NaN, in front of the op."""
     values = torch.cat([torch.tensor([*SPECIAL, torch.inf, -torch.inf, torch.nan]), torch.linspace(-9, 9, 1007)])
-    x, y = values.reshape(16, 64).to(device), values[torch.randperm(1024)].reshape(16, 64).to(device)
+    x, y, z = (v.reshape(16, 64).to(device) for v in (values, *(values[torch.randperm(1024)] for _ in range(2))))
+    y[-1] = x[-1]  # for comparisons
     a, b = normal(device, 16, 8, scale=0), normal(device, 8, 64)
     arity = POINTWISE[name].arity
-    fd = define(lambda ops, a, b, x, y: getattr(ops, name)(*(x - a @ b, y)[:arity]), a, b, x, y)
-    (output,) = fd.compile([a, b, x, y], strict=True)(a, b, x, y)
-    expected = in_torch(name)(*(x.double(), y.double())[:arity]).float()
+
+    def fusion(ops, a, b, x, y, z):
+        x = x - a @ b
+        return ops.cast(getattr(ops, name)(*(x > 0 if name == "where" else x, y, z)[:arity]), DataType.Float)
+
+    inputs = a, b, x, y, z
+    (output,) = define(fusion, *inputs).compile(inputs, strict=True)(*inputs)
+    expected = in_torch(name)(*(x.double(), y.double(), z.double())[:arity]).float()
     absolute = {"gelu": 2e-7, "tanh_gelu": 1e-14}.get(name, 1e-30)  # the second is float64's own cancellation
     torch.testing.assert_close(output, expected, rtol=2e-5 if "gelu" in name else 1e-5, atol=absolute, equal_nan=True)
+
+
+@pytest.mark.parametrize("name", GRADIENTS)
+def test_each_gradient_over_its_whole_range(device, name):
+    """A slope passes through zero and is 1 - s near s = 1, so its error is bounded absolutely too."""
+    special = [0.0, -0.0, 1e-30, -1e-6, 17.0, 30.0, -30.0, -80.0, 100.0, -100.0, 1e9, -1e9, torch.nan]
+    x = torch.cat([torch.tensor(special), torch.linspace(-12, 12, 1011)]).reshape(16, 64).to(device)
+    inputs = normal(device, 16, 8, scale=0), normal(device, 8, 64), torch.rand_like(x) * 2 - 1, x
+    fd = define(lambda ops, a, b, grad, x: getattr(ops, name)(grad - a @ b, x), *inputs)
+    (output,) = fd.compile(inputs, strict=True)(*inputs)
+    expected = in_torch(name)(inputs[2].double(), x.double()).float()
+    torch.testing.assert_close(output, expected, rtol=1e-5, atol=2e-6, equal_nan=True)
+
+
+def test_the_gradient_of_tanh_gelu_takes_one_exponential_and_one_reciprocal():
+    function = device_function(POINTWISE["tanh_gelu_backward"])
+    nodes = [node for value in (function.result, *(value for _, value in function.lets)) for node in value.walk()]
+    assert sorted(node.callee.name for node in nodes if isinstance(node, Call)) == ["ex2", "rcp"]
 
 
 @st.composite
