@@ -1,6 +1,6 @@
 """`matweld.fuse`: a traced function gives PyTorch's result, and a cached trace is never stale.
 
-Most tests run the fusion IR in PyTorch, which is quick and blames the tracer alone. Those that take `device` run kernels.
+Most tests run the fusion IR in PyTorch, which is quick and blames the tracer alone. The last few run kernels.
 """
 
 import copy
@@ -197,10 +197,28 @@ def test_random_ops_draw_anew_on_each_call(graphs):
     torch.testing.assert_close(first, (x @ w * 2).where(first != 0, 0))
 
 
-def test_outputs_share_memory_only_where_eager_s_do(graphs):
-    x, w, _ = operands()
-    p, copied, given, cloned = matweld.fuse(lambda x, w: (p := x @ w, p.clone(), x, x.clone()))(x, w)
-    assert given is x and len({y.data_ptr() for y in (p, copied, x, cloned)}) == 4
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, w: (p := x @ w, p.clone(), x, x.clone(), x.clone()),
+        lambda x, w: ((p := x @ w).clone(), p, p.T, p[1:]),
+        lambda x, w: (x.T, x.T.clone(), x.T.contiguous().T, x.contiguous(), x.clone().view(-1), x[1:].clone()),
+        lambda x, w: (x.clone(memory_format=torch.contiguous_format), x.to(x.dtype, copy=True), x.float()),
+        lambda x, w: (x.expand(2, -1, -1).clone(), x.clone().diagonal(), x.diagonal().clone(), x.T.reshape(-1)),
+        lambda x, w: (torch.empty_like(x).copy_(x), x.clone().detach(), x.clone().unbind()[0]),
+        lambda x, w: (mask := x @ w > 0, mask.clone(), steps := x.int(), steps.T.clone()),
+        lambda x, w: (s := (x @ w).softmax(1), s.clone(), total := s.sum(), total.clone(), s.max(0)[1].clone()),
+    ],
+)
+def test_outputs_share_memory_only_where_eager_s_do(graphs, function):
+    def owners(function):
+        every = x, w, *function(x, w)
+        addresses = [y.untyped_storage().data_ptr() for y in every]
+        return list(map(addresses.index, addresses))
+
+    fused, (x, w, _) = matweld.fuse(function), operands()
+    torch.testing.assert_close(fused(x, w), function(x, w))
+    assert owners(fused) == owners(function)
 
 
 # Calls
@@ -308,7 +326,8 @@ def test_a_new_m_does_not_trace_again(graphs, traces, function):
 def with_scalar(x, w, b, s):
     p = torch.addmm(b, x, w, alpha=s, beta=10 - s)
     chosen = torch.where(p > s, p / s, s), p.masked_fill(b > 0, s), p.clamp(-s, s), p.clamp(min=s)
-    return p * s + 2 * s, p.add(b, alpha=s), F.leaky_relu(p, s), (p.abs() + 1) ** s, p.lerp(b, s), *chosen
+    power = (p.abs() + 1) ** (s + 0.125)  # PyTorch 2.11 traces the exponents 0.5, 1 and 2 apart
+    return p * s + 2 * s, p.add(b, alpha=s), F.leaky_relu(p, s), power, p.lerp(b, s), *chosen
 
 
 @pytest.mark.parametrize("values", [(0.5, 0.25, 2.0, 1.0, 0.0, -3.0), (2, 3, 7, -4)])
@@ -329,6 +348,7 @@ def test_a_beta_of_zero_at_run_time_drops_nan(graphs):
     [
         (lambda p, s: p * s, (0.0, -0.0, torch.inf, torch.nan, 1, True, 0, 2**40, torch.tensor(3.0))),
         (lambda p, s: 1 / (p.abs() * s), (0.0, -0.0)),
+        (lambda p, s: p.abs() ** s, (3.0, 2.0, 0.5, 1.0, 0.0, 1.5)),
         (lambda p, s: p.relu() if s > 1 else p * s, (0.5, 2.0, 0.75)),
         (lambda p, s: p[:, :s].sum(1) * s, (4, 5, 1, 99, -1)),
         (lambda p, s: p.sum(s), (0, 1, -1)),
@@ -470,6 +490,8 @@ def test_a_call_that_needs_a_gradient(graphs):
         (lambda x, w, b: b[b > 0], DefinitionError, "data|[Dd]ynamic shape"),
         (lambda x, w, b: print(x @ w), DefinitionError, "print"),
         (lambda x, w, b: (x @ w).as_strided((2,), (1,)), DefinitionError, "as_strided"),
+        (lambda x, w, b: (torch.set_float32_matmul_precision("high"), x @ w), DefinitionError, "matmul_precision"),
+        (lambda x, w, b: (torch.set_grad_enabled(False), x @ w)[1], DefinitionError, "set_grad_enabled"),
         (lambda x, w, b: (x @ w).cfloat(), InputError, "complex64"),
         (lambda x, w, b: w @ x, InputError, "PyTorch rejects"),
         (lambda x, w, b: x.half() @ w, InputError, "float16"),
@@ -483,6 +505,7 @@ def test_a_refusal_names_its_cause_and_changes_nothing(graphs, function, error, 
     with pytest.raises(error, match=message):
         matweld.fuse(function)(*inputs)
     assert all(map(torch.equal, inputs, before)) and torch.is_grad_enabled()
+    assert torch.get_float32_matmul_precision() == "highest"
 
 
 def test_a_long_loop_is_stopped_at_the_limit(monkeypatch):

@@ -66,14 +66,13 @@ def capture(
     """
     _check_call(**call)
     code, scope = _call.__code__.replace(), _globals_of(call["function"])
-    runners = {}
+    runners, grad_mode = {}, torch.is_grad_enabled()
 
     def compile_graph(module: fx.GraphModule, _: object) -> Callable[..., Any]:
         _pass_plain_inputs(module)
         inputs = [node.meta["example_value"] for node in module.graph.find_nodes(op="placeholder")]
         try:
-            if module.graph.find_nodes(op="call_function", target=get_external_object_by_index):
-                raise DefinitionError("a fused function cannot use a stream or an event; do that around its call")
+            _refuse_effects(module.graph, grad_mode)
             runner = runners[module.meta["backend_id"]] = backend(module, inputs)
         except MatweldError as error:
             raise _Refusal(error) from None
@@ -82,7 +81,7 @@ def capture(
     with (
         convert_frame.compile_lock,
         _own_errors(call["function"]),
-        _size_limit(),
+        _checked_ops(),
         # Beside a GPU, the bytecode would look up the current stream on each call, for graphs that switch streams.
         mock.patch.object(output_graph, "has_user_objects", lambda: False),
         torch._dynamo.config.patch(_DYNAMO),
@@ -122,6 +121,15 @@ def _check_call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
         raise InputError(f"the arguments do not fit {_name(function)}: {error}") from None
     except ValueError:
         pass  # a function written in C
+
+
+def _refuse_effects(graph: fx.Graph, grad_mode: bool) -> None:
+    """These calls would act once, while the graph is traced, and leave no op behind."""
+    if graph.find_nodes(op="call_function", target=get_external_object_by_index):
+        raise DefinitionError("a fused function cannot use a stream or an event; do that around its call")
+    switches = graph.find_nodes(op="call_function", target=torch._C._set_grad_enabled)
+    if switches and switches[-1].args[0] != grad_mode:
+        raise DefinitionError("a fused function cannot leave set_grad_enabled changed; use `with torch.no_grad():`")
 
 
 def _name(function: Any) -> str:
@@ -165,16 +173,20 @@ class _Refusal(BaseException):
 
 
 @contextlib.contextmanager
-def _size_limit() -> Iterator[None]:
-    """Stops Dynamo as it goes, since it would unroll a long loop for minutes. The caller holds Dynamo's lock."""
+def _checked_ops() -> Iterator[None]:
+    """Stops Dynamo before it changes a setting, or unrolls a long loop for minutes. The caller holds Dynamo's lock."""
     create, count = output_graph.SubgraphTracer.create_node, itertools.count(1)
 
-    def counting(tracer: Any, op: str, *args: Any, **kwargs: Any) -> fx.Node:
+    def checking(tracer: Any, op: str, target: Any, *args: Any, **kwargs: Any) -> fx.Node:
         if op.startswith("call") and next(count) > MAX_OPS:
             raise _Refusal(DefinitionError(f"a traced function has at most {MAX_OPS:,} ops; fuse smaller parts of it"))
-        return create(tracer, op, *args, **kwargs)
+        name = _name(target).lstrip("_")
+        is_own = getattr(target, "__module__", None) in ("torch", "torch._C")
+        if op == "call_function" and re.fullmatch(r"set_(?!grad_enabled).+", name) and is_own:
+            raise _Refusal(DefinitionError(f"a fused function cannot call {name}; change the setting around its call"))
+        return create(tracer, op, target, *args, **kwargs)
 
-    with mock.patch.object(output_graph.SubgraphTracer, "create_node", counting):
+    with mock.patch.object(output_graph.SubgraphTracer, "create_node", checking):
         yield
 
 

@@ -47,6 +47,7 @@ class _Converter(Builder):
         super().__init__()
         self.device, self.mode = device, FakeTensorMode()
         self.owners: dict[ir.Node, object] = {}  # eager's storage, for the roots of inputs and outputs
+        self.copies: dict[tuple[ir.Node, object], ir.Node] = {}  # by their original and eager's storage
 
     def input(self, traced: Any, given: Any, is_static: bool) -> Value | Derived:
         if isinstance(given, torch.Tensor):
@@ -82,14 +83,17 @@ class _Converter(Builder):
         if self.owners.setdefault(self.root(value.node), own) != own:  # eager made a copy that the IR does not hold
             self.result = value.example
             is_float = self.result.is_floating_point()
-            value = Value(self._afresh(value.node) if is_float else self.foreign(torch.clone, value), self.result)
+            node = self._afresh(value.node, own) if is_float else self.foreign(torch.clone, value)
+            value = Value(node, self.result)
         return self.as_in_eager(value)
 
-    def _afresh(self, node: ir.Node) -> ir.Node:
+    def _afresh(self, node: ir.Node, own: object) -> ir.Node:
         """The same values from a node of their own, so that a kernel stores them a second time."""
         if isinstance(node, ir.Alias):
-            return self.graph.add(replace(node, args=(self._afresh(node.args[0]),)))
-        return self.op("mul", node, 1.0)
+            return self.graph.add(replace(node, args=(self._afresh(node.args[0], own),)))
+        if (node, own) not in self.copies:
+            self.copies[node, own] = self.op("mul", node, 1.0)
+        return self.copies[node, own]
 
     def _tensor(self, op: Any, args: Any, kwargs: Any) -> Value:
         result, fill = self.result, None
