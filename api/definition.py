@@ -9,11 +9,27 @@ from matweld.codegen.target import Target
 from matweld.fusion import ir
 from matweld.fusion.dtypes import DataType, data_type
 from matweld.fusion.errors import DefinitionError, InputError
-from matweld.ops import Ops, Recorder, Value, checked_dtype, integers
+from matweld.ops import Ops, Recorder, Value, checked_dtype, checked_stride_order, integers
 from matweld.program import Compiler, Program, Request
 from matweld.scheduler.params import MatmulParams
 
 _DEFAULT = Request()
+
+
+def checked_request(
+    arch: str | Target | None = None,
+    params: MatmulParams | None = None,
+    strict: bool = False,
+    watchdog: bool = False,
+    tf32: bool | None = None,
+) -> Request:
+    if not isinstance(arch, str | Target | None):
+        raise InputError(f'arch must be a name such as "sm_90a", not {arch!r}')
+    if not isinstance(params, MatmulParams | None):
+        raise InputError(f"params must be a MatmulParams, not {type(params).__name__}")
+    if not isinstance(tf32, bool | None):
+        raise InputError(f"tf32 must be True, False, or None to follow PyTorch's setting, not {tf32!r}")
+    return Request(arch, params, bool(strict), bool(watchdog), tf32)
 
 
 class FusionDefinition:
@@ -53,8 +69,8 @@ class FusionDefinition:
             raise DefinitionError(f"a size is -1 or at least 0, but the shape is {sizes}")
         if not isinstance(contiguity, bool) and (not isinstance(contiguity, Sequence) or len(contiguity) != len(sizes)):
             raise DefinitionError(f"contiguity must be a bool or have {len(sizes)} entries, not {contiguity!r}")
-        if sorted(integers("stride_order", stride_order)) not in ([], list(range(len(sizes)))):
-            raise DefinitionError(f"stride_order must be a permutation of {len(sizes)} axes, not {stride_order}")
+        if integers("stride_order", stride_order):
+            checked_stride_order(stride_order, len(sizes))
         node = self._recorder.add(ir.TensorInput(checked_dtype(dtype), (), tuple(sizes)))
         self._recorder.record(node, "define_tensor", shape=sizes, dtype=dtype)
         return Value(self.ops, node)
@@ -74,14 +90,20 @@ class FusionDefinition:
         self._recorder.record(node, "define_scalar", dtype=node.dtype)
         return Value(self.ops, node)
 
-    def add_output(self, output: Value) -> None:
+    def add_output(self, output: Value, stride_order: Sequence[int] = ()) -> None:
+        """`stride_order` gives each axis its place in memory from the innermost, so [0, 1] is column-major."""
         self._recorder.require_open()
+        if integers("stride_order", stride_order):
+            output = self.ops.stride_order(output, stride_order)
         self._graph.outputs.append(self.ops._tensor(output))
         self._recorder.lines.append(f"fd.add_output({output})")
 
-    def execute(self, inputs: Sequence[Any], *, params: MatmulParams | None = None) -> list[torch.Tensor]:
+    def execute(
+        self, inputs: Sequence[Any], *, params: MatmulParams | None = None, tf32: bool | None = None
+    ) -> list[torch.Tensor]:
         """CUDA tensors run on their device, and CPU tensors in the simulator."""
-        return self._program(inputs, _DEFAULT if params is None else Request(params=params))._run(inputs)
+        request = _DEFAULT if params is None and tf32 is None else checked_request(params=params, tf32=tf32)
+        return self._program(inputs, request)._run(inputs)
 
     def compile(
         self,
@@ -91,21 +113,19 @@ class FusionDefinition:
         params: MatmulParams | None = None,
         strict: bool = False,
         watchdog: bool = False,
+        tf32: bool | None = None,
     ) -> Program:
         """The program for inputs like these, which may be CPU or meta tensors.
 
         With `strict`, an op that would run in PyTorch is an error. With `watchdog`, a kernel that waits on an mbarrier
-        for five seconds traps; that is for debugging, and slows it.
+        for five seconds traps; that is for debugging, and slows it. `tf32` says whether fp32 products may use TF32, and
+        None follows PyTorch's setting.
         """
-        if not isinstance(arch, str | Target | None):
-            raise InputError(f'arch must be a name such as "sm_90a", not {arch!r}')
-        return self._program(inputs, Request(arch, params, bool(strict), bool(watchdog)))
+        return self._program(inputs, checked_request(arch, params, strict, watchdog, tf32))
 
     def _program(self, inputs: Sequence[Any], request: Request) -> Program:
         if not isinstance(inputs, list | tuple):
             raise InputError(f"inputs must be a list, such as [x, w], not {type(inputs).__name__}")
-        if not isinstance(request.params, MatmulParams | None):
-            raise InputError(f"params must be a MatmulParams, not {type(request.params).__name__}")
         compiler = self._compilers.get(request)
         if compiler is None:
             if not self._is_complete:
