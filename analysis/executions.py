@@ -27,7 +27,7 @@ class Launch:
         self.definitions = {s.var: s for s in walk(kernel.body) if isinstance(s, Let | For)}
         self.known: dict[Var, Any] = {SMEM: 0, GRID: kernel.ctas(matrices), **kernel.integers(matrices)}
         self.known[THREAD] = np.arange(kernel.threads).reshape(-1, 32)
-        # Moving all of a warp's addresses alike changes no conflict, so any base serves.
+        # Tensors are taken to start on a 128-byte line, which matters only to cp.async.cg.
         self.known |= {param.var: 0 for param in kernel.params if isinstance(param, PointerParam)}
         self.inputs = functools.cache(self._inputs)
         self._buffers = {buffer.name for buffer in kernel.buffers}

@@ -6,51 +6,69 @@ from typing import Any
 
 from matweld.codegen.target import Target
 from matweld.fusion.errors import counted
-from matweld.lowering import GemmStep, Step
+from matweld.lowering.steps import CopyStep, EmptyStep, GemmStep, KernelStep, Step, TorchStep, ZerosStep
 from matweld.scheduler.heuristic import ALTERNATIVES, Candidate, Decision
 from matweld.scheduler.plan import Plan
+from matweld.scheduler.problem import bucket
 
 WIDTH = 116
 RUNNERS_UP = 3
 
 
 def describe(steps: Sequence[Step]) -> list[dict[str, Any]]:
-    """The report as plain data."""
-    return [
-        _gemm(step) if isinstance(step, GemmStep) else {"kind": "pytorch", "op": repr(step.node), "reason": step.reason}
-        for step in steps
-        if isinstance(step, GemmStep) or not step.node.is_scalar
-    ]
+    """The report as plain data. Views and arithmetic on numbers cost the GPU nothing, and are left out."""
+    return [report for report in map(_step, steps) if report]
 
 
 def explain(steps: Sequence[Step], target: Target) -> str:
     lines = [f"Target: {target.arch} with {target.sm_count} SMs."]
     for number, step in enumerate(describe(steps), start=1):
-        if step["kind"] == "pytorch":
-            lines += ["", f"Step {number}, in PyTorch: {step['op']}", f"  Not fused, because {step['reason']}."]
-            continue
-        sizes = f"M, N, K = {step['m']}, {step['n']}, {step['k']}"
-        if "kernel" not in step:
-            lines += ["", f"Step {number}: nothing runs, because the result is empty ({sizes})."]
-            continue
-        lines += ["", f"Step {number}, the kernel {step['kernel']}: {sizes}, layout {step['layout']}."]
-        notes = [f"Fused: {'; '.join(step['fused'])}.", *step["copies"], step["estimate"]]
-        notes += [f"{choice['param']}={choice['value']!r}: {choice['reason']}" for choice in step["choices"]]
-        notes += [f"Next best: {'; '.join(step['runners_up'])}."] * bool(step["runners_up"])
+        heading, notes = _words(step)
+        lines += ["", f"Step {number}{heading}"]
         lines += [textwrap.fill(note, WIDTH, initial_indent="  ", subsequent_indent="      ") for note in notes]
     return "\n".join(lines)
 
 
+def _words(step: dict[str, Any]) -> tuple[str, list[str]]:
+    match step["kind"]:
+        case "pytorch":
+            return f", in PyTorch: {step['op']}", [f"Not fused, because {step['reason']}."]
+        case "empty":
+            return f": {step['op']}", ["Here nothing runs, because the result is empty."]
+        case "copy":
+            return f": {step['tensor']} is copied first, by PyTorch: {step['reason']}.", []
+    notes = [f"Fused: {'; '.join(step['fused'])}.", *step["notes"]]
+    if step["kind"] == "plain":
+        return f", the kernel {step['kernel']}.", notes
+    sizes = f"a batch of {step['batches']} with " * (step["batches"] > 1) + "M, N, K = {m}, {n}, {k}".format(**step)
+    notes += [step["estimate"], *(f"{x['param']}={x['value']!r}: {x['reason']}" for x in step["choices"])]
+    notes += [f"Next best: {'; '.join(step['runners_up'])}."] * bool(step["runners_up"])
+    return f", the kernel {step['kernel']}: {sizes}, layout {step['layout']}.", notes
+
+
+def _step(step: Step) -> dict[str, Any] | None:
+    match step:
+        case TorchStep() if step.is_work:
+            return {"kind": "pytorch", "op": repr(step.node), "reason": step.reason}
+        case EmptyStep():
+            return {"kind": "empty", "op": repr(step.node)}
+        case CopyStep():
+            return {"kind": "copy", "tensor": step.source.name, "reason": step.reason}
+        case ZerosStep():
+            return {"kind": "copy", "tensor": step.name, "reason": "K is 0, so zeros stand in for it"}
+        case KernelStep():
+            report = {"kernel": step.kernel.ir.name, "fused": list(map(repr, step.fused)), "notes": step.notes}
+            return (_gemm(step) if isinstance(step, GemmStep) else {"kind": "plain"}) | report
+    return None
+
+
 def _gemm(step: GemmStep) -> dict[str, Any]:
-    report = {"kind": "gemm", "m": step.m, "n": step.n, "k": step.k, "fused": list(map(repr, step.region.fused))}
-    if step.kernel is None:
-        return report
     decision = step.kernel._decision
     best, reasons = decision.best, _reasons(decision)
-    return report | {
-        "kernel": step.kernel.ir.name,
+    return {
+        "kind": "gemm",
+        **{size: getattr(step, size) for size in ("m", "n", "k", "batches")},
         "layout": best.plan.signature.layout,
-        "copies": [f"{s.node.name} is copied first, by PyTorch: {s.copy.reason}." for s in step.sources if s.copy],
         "predicted_microseconds": round(best.time, 2),
         "estimate": _estimate(decision, step.m),
         "choices": [
@@ -69,7 +87,7 @@ def _gemm(step: GemmStep) -> dict[str, Any]:
 def _estimate(decision: Decision, m: int) -> str:
     estimate = decision.best.estimate
     limit, second = sorted(estimate.limits, key=estimate.limits.__getitem__, reverse=True)[:2]
-    planned = f" for M's bucket, {decision.problem.m}" * (decision.problem.m != m)
+    planned = f" for M's bucket, {bucket(m)}" * (bucket(m) != m)
     return (
         f"The cost model predicts {estimate.microseconds:.1f} microseconds{planned}. A step of K is limited by {limit}"
         f" ({estimate.limits[limit]:.0f} clocks) and then by {second} ({estimate.limits[second]:.0f}). A tile's main"
@@ -80,10 +98,8 @@ def _estimate(decision: Decision, m: int) -> str:
 def _reasons(decision: Decision) -> dict[str, str]:
     """What each param's value does to this problem."""
     plan, counts = decision.best.plan, decision.best.estimate.counts
-    outputs = plan.signature.writes
-    unstaged = "an output's rows are no multiple of 16 bytes, so " * (not all(write.tma for write in outputs))
     return {
-        "mma_macro": f"a warpgroup issues {plan.macros_m} x {plan.macros_n} of them for each 16 of K.",
+        "mma_macro": f"a warpgroup issues {plan.macros_m} x {plan.macros_n} of them for each {plan.macro_k} of K.",
         "cta_tile": (
             f"{counted(counts.tiles, 'tile')} of {counted(counts.steps, 'step')} run in"
             f" {counted(counts.waves, 'wave')}, which keeps {counts.load:.0%} of the SMs busy."
@@ -106,9 +122,9 @@ def _reasons(decision: Decision) -> dict[str, str]:
         "dependent_launch": "the set-up overlaps the previous kernel."
         if plan.dependent_launch
         else "the kernel starts after the previous one has ended.",
-        "smem_epilogue": f"each warp stages slabs of 16 x {plan.slab_columns} for TMA, {plan.depth} at a time."
+        "smem_epilogue": f"each warp stages slabs of 16 x {plan.slab_columns}, {plan.depth} at a time."
         if plan.smem_epilogue
-        else f"{unstaged}threads store straight from registers.",
+        else "threads store straight from registers.",
         "stmatrix": f"one instruction writes 16 x {4 * plan.matrices} values."
         + f" x4 needs 16 to divide the macro's N, {plan.macro_n}." * (plan.macro_n % 16 > 0)
         if plan.matrices
@@ -120,7 +136,10 @@ def _reasons(decision: Decision) -> dict[str, str]:
         if plan.staged_inputs
         else "no input of the epilogue passes through shared memory.",
         "split_k": "one CTA sums all of K.",
-        "swap_ab": "A lies along the MMA's M.",
+        "swap_ab": f"{'AB'[plan.signature.swapped]} lies along the MMA's M.",
+        "fuse_prologue": f"the maths on a stage takes about {counts.prologue_clocks:.0f} clocks, beside the MMAs."
+        if plan.signature.prologue
+        else "the MMA reads both operands from shared memory.",
     }
 
 

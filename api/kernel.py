@@ -6,6 +6,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
+import torch
+
 from matweld.analysis import simulator
 from matweld.analysis.banks import kernel_report
 from matweld.analysis.report import BankReport, Fix
@@ -13,12 +15,13 @@ from matweld.codegen.cuda import print_cuda
 from matweld.codegen.ir import KernelIR, Matrix
 from matweld.codegen.target import Target
 from matweld.fusion.errors import BankConflictWarning, ScheduleError
-from matweld.protocol import check_protocol
+from matweld.protocol import check_plain, check_protocol
 from matweld.runtime import cache, nvrtc
 from matweld.runtime.launch import Launcher
 from matweld.scheduler.heuristic import Decision
 from matweld.scheduler.hopper import build_kernel
 from matweld.scheduler.params import DIRECT_STORE, SWIZZLES, MatmulParams
+from matweld.scheduler.plain import PlainSignature, build_plain
 from matweld.scheduler.plan import Plan
 from matweld.scheduler.problem import Signature
 
@@ -26,41 +29,36 @@ from matweld.scheduler.problem import Signature
 class _Code:
     """What the kernels for all sizes share."""
 
-    def __init__(self, signature: Signature, params: MatmulParams, target: Target, watchdog: bool) -> None:
-        self.plan = Plan(signature, vars(params), target)
-        self.ir = build_kernel(self.plan, watchdog)
-        self.source = print_cuda(self.ir)
+    def __init__(self, ir: KernelIR, target: Target) -> None:
+        self.ir, self.target, self.source = ir, target, print_cuda(ir)
         self.first_report: BankReport | None = None
 
     @functools.cached_property
     def binary(self) -> nvrtc.Binary:
-        return cache.compiled(self.source.text, self.plan.target.arch)
+        return cache.compiled(self.source.text, self.target.arch)
 
     def report(self, matrices: Sequence[Matrix]) -> BankReport:
         return kernel_report(self.ir, matrices, self.source.lines)
 
 
-_code_for = functools.lru_cache(maxsize=512)(_Code)
+@functools.lru_cache(maxsize=512)
+def _gemm_code(signature: Signature, params: MatmulParams, target: Target, watchdog: bool) -> _Code:
+    return _Code(build_kernel(Plan(signature, vars(params), target), watchdog), target)
+
+
+@functools.lru_cache(maxsize=512)
+def _plain_code(signature: PlainSignature, target: Target) -> _Code:
+    return _Code(build_plain(signature, target), target)
 
 
 class Kernel:
-    """One GEMM region's kernel, with the sizes of its launch. NVRTC runs when its output is first needed."""
+    """A kernel with the sizes of its launch. NVRTC runs when its output is first needed.
 
-    def __init__(self, decision: Decision, matrices: Sequence[Matrix], watchdog: bool) -> None:
-        plan = decision.best.plan
-        self.params: MatmulParams = plan.params
-        self._decision, self._matrices = decision, tuple(matrices)
-        self._code = code = _code_for(plan.signature, self.params, plan.target, watchdog)
-        code.first_report = report = code.first_report or self.bank_conflicts()
-        if report.conflicts:
-            worst = max(report.conflicts, key=lambda access: access.ways)
-            remedy = "".join(f"{fix.description}, or " for fix in report.fixes)
-            warnings.warn(
-                f"{worst.label} has a bank conflict of {worst.ways} ways with {decision.forced};"
-                f" {remedy}see kernel.bank_conflicts()",
-                BankConflictWarning,
-                stacklevel=2,
-            )
+    One that has no MMA has no choices either, so its `params` are empty.
+    """
+
+    def __init__(self, code: _Code, matrices: Sequence[Matrix], params: MatmulParams) -> None:
+        self._code, self._matrices, self.params = code, tuple(matrices), params
 
     @property
     def ir(self) -> KernelIR:
@@ -84,30 +82,11 @@ class Kernel:
 
     def bank_conflicts(self) -> BankReport:
         """Every shared-memory access of the launch. A conflict comes with params that were checked to remove it."""
-        report = self._code.report(self._matrices)
-        if report.conflicts:
-            for fix in self._remedies():
-                if fix.report.is_clean:
-                    return replace(report, fixes=(fix,))
-        return report
+        return self._code.report(self._matrices)
 
     def check(self) -> None:
         """Simulates small launches that exercise every barrier, whatever the sizes. Raises `SimulationError`."""
-        check_protocol(self._code.plan, self.ir, self._code.source)
-
-    def _remedies(self) -> Iterator[Fix]:
-        """Only the epilogue's staging can conflict. A swizzle may widen its slabs, and so cost the ring a stage."""
-        plan = self._code.plan
-        swizzles: list[dict[str, Any]] = [{"epilogue_swizzle": width} for width in SWIZZLES[::-1]]
-        shorter = [swizzle | {"stages": plan.stages - 1} for swizzle in swizzles]
-        for changes in (*swizzles, *shorter, DIRECT_STORE):
-            changes = {name: value for name, value in changes.items() if value != plan.choices[name]}
-            try:
-                code = _code_for(plan.signature, replace(self.params, **changes), plan.target, False)
-            except ScheduleError:
-                continue
-            settings = (f"{name}={value}{' (bytes)' * (name == 'epilogue_swizzle')}" for name, value in changes.items())
-            yield Fix(f"set {', '.join(settings)}", changes, code.report(self._matrices))
+        raise NotImplementedError
 
     def _launcher(self, device: int) -> Launcher:
         assumed, registers = self.ir.launch_registers, self.resources.registers
@@ -118,8 +97,60 @@ class Kernel:
             )
         return Launcher(self.ir, self.cubin, self._matrices, device)
 
-    def _simulate(self, arguments: Sequence[Any]) -> None:
-        simulator.simulate(self.ir, self._code.source, self._matrices, arguments)
+    def _simulate(self, tensors: Sequence[torch.Tensor], scalars: Sequence[float]) -> None:
+        simulator.simulate(self.ir, self._code.source, self._matrices, [*tensors, *scalars])
 
     def __repr__(self) -> str:
         return f"<Kernel {self.ir.name} {self.params}>"
+
+
+class PlainKernel(Kernel):
+    def __init__(self, signature: PlainSignature, target: Target, matrices: Sequence[Matrix]) -> None:
+        super().__init__(_plain_code(signature, target), matrices, MatmulParams())
+        self._signature = signature
+
+    def check(self) -> None:
+        check_plain(self._signature, self.ir, self._code.source)
+
+
+class GemmKernel(Kernel):
+    def __init__(self, decision: Decision, matrices: Sequence[Matrix], watchdog: bool) -> None:
+        self._decision, self._plan = decision, decision.best.plan
+        params = self._plan.params
+        code = _gemm_code(self._plan.signature, params, self._plan.target, watchdog)
+        super().__init__(code, matrices, params)
+        code.first_report = report = code.first_report or self.bank_conflicts()
+        if report.conflicts:
+            worst = max(report.conflicts, key=lambda access: access.ways)
+            remedy = "".join(f"{fix.description}, or " for fix in report.fixes)
+            warnings.warn(
+                f"{worst.label} has a bank conflict of {worst.ways} ways with {decision.forced};"
+                f" {remedy}see kernel.bank_conflicts()",
+                BankConflictWarning,
+                stacklevel=2,
+            )
+
+    def bank_conflicts(self) -> BankReport:
+        report = super().bank_conflicts()
+        if report.conflicts:
+            for fix in self._remedies():
+                if fix.report.is_clean:
+                    return replace(report, fixes=(fix,))
+        return report
+
+    def check(self) -> None:
+        check_protocol(self._plan, self.ir, self._code.source)
+
+    def _remedies(self) -> Iterator[Fix]:
+        """Only the epilogue's staging can conflict. A swizzle may widen its slabs, and so cost the ring a stage."""
+        plan = self._plan
+        swizzles: list[dict[str, Any]] = [{"epilogue_swizzle": width} for width in SWIZZLES[::-1]]
+        shorter = [swizzle | {"stages": plan.stages - 1} for swizzle in swizzles]
+        for changes in (*swizzles, *shorter, DIRECT_STORE):
+            changes = {name: value for name, value in changes.items() if value != plan.choices[name]}
+            try:
+                code = _gemm_code(plan.signature, replace(self.params, **changes), plan.target, False)
+            except ScheduleError:
+                continue
+            settings = (f"{name}={value}{' (bytes)' * (name == 'epilogue_swizzle')}" for name, value in changes.items())
+            yield Fix(f"set {', '.join(settings)}", changes, code.report(self._matrices))

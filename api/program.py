@@ -6,19 +6,25 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import torch
+from torch._C._dynamo.guards import TensorGuards
 
 from matweld.codegen.target import SM_90A, Target, target_named
 from matweld.explain import explain
 from matweld.fusion.dtypes import DataType
 from matweld.fusion.errors import InputError, ScheduleError
-from matweld.fusion.ir import DYNAMIC, Graph, Node, ShapeMismatch
-from matweld.fusion.regions import Shapes
+from matweld.fusion.ir import DYNAMIC, Constant, Graph, Node, ShapeMismatch
+from matweld.fusion.rewrite import rewritten
+from matweld.fusion.space import Shapes
 from matweld.kernel import Kernel
-from matweld.lowering import GemmStep, Options, Placement, TorchStep, lower
+from matweld.lowering import lower
+from matweld.lowering.geometry import ALIGNMENT, Placement
+from matweld.lowering.steps import GemmStep, KernelStep, Options, Step, TorchStep
 from matweld.runtime.device import target_of
 from matweld.scheduler.params import MatmulParams
 
 MAX_PROGRAMS = 4096  # kept for each fusion and set of options; their kernels are cached apart from them
+RECENT = 8  # programs whose inputs are recognised without building a key
+_fp32_precision = torch._C._get_fp32_precision_getter
 
 
 @dataclass(frozen=True)
@@ -44,17 +50,29 @@ class Compiler:
     ) -> None:
         self.graph_for, self.request, self.static = graph_for, request, static
         self.programs: dict[tuple[Any, ...], Program] = {}
+        self.recent: list[tuple[list[Any], TensorGuards, Program]] = []
 
     def program(self, inputs: Sequence[Any]) -> "Program":
+        settings = [_fp32_precision("cuda", "matmul"), *map(type, inputs)]
+        for position in self.static:
+            settings.append(inputs[position])
+        for own, guards, program in self.recent:
+            if own == settings:
+                tensors = [inputs[position] for position in program._tensors] if program._scalars else inputs
+                if guards.check(*tensors) and [x.data_ptr() % ALIGNMENT for x in tensors] == program._misalignments:
+                    return program
+        program = self._look_up(inputs, settings)
+        tensors = [inputs[position] for position in program._tensors]
+        guards = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+        self.recent = [(settings, guards, program), *self.recent[: RECENT - 1]]
+        return program
+
+    def _look_up(self, inputs: Sequence[Any], settings: list[Any]) -> "Program":
+        tensors = [x for x in inputs if isinstance(x, torch.Tensor)]
         try:
-            guard = tuple(
-                [
-                    (x.shape, x.stride(), x.dtype, x.device, x.data_ptr() % 16, x.is_neg())
-                    if isinstance(x, torch.Tensor)
-                    else type(x)
-                    for x in inputs
-                ]
-                + [inputs[position] for position in self.static]
+            guard = (
+                *settings,
+                *[(x.shape, x.stride(), x.dtype, x.device, x.data_ptr() % 16, x.is_neg()) for x in tensors],
             )
         except RuntimeError as error:
             raise InputError(f"inputs must be dense tensors with storage of their own: {error}") from None
@@ -76,21 +94,26 @@ class Program:
         self._scalars = [node for node in self._graph.inputs if node.is_scalar]
         self._device = _device(tensors)
         self._target = _target(request.arch, self._device)
-        placements = {node: Placement(x.stride(), x.data_ptr() % 16) for node, x in tensors.items()}
-        options = Options(request.params or MatmulParams(), self._target, request.watchdog)
+        self._tensors = [position for position, node in enumerate(self._graph.inputs) if not node.is_scalar]
+        placements = {node: Placement(node, x.stride(), 0, x.data_ptr() % ALIGNMENT) for node, x in tensors.items()}
+        self._misalignments = [placement.misalignment for placement in placements.values()]
+        self._tf32 = _fp32_precision("cuda", "matmul") == "tf32" if request.tf32 is None else request.tf32
+        options = Options(request.params or MatmulParams(), self._target, request.watchdog, self._tf32)
+        self._graph = rewritten(self._graph, shapes)
         self._steps = lower(self._graph, shapes, placements, options)
         self._gemms = [step for step in self._steps if isinstance(step, GemmStep)]
-        self._left = [step for step in self._steps if isinstance(step, TorchStep) and not step.node.is_scalar]
+        self._left = [step for step in self._steps if isinstance(step, TorchStep) and step.is_work]
+        self._constants, self._work = _schedule(self._steps, self._graph)
+        self._gpu, self._is_prepared = self._device.index if self._device.type == "cuda" else None, False
         if request.strict and self._left:
             step = self._left[0]
             raise ScheduleError(f"strict=True, but {step.node} would run in PyTorch: {step.reason}")
-        if self._device.type == "cuda":
-            for gemm in self._gemms:
-                gemm.check(self._device)
+        if self._gpu is not None:
+            self._prepare()
 
     @property
     def kernels(self) -> list[Kernel]:
-        return [step.kernel for step in self._gemms if step.kernel is not None]
+        return [step.kernel for step in self._steps if isinstance(step, KernelStep)]
 
     @property
     def unfused(self) -> list[str]:
@@ -116,22 +139,48 @@ class Program:
         return self
 
     def _run(self, inputs: Sequence[Any]) -> list[torch.Tensor]:
-        device = self._device
-        if torch.is_grad_enabled() and any([getattr(x, "requires_grad", False) for x in inputs]):
+        if torch.is_grad_enabled() and torch._C._any_requires_grad(*inputs):
             raise InputError("an input requires a gradient, and a fusion computes none; call it under torch.no_grad()")
-        if device.type == "meta":
-            raise InputError(
-                "meta tensors hold no data: they serve for compiling, and running needs CPU or CUDA tensors"
-            )
-        for gemm in self._gemms:
-            gemm.check(device)
-        values = dict(zip(self._graph.inputs, inputs, strict=True))
+        if not self._is_prepared:
+            self._prepare()
+        device = self._device
+        if self._gpu is not None and self._gpu != torch._C._cuda_getDevice():
+            with torch.cuda.device(device):  # outputs are allocated on the current one
+                return self._run(inputs)
+        values = self._constants.copy()
+        values.update(zip(self._graph.inputs, inputs, strict=False))
         for node in self._scalars:
             if type(values[node]) is not float or node.dtype is not DataType.Double:
                 values[node] = _rounded(node, values[node])
-        for step in self._steps:
+        for step, dead in self._work:
             step.run(values, device)
+            for node in dead:
+                del values[node]
         return [values[node] for node in self._graph.outputs]
+
+    def _prepare(self) -> None:
+        """Raises what running would raise, before any step has run."""
+        if self._device.type == "meta":
+            raise InputError(
+                "meta tensors hold no data: they serve for compiling, and running needs CPU or CUDA tensors"
+            )
+        for step in self._steps:
+            if isinstance(step, KernelStep):
+                step.prepare(self._device)
+        self._is_prepared = True
+
+
+def _schedule(steps: list[Step], graph: Graph) -> tuple[dict[Node, Any], list[tuple[Step, set[Node]]]]:
+    """The constants, and each other step with the values that are not needed after it."""
+    constants: dict[Node, Any] = {}
+    work, needed = [], {*graph.inputs, *graph.outputs}
+    for step in reversed(steps):
+        if isinstance(step, TorchStep) and isinstance(step.node, Constant) and step.node not in graph.outputs:
+            constants[step.node] = step.node.value
+        else:
+            work.append((step, set(step.takes) - needed))
+            needed.update(step.takes)
+    return constants, work[::-1]
 
 
 def _rounded(node: Node, number: float) -> float:

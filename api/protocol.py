@@ -9,6 +9,7 @@ from matweld.analysis.simulator import simulate
 from matweld.codegen.cuda import Source
 from matweld.codegen.expr import lift
 from matweld.codegen.ir import KernelIR, Matrix
+from matweld.scheduler.plain import FINISHING_WARPS, PlainSignature
 from matweld.scheduler.plan import Plan
 
 RAGGED = 8  # elements short of whole tiles, which keeps every pitch aligned
@@ -19,22 +20,38 @@ def check_protocol(plan: Plan, kernel: KernelIR, source: Source) -> None:
     if plan.persistent:
         kernel = replace(kernel, grid=lift(kernel.cluster))
     for sizes in _sizes(plan):
-        matrices = list(_matrices(plan, *sizes))
-        tensors = [torch.zeros(matrix.span, dtype=matrix.dtype.value) for matrix in matrices]
-        simulate(kernel, source, matrices, [*tensors, *[1.0] * len(plan.signature.scalar_slots)])
+        _simulate(kernel, source, list(_matrices(plan, *sizes)), len(plan.signature.scalar_slots))
+
+
+def check_plain(signature: PlainSignature, kernel: KernelIR, source: Source) -> None:
+    """The columns end inside a warp, and the parts go round the warps more than once."""
+    ones = (1,) * signature.outer_rank
+    parts = [FINISHING_WARPS + 1 if signature.reduce else 1] + [1] * (len(signature.slots) - 1)
+    pairs = zip(signature.slots, parts, strict=True)
+    matrices = [Matrix(run.dtype, (count, 32 + RAGGED, *ones), (32 + RAGGED, 1, *ones)) for run, count in pairs]
+    _simulate(kernel, source, matrices, signature.maths.arguments)
 
 
 def _sizes(plan: Plan) -> Iterator[tuple[int, int, int]]:
     """First K wraps the ring within a tile. Then it is one step, so that the loads run whole tiles ahead."""
     tiles = 3 if plan.persistent or plan.pingpong else 1  # odd, so that ping-pong's warpgroups end unevenly
-    columns = max(RAGGED, plan.tile_n * plan.cluster_n - RAGGED)
+    columns = max(RAGGED, plan.tile_columns * plan.cluster_n - RAGGED)
     for count, steps in ((tiles, plan.stages + 1), (tiles + plan.pingpong, 1)):
-        yield count * plan.tile_m * plan.cluster_m - RAGGED, columns, steps * plan.tile_k - RAGGED
+        yield count * plan.tile_m * plan.cluster_m - RAGGED, columns, max(RAGGED, steps * plan.tile_k - RAGGED)
 
 
 def _matrices(plan: Plan, m: int, n: int, k: int) -> Iterator[Matrix]:
+    """Each batch axis has one matrix."""
     signature = plan.signature
-    for rows, k_major in ((m, signature.a_k_major), (n, signature.b_k_major)):
-        yield Matrix(signature.dtype, (rows, k), (k, 1) if k_major else (1, rows))
-    for access in signature.slots.values():
-        yield Matrix(access.dtype, (m, n), {"row": (0, 1), "column": (1, 0), "whole": (n, 1)}[access.kind])
+    shapes = [(n if slot > slots[0] else m, k) for slots in signature.product_slots for slot in slots]
+    shapes += [(m, k)] * len(signature.vector_slots) + [(m, n)] * len(signature.reads + signature.writes)
+    shapes += [(plan.parts(axis, (m, n)[axis]), (n, m)[axis]) for _, axis in signature.reductions]
+    for access, (rows, columns) in zip(signature.slots, shapes, strict=True):
+        whole = (1, rows) if access.inner == 0 else (columns, 1)
+        strides, batch = {"row": (0, 1), "column": (1, 0), "whole": whole}[access.kind], signature.batch_rank
+        yield Matrix(access.dtype, (rows, columns, *[1] * batch), (*strides, *[rows * columns] * batch))
+
+
+def _simulate(kernel: KernelIR, source: Source, matrices: list[Matrix], scalars: int) -> None:
+    tensors = [torch.zeros(matrix.span, dtype=matrix.dtype.value) for matrix in matrices]
+    simulate(kernel, source, matrices, [*tensors, *[1.0] * scalars])

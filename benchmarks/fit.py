@@ -32,7 +32,8 @@ def load(paths: list[Path]) -> tuple[Counts, np.ndarray, np.ndarray, list[str]]:
             if work not in problems:
                 (kernel,) = work.definition().compile(work.inputs("meta")).kernels
                 problems[work] = dataclasses.replace(kernel._decision.problem, m=work.m)
-            fields = {name: row[name] if row[name][0] in "Hx" else ast.literal_eval(row[name]) for name in FIELDS}
+            cells = {name: row[name] for name in FIELDS if name in row}
+            fields = {name: cell if cell[0] in "Hx" else ast.literal_eval(cell) for name, cell in cells.items()}
             plan = Plan(problems[work].signature, vars(MatmulParams(**fields)), TARGETS[row["card"]])
             counts.append(count(problems[work], plan))
             times.append(float(row["microseconds"]))

@@ -26,6 +26,7 @@ from matweld.workloads import COLUMNS, Workload, read_workloads
 
 HERE = Path(__file__).parent
 ROUNDS = 5
+TIMED = [name for name in FIELDS if name != "fuse_prologue"]  # no problem here has a prologue
 CHANGES = [
     *(dict(tile_group=group) for group in (1, 4, 8, 16)),
     *(dict(cluster=cluster) for cluster in CLUSTERS),
@@ -113,7 +114,7 @@ def main() -> None:
     with workers, arguments.output.open("a", newline="") as file:
         writer = csv.writer(file, lineterminator="\n")
         if not file.tell():
-            writer.writerow(["card", "seed", *COLUMNS, "microseconds", "cublas", *FIELDS])
+            writer.writerow(["card", "seed", *COLUMNS, "microseconds", "cublas", *TIMED])
         for work, results in built.items():
             candidates = list(dict.fromkeys(filter(None, results)))
             *times, cublas = time_schedules(work, candidates)
@@ -124,7 +125,7 @@ def main() -> None:
                 *(getattr(work, name) for name in COLUMNS),
             ]
             for params, microseconds in zip(candidates, times, strict=True):
-                writer.writerow([*problem, f"{microseconds:.2f}", f"{cublas:.2f}", *vars(params).values()])
+                writer.writerow([*problem, f"{microseconds:.2f}", f"{cublas:.2f}", *map(vars(params).get, TIMED)])
             file.flush()
 
 

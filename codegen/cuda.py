@@ -56,9 +56,10 @@ def print_cuda(kernel: KernelIR) -> Source:
         "",
         f'extern "C" __global__{cluster} void __launch_bounds__({kernel.threads}, 1) {kernel.name}(',
         *_wrapped(params + ") {", "    "),
-        "  extern __shared__ __align__(1024) char shared_memory[];",
-        f"  const u32 {SMEM.name} = __cvta_generic_to_shared(shared_memory);",
     ]
+    if kernel.buffers:
+        head.append("  extern __shared__ __align__(1024) char shared_memory[];")
+        head.append(f"  const u32 {SMEM.name} = __cvta_generic_to_shared(shared_memory);")
     offset = "\n".join(head).count("\n") + 1
     text = "\n".join([*head, *printer.lines, "}", ""])
     return Source(text, {statement: offset + line for statement, line in printer.positions.items()})

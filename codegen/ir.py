@@ -109,11 +109,12 @@ def walk(body: Sequence[Statement]) -> Iterator[Statement]:
 
 @dataclass(frozen=True)
 class Matrix:
-    """The geometry of one kernel argument in memory, in elements."""
+    """The geometry of one kernel argument in memory, in elements: rows, columns and then the batch's axes."""
 
     dtype: DataType
-    shape: tuple[int, int]
-    strides: tuple[int, int]
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int = 0  # from the first element of the tensor that is passed
 
     @property
     def span(self) -> int:
@@ -151,13 +152,14 @@ class StrideParam(Param):
 
 @dataclass(frozen=True)
 class TensorMap:
-    """The arguments of cuTensorMapEncodeTiled, less the address. Pairs are (contiguous axis, other axis)."""
+    """The arguments of cuTensorMapEncodeTiled, less the address. The contiguous axis comes first."""
 
     itemsize: int
-    sizes: tuple[int, int]
-    pitch: int
-    box: tuple[int, int]
+    sizes: tuple[int, ...]
+    pitches: tuple[int, ...]  # in bytes, for all but the first axis
+    box: tuple[int, int]  # it is one deep along any further axis
     swizzle: int
+    rounds: bool  # a load rounds fp32 to TF32
 
 
 @dataclass(frozen=True)
@@ -165,13 +167,16 @@ class MapParam(Param):
     inner_axis: int
     box: tuple[int, int]
     swizzle: int
+    batch: tuple[int, ...] = ()  # the batch axes along which the tensor varies
+    rounds: bool = False
 
     def describe(self, matrix: Matrix) -> TensorMap:
         inner, outer, itemsize = self.inner_axis, 1 - self.inner_axis, matrix.dtype.itemsize
-        sizes = matrix.shape[inner], matrix.shape[outer]
+        sizes = matrix.shape[inner], matrix.shape[outer], *(matrix.shape[2 + axis] for axis in self.batch)
         # A single row may have any stride, but the map still needs a legal one.
         pitch = matrix.strides[outer] * itemsize if sizes[1] > 1 else -(-sizes[0] * itemsize // 16) * 16
-        return TensorMap(itemsize, sizes, pitch, self.box, self.swizzle)
+        pitches = pitch, *(matrix.strides[2 + axis] * itemsize for axis in self.batch)
+        return TensorMap(itemsize, sizes, pitches, self.box, self.swizzle, self.rounds)
 
 
 @dataclass(frozen=True)
@@ -196,7 +201,7 @@ class KernelIR:
 
     @property
     def smem_bytes(self) -> int:
-        return max(buffer.offset + buffer.size for buffer in self.buffers)
+        return max((buffer.offset + buffer.size for buffer in self.buffers), default=0)
 
     def integers(self, matrices: Sequence[Matrix]) -> dict[Var, int]:
         """The size and stride parameters of a launch."""

@@ -37,6 +37,7 @@ class DataType(enum.Enum):
 HALF_TYPES = (DataType.Half, DataType.BFloat16)
 FLOAT_TYPES = (*HALF_TYPES, DataType.Float)
 KERNEL_TYPES = (*FLOAT_TYPES, DataType.Bool)  # what generated maths reads and writes; it holds a Bool as 0.0 or 1.0
+READ_TYPES = (*KERNEL_TYPES, DataType.Char, DataType.Byte)
 
 
 def data_type(dtype: torch.dtype) -> DataType:

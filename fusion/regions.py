@@ -1,42 +1,68 @@
-"""Cuts a graph into GEMM regions, each a product with its epilogue, and the ops that are left to PyTorch.
+"""Cuts a graph into regions, each the work of one kernel, and the ops that are left over."""
 
-A region works in a space of numbered axes: M is one or more of them, N likewise, and K is one. A tensor takes part
-through a `Use`, which says where in that space each of its own axes lies.
-"""
-
+import itertools
 from dataclasses import dataclass, field
 
-from matweld.fusion import epilogue
-from matweld.fusion.dtypes import HALF_TYPES, KERNEL_TYPES, DataType
-from matweld.fusion.ir import Cast, Constant, Graph, Matmul, Node, Pointwise, Shape, Sum, View, broadcast_shapes
-from matweld.fusion.pointwise import POINTWISE
+from matweld.fusion import formula
+from matweld.fusion.dtypes import FLOAT_TYPES, DataType
+from matweld.fusion.ir import Arrange, Cast, Extreme, Graph, Matmul, Node, Pointwise, Reduction, Reshape, Sum, View
+from matweld.fusion.pointwise import POINTWISE, PointwiseOp
+from matweld.fusion.products import Product, Unfusable, place_product
+from matweld.fusion.rewrite import users_of
+from matweld.fusion.space import (
+    RESULT_ROLES,
+    Axes,
+    Role,
+    Shapes,
+    Space,
+    Use,
+    aligned,
+    arguments,
+    is_transparent,
+    memory_order,
+    regrouped,
+)
+from matweld.fusion.writer import MAX_FUSED, NOTHING, Computation, Writer, obstacle
 
-Axes = tuple[int | None, ...]  # None: the tensor's axis has size 1
-Shapes = dict[Node, Shape]
-WHOLE_POWERS = (2, 3, 4)  # constant exponents that become multiplications
-
-
-@dataclass(frozen=True)
-class Use:
-    node: Node
-    axes: Axes
+MAX_SUMMED = 4  # products in one accumulator
+MAX_REDUCTIONS = 4
+MAX_BATCH_AXES = 3  # a tensor map has five dimensions
+REDUCIBLE: tuple[tuple[Role, ...], ...] = (("n",), ("m",), ("batch", "n"), ("batch", "m"))
 
 
 @dataclass(eq=False)
 class Region:
-    product: Node
-    a: Use
-    b: Use
-    space: Shape
-    m_axes: tuple[int, ...]
-    n_axes: tuple[int, ...]
-    k_axis: int
-    members: dict[Node, Axes] = field(default_factory=dict)  # the product and the values computed from it
-    outputs: list[Use] = field(default_factory=list)
-    reads: list[Use] = field(default_factory=list)
-    scalars: list[Node] = field(default_factory=list)
-    fused: list[Node] = field(default_factory=list)  # every op that the kernel computes
-    maths: epilogue.Epilogue = field(init=False)
+    space: Space
+    members: dict[Node, Axes]  # the kernel's totals and the values computed from them
+    outputs: list[Use] = field(default_factory=list, init=False)
+    fused: list[Node] = field(default_factory=list, init=False)  # every op that the kernel computes
+    epilogue: Computation = field(init=False)
+
+
+@dataclass(eq=False)
+class GemmRegion(Region):
+    """The products add up in one accumulator. If `is_dual` there are two, which share A and stay apart.
+
+    The first `scaled` products are multiplied by the scalar `scale` before the others are added.
+    """
+
+    products: list[Product]
+    is_dual: bool = False
+    scale: Node | None = None
+    scaled: int = 0
+    reductions: list["ReductionRegion"] = field(default_factory=list)
+
+
+@dataclass(eq=False)
+class ReductionRegion(Region):
+    """Combines the partial results that a GEMM's warps leave, and computes what follows from the total."""
+
+    node: Reduction
+    roles: tuple[Role, ...]
+
+    @property
+    def op(self) -> PointwiseOp:
+        return POINTWISE[("maximum" if self.node.largest else "minimum") if isinstance(self.node, Extreme) else "add"]
 
 
 @dataclass(frozen=True)
@@ -45,18 +71,14 @@ class Leftover:
     reason: str
 
 
-class _Unfusable(Exception):
-    pass
-
-
-def segment(graph: Graph, shapes: Shapes) -> list[Region | Leftover]:
+def segment(graph: Graph, shapes: Shapes, tf32: bool) -> list[Region | Leftover]:
     """The graph's work in an order of execution."""
-    return _Segmenter(graph, shapes).steps()
+    return _Segmenter(graph, shapes, tf32).steps()
 
 
 class _Segmenter:
-    def __init__(self, graph: Graph, shapes: Shapes) -> None:
-        self.graph, self.shapes = graph, shapes
+    def __init__(self, graph: Graph, shapes: Shapes, tf32: bool) -> None:
+        self.graph, self.shapes, self.tf32, self.users = graph, shapes, tf32, users_of(graph)
         self.regions: list[Region] = []
         self.home: dict[Node, Region] = {}
         self.reasons: dict[Node, str] = {}
@@ -67,167 +89,218 @@ class _Segmenter:
             self.latest[node] = max((self.latest[arg] for arg in node.args), default=-1)
             try:
                 self._place(node)
-            except _Unfusable as reason:
+            except Unfusable as reason:
                 self.reasons[node] = str(reason)
 
     def steps(self) -> list[Region | Leftover]:
-        needed = set(self.graph.outputs)
+        needed, written = set(self.graph.outputs), set()
         steps: list[Region | Leftover] = []
         for node in reversed(sorted(self.ops, key=lambda node: (self.latest[node], node not in self.home))):
             region = self.home.get(node)
             if region is None and node in needed:
                 steps.append(Leftover(node, self.reasons[node]))
-                needed.update(node.args)
-            elif region is not None and node is region.product:
-                region.outputs = [Use(member, axes) for member, axes in region.members.items() if member in needed]
-                _EpilogueWriter(self, region).write()
-                steps.append(region)
-                needed.update(region.scalars, (use.node for use in (region.a, region.b, *region.reads)))
+                needed.update(node.args if 0 not in self.shapes[node] else ())
+            elif region is not None and region not in written:
+                written.add(region)
+                for member in reversed(region.members):
+                    if member in needed and self._is_view(member, region):
+                        steps.append(Leftover(member, "it is a view"))
+                        needed.update(member.args)
+                    elif member in needed:
+                        region.outputs.insert(0, Use(member, region.members[member]))
+                if region.outputs or (isinstance(region, GemmRegion) and self._live_reductions(region)):
+                    needed.update(self._write(region))
+                    steps.append(region)
         return steps[::-1]
 
-    def use(self, node: Node, axes: Axes) -> Use:
-        """`node` aligned with the last of `axes`, as broadcasting aligns it."""
-        shape = self.shapes[node]
-        aligned = axes[len(axes) - len(shape) :]
-        return Use(node, tuple(None if size == 1 else axis for size, axis in zip(shape, aligned, strict=True)))
+    def _is_view(self, member: Node, region: Region) -> bool:
+        """Whether it is its operand's memory, once that is stored in the natural layout."""
+        if isinstance(member, Arrange):
+            return region.space.is_run(memory_order(Use(member, region.members[member])))
+        return is_transparent(member)
 
-    def arguments(self, use: Use) -> list[Use]:
-        """Where the operands of a view, cast or pointwise op lie."""
-        node = use.node
-        if isinstance(node, View):
-            return [self.use(node.args[0], tuple(use.axes[node.axes.index(i)] for i in range(len(node.args[0].shape))))]
-        return [self.use(arg, use.axes) for arg in node.args]
+    def _live_reductions(self, region: GemmRegion) -> list[ReductionRegion]:
+        return [reduction for reduction in region.reductions if reduction.outputs]
+
+    def _write(self, region: Region) -> list[Node]:
+        """Fills in the epilogue. Returns what the kernel takes from memory or from the host."""
+        given: dict[Node, formula.Term] = {}
+        reduced: list[Use] = []
+        products = region.products if isinstance(region, GemmRegion) else []
+        if isinstance(region, GemmRegion):
+            region.reductions = self._live_reductions(region)
+            reduced = [Use(arg, region.members[arg]) for other in region.reductions for arg in other.node.args]
+            given = {p.node: formula.Total(i) if region.is_dual else NOTHING for i, p in enumerate(products)}
+            if not region.is_dual:
+                given[products[-1].node] = formula.Total()
+        elif isinstance(region, ReductionRegion):
+            given[region.node] = formula.Total()
+        writer = Writer(region.space, self.shapes, given, region.members, self._is_stored)
+        region.epilogue = writer.write(region.outputs, reduced)
+        operands = [operand for product in products for operand in (product.a, product.b)]
+        ops = region.epilogue.ops.union(given)
+        region.fused = [node for node in self.ops if node in ops]
+        needed = [use.node for use in itertools.chain(region.epilogue.reads, *(x.uses for x in operands))]
+        needed += [scalar for operand in operands if operand.prologue for scalar in operand.prologue.scalars]
+        needed += [region.scale] if isinstance(region, GemmRegion) and region.scale else []
+        return needed + list(region.epilogue.scalars)
+
+    def _is_stored(self, node: Node) -> bool:
+        return node in self.home or None in self.users[node]
 
     def _place(self, node: Node) -> None:
+        region: Region
+        if 0 in self.shapes[node]:
+            raise Unfusable("its result is empty")
         if isinstance(node, Matmul) or (isinstance(node, Sum) and len(node.args) == 2 and len(node.axes) == 1):
-            region = self._start(node)
-            self.latest[node] = len(self.regions)
-            self.regions.append(region)
-        elif isinstance(node, Sum):
-            raise _Unfusable("a sum that is no matrix product is not fused")
+            space, product, axes = place_product(node, self.shapes, self._is_stored, self.tf32)
+            region = GemmRegion(space, {node: axes}, [product])
+        elif isinstance(node, Reduction):
+            region = self._reduce(node)
+        elif reason := obstacle(node):
+            raise Unfusable(reason)
         elif self.latest[node] < 0:
-            raise _Unfusable("it does not follow a fused product")
+            raise Unfusable("no product comes before it, and none takes it as its prologue")
         else:
-            region = self.regions[self.latest[node]]
-            region.members[node] = self._join(node, region)
-        self.home[node] = region
+            self.home[node] = region = self._join(node)
+            return
+        self.latest[node], self.home[node] = len(self.regions), region
+        self.regions.append(region)
 
-    def _start(self, node: Node) -> Region:
-        left, right = (self.shapes[arg] for arg in node.args)
-        if isinstance(node, Sum):
-            space, k = broadcast_shapes([left, right]), node.axes[0]
-            placed = [tuple(range(len(space)))] * 2
-        else:
-            space, k = (*self.shapes[node], left[-1]), len(self.shapes[node])
-            kept = tuple(range(k))
-            if len(right) == 1:
-                placed = [(*kept, k), (k,)]
-            else:
-                placed = [(*kept[:-1], k), (*kept[: -min(len(left), 2)], k, k - 1)]
-        a, b = (self._operand(self.use(arg, axes)) for arg, axes in zip(node.args, placed, strict=True))
-        if a.node.dtype not in HALF_TYPES or a.node.dtype is not b.node.dtype or node.dtype not in KERNEL_TYPES:
-            dtypes = f"{a.node.dtype.name} and {b.node.dtype.name}"
-            raise _Unfusable(f"the operands are {dtypes}, and the kernels multiply two Half or two BFloat16 tensors")
-        kept = tuple(axis for axis in range(len(space)) if axis != k)
-        if any(axis in a.axes and axis in b.axes for axis in kept):
-            raise _Unfusable("both operands have a batch dimension")
-        if isinstance(node, Sum) and kept and kept[-1] in a.axes and any(axis in b.axes for axis in kept):
-            a, b = b, a  # keeps the result row-major
-        n_axes = tuple(axis for axis in kept if axis in b.axes)
-        m_axes = tuple(axis for axis in kept if axis not in n_axes)
-        return Region(node, a, b, space, m_axes, n_axes, k, {node: self.use(node, kept).axes})
+    def _reduce(self, node: Reduction) -> ReductionRegion:
+        gemm = self.home.get(node.args[0])
+        if len(node.args) > 1 or not isinstance(gemm, GemmRegion):
+            raise Unfusable("it reduces a value that no product's epilogue computes")
+        if node.dtype not in FLOAT_TYPES:
+            raise Unfusable(f"its result is {node.dtype.name}, and a kernel reduces in Float")
+        if len(gemm.reductions) == MAX_REDUCTIONS:
+            raise Unfusable(f"a kernel takes at most {MAX_REDUCTIONS} reductions")
+        space, axes = gemm.space, gemm.members[node.args[0]]
+        reduced = set(space.atoms(digit for axis in node.axes for digit in axes[axis]))
+        roles = next((roles for roles in REDUCIBLE if reduced == set(space.atoms_of(*roles))), None)
+        if roles is None:
+            raise Unfusable("it runs neither along all of M nor along all of N")
+        kept = tuple(index for axis, index in enumerate(axes) if axis not in node.axes)
+        gemm.reductions.append(ReductionRegion(space.without(roles), {node: kept}, node, roles))
+        return gemm.reductions[-1]
 
-    def _operand(self, use: Use) -> Use:
-        """Looks through views and exact casts for the tensor that is in memory."""
-        while isinstance(use.node, View) or (isinstance(use.node, Cast) and use.node.is_exact):
-            (use,) = self.arguments(use)
-        return use
-
-    def _join(self, node: Node, region: Region) -> Axes:
+    def _join(self, node: Node) -> Region:
+        region = self.regions[self.latest[node]]
         inside = [arg for arg in node.args if self.latest[arg] == self.latest[node]]
         if any(arg not in region.members for arg in inside):
-            raise _Unfusable("it follows an op that is not fused")
-        if node.dtype not in KERNEL_TYPES:
-            raise _Unfusable(f"its result is {node.dtype.name}, and an epilogue computes in Float")
-        shape, first = self.shapes[node], region.members[inside[0]]
-        if isinstance(node, View):
-            axes = tuple(None if axis is None else first[axis] for axis in node.axes)
-        else:
-            axes = (None,) * (len(shape) - len(first)) + first
-        if any(axis is None and size != 1 for axis, size in zip(axes, shape, strict=True)):
-            raise _Unfusable("its result is larger than the product")
-        if any(use.axes != region.members[use.node] for use in self.arguments(Use(node, axes)) if use.node in inside):
-            raise _Unfusable("it combines different elements of the product")
-        return axes
-
-
-class _EpilogueWriter:
-    """Walks back from a region's outputs, through the ops on side inputs too, to tensors that are in memory."""
-
-    def __init__(self, segmenter: _Segmenter, region: Region) -> None:
-        self.segmenter, self.region = segmenter, region
-        self.terms: list[epilogue.Term] = []
-        self.positions: dict[Use, int] = {}
-
-    def write(self) -> None:
-        # The store rounds to the output's dtype, so a final cast needs no rounding of its own.
-        stored = [
-            self.segmenter.arguments(use)[0] if isinstance(use.node, Cast) else use for use in self.region.outputs
-        ]
-        stack = stored[::-1]
-        while stack:
-            use = stack.pop()
-            if use in self.positions:
-                continue
-            arguments = self.segmenter.arguments(use) if self._is_computed(use.node) else []
-            if missing := [argument for argument in arguments if argument not in self.positions]:
-                stack += [use, *missing[::-1]]
-            else:
-                self.positions[use] = self._position(use, tuple(self.positions[argument] for argument in arguments))
-        results = tuple(self.positions[use] for use in stored)
-        self.region.maths = epilogue.Epilogue(tuple(self.terms), results)
-        seen = {use.node for use in (*self.positions, *self.region.outputs)}
-        self.region.fused = [
-            node
-            for node in self.segmenter.ops
-            if node in seen and (self._is_computed(node) or node in self.region.members)
-        ]
-
-    def _is_computed(self, node: Node) -> bool:
-        if (
-            not isinstance(node, Pointwise | Cast | View)
-            or self.segmenter.home.get(node, self.region) is not self.region
-        ):
-            return False
-        return node.dtype in KERNEL_TYPES and not node.is_scalar
-
-    def _position(self, use: Use, args: tuple[int, ...]) -> int:
-        node, region = use.node, self.region
-        if node is region.product:
-            return self._add(epilogue.Product())
-        if isinstance(node, Constant):
-            return self._add(epilogue.Literal(float(node.value).hex()))
-        if node.is_scalar:
-            region.scalars.append(node)
-            return self._add(epilogue.Argument(len(region.scalars) - 1))
-        if not args:
-            region.reads.append(use)
-            return self._add(epilogue.Read(len(region.reads) - 1))
+            raise Unfusable("it follows an op that is not fused")
+        if len(region.members) > MAX_FUSED:
+            raise Unfusable(f"a kernel takes at most {MAX_FUSED} ops after its product")
+        use = Use(node, self._axes(node, region, region.members[inside[0]]))
         if isinstance(node, Pointwise):
-            return self._apply(node, args)
-        if isinstance(node, Cast) and node.dtype is not DataType.Float:
-            return self._add(epilogue.Round(node.dtype, args[0]))
-        return args[0]
+            operands = arguments(use, region.space, self.shapes) or []
+            if any(operand.axes != region.members[operand.node] for operand in operands if operand.node in inside):
+                raise Unfusable("it combines different elements of the product")
+            for operand in operands:
+                other = self.home.get(operand.node, region)
+                if other is not region and other.members[operand.node] == operand.axes:
+                    self._merge(other, region, node)
+        elif isinstance(node, Arrange) and not self._can_store(use, region.space):
+            raise Unfusable("its layout parts the product's rows or its columns")
+        region.members[node] = use.axes
+        return region
 
-    def _apply(self, node: Pointwise, args: tuple[int, ...]) -> int:
-        last = self.terms[args[-1]]
-        if node.op.name == "pow" and isinstance(last, epilogue.Literal) and last.value in WHOLE_POWERS:
-            power = args[0]
-            for _ in range(int(last.value) - 1):
-                power = self._add(epilogue.Apply(POINTWISE["mul"], (power, args[0])))
-            return power
-        return self._add(epilogue.Apply(node.op, args))
+    def _axes(self, node: Node, region: Region, first: Axes) -> Axes:
+        """Where a node lies, given where its first operand from the region does."""
+        shape, space = self.shapes[node], region.space
+        if isinstance(node, Reshape):
+            axes = regrouped(first, shape)
+            if axes is None or not all(map(space.is_run, axes)) or not space.admit(itertools.chain(*axes)):
+                raise Unfusable("it is no view of the product")
+            return axes
+        if isinstance(node, View):
+            axes = tuple(() if axis is None else first[axis] for axis in node.axes)
+        else:
+            axes = ((),) * (len(shape) - len(first)) + first
+        if any(size > 1 and not index for index, size in zip(axes, shape, strict=True)):
+            raise Unfusable("its result is larger than the product")
+        return aligned(node, axes, self.shapes).axes
 
-    def _add(self, term: epilogue.Term) -> int:
-        self.terms.append(term)
-        return len(self.terms) - 1
+    def _can_store(self, arranged: Use, space: Space) -> bool:
+        """Whether each of M and N stays one run in memory, and the batch a few."""
+        order = space.atoms(memory_order(arranged))
+
+        def is_together(role: Role) -> bool:
+            atoms = space.atoms_of(role)
+            return not atoms or order[order.index(atoms[0]) :][: len(atoms)] == atoms
+
+        few = len(space.atoms_of("batch")) <= MAX_BATCH_AXES
+        return is_together("m") and is_together("n") and (few or is_together("batch"))
+
+    def _merge(self, earlier: Region, region: Region, node: Node) -> None:
+        """Makes one kernel of two whose values meet in `node`, if they are a sum of products or a dual GEMM."""
+        if not isinstance(earlier, GemmRegion) or not isinstance(region, GemmRegion):
+            return
+        if earlier.is_dual or region.is_dual or not self._are_alike(earlier, region):
+            return
+        placed = (user for member in earlier.members for user in self.users[member] if user in self.latest)
+        if any(user is not node and user not in earlier.members for user in placed):
+            return
+        space, first, last = region.space, earlier.products[0], region.products[0]
+        scales = self._scales(node, earlier, region)
+        is_dual = (
+            scales is None
+            and len(earlier.products) == len(region.products) == 1
+            and earlier.space.sizes[first.k_axis] == space.sizes[last.k_axis]
+            and first.moved(last.k_axis).a.equals(last.a)
+        )
+        theirs = earlier.space.atoms_of(*RESULT_ROLES, *(["k"] * is_dual))  # type: ignore[arg-type]
+        if (scales is None and not is_dual) or not space.admit(theirs):
+            return
+        if scales is None:
+            region.products, region.is_dual = [first.moved(last.k_axis), last], True
+        else:
+            for product in earlier.products:
+                axis = space.extend(earlier.space.sizes[product.k_axis], "k")
+                space.cuts[axis] = earlier.space.cuts[product.k_axis]
+                region.products.append(product.moved(axis))
+            # The longest goes last, where the epilogue's inputs are fetched.
+            region.products.sort(key=lambda product: (product.node not in scales, space.sizes[product.k_axis]))
+            region.scale, region.scaled = next(iter(scales.values()), None), len(scales)
+        region.members = earlier.members | region.members
+        for member in earlier.members:
+            self.home[member], self.latest[member] = region, self.latest[node]
+
+    def _are_alike(self, *regions: GemmRegion) -> bool:
+        def outline(region: GemmRegion) -> object:
+            space = region.space
+            axes = [(axis, space.sizes[axis], space.roles[axis]) for axis in space.axes_of(*RESULT_ROLES)]
+            return axes, region.products[0].a.use.node.dtype
+
+        return outline(regions[0]) == outline(regions[1]) and sum(len(x.members) for x in regions) <= MAX_FUSED
+
+    def _scales(self, node: Node, *regions: GemmRegion) -> dict[Node, Node] | None:
+        """If `node` only adds up the regions' products and other tensors: the scalar, for the products that have one.
+
+        There may be one multiplication by a scalar, and it may not cover every product.
+        """
+        members = regions[0].members | regions[1].members
+        products = {product.node for region in regions for product in region.products}
+        if len(products) > MAX_SUMMED or any(region.reductions for region in regions):
+            return None
+        scales: dict[Node, Node] = {}
+        stack: list[tuple[Node, Node | None]] = [(node, None)]
+        factors = 0
+        while stack:
+            term, scale = stack.pop()
+            name = term.op.name if isinstance(term, Pointwise) else None
+            scalars = [arg for arg in term.args if arg.is_scalar]
+            if term is not node and len(self.users[term]) > 1:
+                return None
+            if term in products:
+                products.remove(term)
+                scales |= {term: scale} if scale else {}
+                continue
+            if name == "mul" and scalars and not factors:
+                factors, scale = 1, scalars[0]
+            elif not (
+                name == "add" or is_transparent(term) or (isinstance(term, Cast) and term.dtype is DataType.Float)
+            ):
+                return None
+            stack += [(arg, scale) for arg in term.args if arg in members]
+        return None if products or len(scales) == sum(len(region.products) for region in regions) else scales

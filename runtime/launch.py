@@ -26,16 +26,17 @@ def _function(cubin: bytes, name: str, smem_bytes: int, device: int) -> Any:
 
 
 def _encode(spec: TensorMap, address: int) -> Any:
-    kinds = driver.CUtensorMapDataType
+    kind = "TFLOAT32" if spec.rounds else f"UINT{8 * spec.itemsize}"
+    rank = len(spec.sizes)
     return checked(
         driver.cuTensorMapEncodeTiled(
-            {2: kinds.CU_TENSOR_MAP_DATA_TYPE_UINT16, 4: kinds.CU_TENSOR_MAP_DATA_TYPE_UINT32}[spec.itemsize],
-            2,
+            getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{kind}"),
+            rank,
             address,
             [driver.cuuint64_t(size) for size in spec.sizes],
-            [driver.cuuint64_t(spec.pitch)],
-            [driver.cuuint32_t(size) for size in spec.box],
-            [driver.cuuint32_t(1)] * 2,
+            [driver.cuuint64_t(pitch) for pitch in spec.pitches],
+            [driver.cuuint32_t(size) for size in spec.box + (1,) * (rank - 2)],
+            [driver.cuuint32_t(1)] * rank,
             driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
             driver.CUtensorMapSwizzle(_SWIZZLES[spec.swizzle]),
             driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,  # 256 is slower on ragged pitches
@@ -52,29 +53,36 @@ class Launcher:
         self.context = primary_context(device)
         self.lock = threading.Lock()
         self.function: Any = None
+        self.config, self.stream = driver.CUlaunchConfig(), -1
 
-    def __call__(self, arguments: Sequence[Any]) -> None:
-        """`arguments` holds a tensor for each matrix, and then the scalars."""
+    def __call__(self, tensors: Sequence[torch.Tensor], scalars: Sequence[float]) -> None:
+        """There is a tensor for each matrix. A driver call's status is 0 for success."""
         foreign = driver.cuCtxGetCurrent()[1] != self.context  # another device is current, or a new thread has none
         if foreign:
             checked(driver.cuCtxPushCurrent(self.context))
         try:
             with self.lock:
                 if self.function is None:
-                    self._prepare(arguments)
-                for slot, tensor_map in self.maps:
-                    checked(driver.cuTensorMapReplaceAddress(tensor_map, arguments[slot].data_ptr()))
-                for slot, cell in self.pointers:
-                    cell.value = arguments[slot].data_ptr()
-                for slot, number in self.scalars:
-                    number.value = arguments[slot]
-                self.config.hStream = torch._C._cuda_getCurrentRawStream(self.device)
-                checked(driver.cuLaunchKernelEx(self.config, self.function, self.table_address, 0))
+                    self._prepare(tensors)
+                addresses = self.addresses
+                for slot, offset, tensor_map in self.maps:
+                    if (address := tensors[slot].data_ptr()) != addresses[slot]:
+                        if (result := driver.cuTensorMapReplaceAddress(tensor_map, address + offset))[0]:
+                            checked(result)
+                        addresses[slot] = address
+                for slot, offset, cell in self.pointers:
+                    cell.value = tensors[slot].data_ptr() + offset
+                for index, number in self.scalars:
+                    number.value = scalars[index]
+                if (stream := torch._C._cuda_getCurrentRawStream(self.device)) != self.stream:
+                    self.config.hStream = self.stream = stream
+                if (result := driver.cuLaunchKernelEx(self.config, self.function, self.table_address, 0))[0]:
+                    checked(result)
         finally:
             if foreign:
                 checked(driver.cuCtxPopCurrent())
 
-    def _prepare(self, arguments: Sequence[Any]) -> None:
+    def _prepare(self, tensors: Sequence[torch.Tensor]) -> None:
         kernel = self.kernel
         self.block = ctypes.create_string_buffer(CELL * (len(kernel.params) + 1))
         first = -(-ctypes.addressof(self.block) // CELL) * CELL
@@ -82,20 +90,23 @@ class Launcher:
         self.table = (ctypes.c_void_p * len(cells))(*cells)
         self.table_address = ctypes.addressof(self.table)
         self.maps, self.pointers, self.scalars = [], [], []
+        self.addresses = [tensor.data_ptr() for tensor in tensors]
         integers = kernel.integers(self.matrices)
+        offsets = [matrix.offset * matrix.dtype.itemsize for matrix in self.matrices]
         for param, cell in zip(kernel.params, cells, strict=True):
+            slot = param.slot
             if isinstance(param, MapParam):
-                encoded = _encode(param.describe(self.matrices[param.slot]), arguments[param.slot].data_ptr())
+                encoded = _encode(param.describe(self.matrices[slot]), self.addresses[slot] + offsets[slot])
                 ctypes.memmove(cell, encoded.getPtr(), CELL)
-                self.maps.append((param.slot, driver.CUtensorMap(_ptr=cell)))
+                self.maps.append((slot, offsets[slot], driver.CUtensorMap(_ptr=cell)))
             elif isinstance(param, PointerParam):
-                self.pointers.append((param.slot, ctypes.c_uint64.from_address(cell)))
+                self.pointers.append((slot, offsets[slot], ctypes.c_uint64.from_address(cell)))
             elif isinstance(param, ScalarParam):
-                self.scalars.append((param.slot, ctypes.c_float.from_address(cell)))
+                self.scalars.append((slot - len(tensors), ctypes.c_float.from_address(cell)))
             else:
                 ctypes.c_uint64.from_address(cell).value = integers[param.var]  # a u32 reads the low half
 
-        self.config = config = driver.CUlaunchConfig()
+        config = self.config
         config.gridDimX, config.gridDimY, config.gridDimZ = kernel.ctas(self.matrices), 1, 1
         config.blockDimX, config.blockDimY, config.blockDimZ = kernel.threads, 1, 1
         config.sharedMemBytes = kernel.smem_bytes

@@ -1,29 +1,45 @@
 """What every part of a kernel needs: the builder, the plan, the sizes and who the running thread is."""
 
+from collections.abc import Sequence
+
 from matweld.codegen.builder import Builder
 from matweld.codegen.expr import BLOCK, THREAD, Expr, Var
 from matweld.codegen.instructions import sync
-from matweld.codegen.ir import MapParam, SizeParam
+from matweld.codegen.ir import MapParam, ScalarParam, SizeParam
 from matweld.codegen.primitives import uniform
-from matweld.scheduler.plan import Plan, tensor_names
+from matweld.scheduler.plan import Plan
 
 
 class Context:
     def __init__(self, plan: Plan, watchdog: bool) -> None:
-        self.plan = plan
+        self.plan, signature = plan, plan.signature
         self.code = code = Builder(plan.target)
-        self.names = tensor_names(plan.signature)
+        self.names, self.slots = signature.names, signature.slots
         self.buffers = plan.buffers()
         self.wait = sync.barrier_wait(watchdog)
-        self.m = code.param(SizeParam(Var("M"), 0, 0)).var
-        self.n = code.param(SizeParam(Var("N"), 1, 0)).var
-        self.k = code.param(SizeParam(Var("K"), 0, 1)).var
+        self.m, self.n = self.size("M", 0, 0), self.size("N", 1, 0)
+        several = len(signature.products) > 1
+        self.depths = [
+            self.size(f"K{i}" if several else "K", a, 1) for i, (a, *_) in enumerate(signature.product_slots)
+        ]
+        self.batch_sizes = [self.size(f"Z{axis}", 0, 2 + axis) for axis in range(signature.batch_rank)]
+        self.scalars = [
+            code.param(ScalarParam(Var(self.names[slot], "float"), slot)).var for slot in signature.scalar_slots
+        ]
         self.shared = {name: code.shared(buffer) for name, buffer in self.buffers.items()}
         self.warp = code.let("warp", uniform(THREAD // 32))  # the shuffle tells ptxas that it is the same in a warp
         self.lane = code.let("lane", THREAD % 32)
         self.rank = code.let("rank", BLOCK % plan.cluster)
 
-    def tensor_map(self, slot: int, inner_axis: int, box: tuple[int, int], swizzle: int) -> Expr:
-        return self.code.param(
-            MapParam(Var(f"{self.names[slot]}_map", "TensorMap"), slot, inner_axis, box, swizzle)
-        ).var
+    def size(self, name: str, slot: int, axis: int) -> Var:
+        return self.code.param(SizeParam(Var(name), slot, axis)).var
+
+    def tensor_map(self, slot: int, box: tuple[int, int], swizzle: int, rounds: bool = False) -> Expr:
+        access, var = self.slots[slot], Var(f"{self.names[slot]}_map", "TensorMap")
+        assert access.inner is not None
+        return self.code.param(MapParam(var, slot, access.inner, box, swizzle, access.batch, rounds)).var
+
+    def coordinates(self, slot: int, row: Expr, column: Expr, batch: Sequence[Expr]) -> list[Expr]:
+        """In the order of the slot's tensor map."""
+        access = self.slots[slot]
+        return [*((column, row) if access.inner else (row, column)), *(batch[axis] for axis in access.batch)]

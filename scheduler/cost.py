@@ -8,12 +8,15 @@ import math
 from typing import Any, NamedTuple
 
 from matweld.codegen.expr import ceil_div
-from matweld.codegen.instructions.wgmma import MACRO_K, MACRO_M
+from matweld.codegen.instructions.wgmma import MACRO_M
 from matweld.scheduler.plan import WARPGROUP, Plan
 from matweld.scheduler.problem import Problem
 from matweld.scheduler.rates import HOPPER_RATES, Rates
+from matweld.scheduler.tiles import WARP_ROWS
 
-FMAS_PER_CLOCK = 2048  # of one SM's tensor cores
+FMAS_PER_CLOCK = 2048  # of one SM's tensor cores, on 16 bits
+PROLOGUE_CLOCKS = 1.3  # for each issue slot
+COPIED_ACCESSES = 0.2  # what a store of 32 neighbouring elements costs, against one that is spread over 8 rows
 CLOCKS_PER_MICROSECOND = 1755  # under tensor-core load, until the power limit lowers it
 
 
@@ -27,6 +30,7 @@ class Counts(NamedTuple):
     tensor_clocks: float
     smem_wavefronts: float
     macros: float
+    prologue_clocks: float
     lines_issued: float  # by this CTA's TMA
     lines_straddled: float  # further cache lines that those reach into
     lines_unaligned: float  # of those, the ones that start inside a 32-byte sector
@@ -67,10 +71,14 @@ class Estimate(NamedTuple):
 
 def rough(problem: Problem, tile: tuple[int, int], pingpong: bool, sms: int) -> float:
     """Clocks by a model so simple that it can screen every tiling: full waves, MMAs against loads, the epilogue."""
-    tile_m, tile_n = tile
-    waves = ceil_div(ceil_div(problem.m, tile_m) * ceil_div(problem.n, tile_n), sms)
-    main_loop = problem.k * ((tile_m * tile_n / FMAS_PER_CLOCK) ** 4 + ((tile_m + tile_n) / 36) ** 4) ** 0.25
-    epilogue = tile_m * tile_n / WARPGROUP * (4 + problem.signature.maths_slots)
+    (tile_m, tile_n), signature = tile, problem.signature
+    waves = ceil_div(
+        problem.batches * ceil_div(problem.m, tile_m) * ceil_div(problem.n * signature.weights, tile_n), sms
+    )
+    prologue = PROLOGUE_CLOCKS * signature.prologue_slots * tile_m / WARPGROUP
+    limits = tile_m * tile_n / FMAS_PER_CLOCK, (tile_m + tile_n) / 36, prologue
+    main_loop = problem.k * signature.dtype.itemsize / 2 * _slowest(4, *limits)
+    epilogue = tile_m * tile_n / signature.weights / WARPGROUP * (4 + signature.maths_slots)
     return waves * main_loop + (1 + (waves - 1) * (0.2 if pingpong else 1)) * epilogue
 
 
@@ -80,10 +88,12 @@ def estimate(problem: Problem, plan: Plan) -> Estimate:
 
 def count(problem: Problem, plan: Plan) -> Counts:
     rows, columns = plan.cluster_tiles(problem.m, problem.n)
-    waves, steps = ceil_div(rows * columns, plan.resident_clusters), ceil_div(problem.k, plan.tile_k)
-    tiles = rows * columns * plan.cluster
-    macros = plan.tile_m // MACRO_M * (plan.tile_n // plan.macro_n) * (plan.tile_k // MACRO_K)
-    signature, outputs = plan.signature, problem.m * problem.n
+    clusters = rows * columns * problem.batches
+    waves, steps = ceil_div(clusters, plan.resident_clusters), sum(ceil_div(k, plan.tile_k) for k in problem.depths)
+    tiles = clusters * plan.cluster
+    macros = plan.tile_m // MACRO_M * (plan.tile_n // plan.macro_n) * plan.k_steps
+    signature, outputs = plan.signature, problem.m * problem.n * problem.batches
+    a_values = plan.warp_m * plan.tile_k * plan.groups_per_tile / WARPGROUP
     operand_bytes = _operand_dram_bytes(problem, plan, rows, columns)
     read = outputs * sum(access.dtype.itemsize for access in signature.reads if access.kind == "whole")
     written = outputs * sum(access.dtype.itemsize for access in signature.writes)
@@ -93,9 +103,10 @@ def count(problem: Problem, plan: Plan) -> Counts:
         waves=waves,
         load=tiles / waves / plan.target.sm_count,
         steps=steps,
-        tensor_clocks=plan.tile_m * plan.tile_n * plan.tile_k / FMAS_PER_CLOCK,
+        tensor_clocks=plan.tile_m * plan.tile_n * plan.k_steps * 16 / FMAS_PER_CLOCK,
         smem_wavefronts=macros * (MACRO_M + plan.macro_n) / 4,
         macros=macros,
+        prologue_clocks=PROLOGUE_CLOCKS * signature.prologue_slots * a_values,
         stage_dram_clocks=operand_bytes * clocks_per_byte / (waves * steps),
         store_dram_clocks=written * clocks_per_byte / waves,
         dram_clocks=(operand_bytes + read + written) * clocks_per_byte,
@@ -114,9 +125,10 @@ def count(problem: Problem, plan: Plan) -> Counts:
 def _load_counts(problem: Problem, plan: Plan, rows: int, columns: int, waves: int) -> dict[str, float]:
     issued = straddled = unaligned = outside = received = shared = private = 0.0
     down_first = min(plan.tile_group, rows) > 1  # then neighbouring clusters load the same B, and otherwise the same A
+    b_rows = problem.n * plan.signature.weights
     for tile, sharers, size, tiles, alignment, is_private in (
         (plan.a, plan.cluster_n, problem.m, rows * plan.cluster_m, problem.pitch_alignments[0], down_first),
-        (plan.b, plan.cluster_m, problem.n, columns * plan.cluster_n, problem.pitch_alignments[1], not down_first),
+        (plan.b, plan.cluster_m, b_rows, columns * plan.cluster_n, problem.pitch_alignments[1], not down_first),
     ):
         lines = tile.bytes / tile.swizzle
         own, overhang = lines / sharers, tiles - size / tile.rows
@@ -142,26 +154,34 @@ def _load_counts(problem: Problem, plan: Plan, rows: int, columns: int, waves: i
 
 def _operand_dram_bytes(problem: Problem, plan: Plan, rows: int, columns: int) -> float:
     """A wave covers whole bands or part of one. What it read stays in L2 for the next wave if it fits."""
-    a_bytes, b_bytes, l2 = 2 * problem.m * problem.k, 2 * problem.n * problem.k, plan.target.l2_bytes
+    a_bytes, l2 = plan.a.itemsize * problem.m * problem.k, plan.target.l2_bytes
+    b_bytes = plan.b.itemsize * problem.n * plan.signature.weights * problem.k
     band, resident = min(plan.tile_group, rows), plan.resident_clusters
     wave_rows, wave_columns = min(rows, max(band, resident / columns)), min(columns, resident / band)
     overflow = ((a_bytes * wave_rows / rows + b_bytes * wave_columns / columns) / (0.6 * l2)) ** 4
     a_kept = 1 / (1 + overflow)
     b_kept = a_kept * min(1.0, 0.4 * l2 / b_bytes)
     a_again, b_again = (columns / wave_columns - 1) * (1 - a_kept), (rows / wave_rows - 1) * (1 - b_kept)
-    return a_bytes * (1 + a_again) + b_bytes * (1 + b_again)
+    a, b, *_ = plan.signature.products[-1]
+    a_count, b_count = (
+        1 + (problem.batches - 1) * (1 if x.batch else 1 - kept) for x, kept in ((a, a_kept), (b, b_kept))
+    )
+    return a_bytes * a_count * (1 + a_again) + b_bytes * b_count * (1 + b_again)
 
 
 def _epilogue_counts(problem: Problem, plan: Plan) -> dict[str, float]:
     signature = plan.signature
-    values = plan.accumulators * plan.groups_per_tile  # a warp scheduler serves one warp of each warpgroup
+    # A warp scheduler serves one warp of each warpgroup.
+    values = plan.accumulators // signature.weights * plan.groups_per_tile
     moves = sum(
         1 / (2 * plan.matrices) if plan.matrices and slab.itemsize == 2 else slab.itemsize / 4
         for slab in plan.staged.values()
     )
     direct = sum(1 / 2 if signature.slots[slot].pairs else 1 for slot in plan.direct)
-    lines = plan.tile_m * plan.tile_n / plan.slab_columns
-    store_lines = lines * sum(plan.staged[slot].boxes for slot in plan.staged_outputs)
+    direct += COPIED_ACCESSES * len(plan.copied)
+    slabs = plan.tile_m // WARP_ROWS * plan.tile_columns / plan.slab_columns
+    lines = {slot: slabs * slab.boxes * slab.box[1] for slot, slab in plan.staged.items() if slot not in plan.copied}
+    store_lines = sum(lines.get(slot, 0) for slot in plan.staged_outputs)
     return dict(
         values=values,
         maths=values * (signature.maths_slots + len(plan.prefetched) / 2),
@@ -171,7 +191,7 @@ def _epilogue_counts(problem: Problem, plan: Plan) -> dict[str, float]:
         slab_waits=(plan.slabs - plan.depth) / plan.depth,
         store_lines=store_lines,
         store_lines_unaligned=store_lines * (problem.n % 16 > 0 or plan.slab_columns % 16 > 0),
-        input_lines=lines * sum(plan.staged[slot].boxes for slot in plan.staged_inputs),
+        input_lines=sum(lines[slot] for slot in plan.staged_inputs),
     )
 
 
@@ -199,6 +219,7 @@ def predict(c: Counts, r: Rates) -> Estimate:
             + r.line_multicast * c.lines_multicast
             + r.line_input * c.input_lines / c.steps
         ),
+        "the prologue's maths": c.prologue_clocks,
         "DRAM": r.dram * c.stage_dram_clocks,
         "the loads' latency": (latency + r.line_latency * requests) / c.stages_ahead,
     }

@@ -3,17 +3,17 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from matweld.codegen.expr import Expr, Registers, Value, Var, lift
+from matweld.codegen.expr import Expr, Registers, Value
 from matweld.codegen.instructions import sync, tma
 from matweld.codegen.instructions.wgmma import MACRO_M
-from matweld.codegen.ir import ScalarParam
-from matweld.codegen.primitives import apply, elect_one, pack, unpack
-from matweld.fusion.epilogue import Apply, Argument, Literal, Product, Read, Round
+from matweld.codegen.primitives import elect_one
 from matweld.scheduler.context import Context
 from matweld.scheduler.direct import GlobalTensor, PrefetchedVector
 from matweld.scheduler.fragments import Fragment, Slab
+from matweld.scheduler.maths import compute
 from matweld.scheduler.order import Tile
-from matweld.scheduler.staging import StagedTensor
+from matweld.scheduler.reductions import AlongM, AlongN
+from matweld.scheduler.staging import CopiedTensor, StagedTensor, TmaTensor
 
 
 class Epilogue:
@@ -23,12 +23,16 @@ class Epilogue:
     def __init__(self, context: Context) -> None:
         self.context, self.code, self.plan = context, context.code, context.plan
         plan, signature = self.plan, self.plan.signature
-        self.staged = {slot: StagedTensor(context, slot) for slot in plan.staged}
+        self.by_tma = {slot: TmaTensor(context, slot) for slot in plan.staged if slot not in plan.copied}
+        self.copied = {slot: CopiedTensor(context, slot) for slot in plan.copied}
+        self.staged: dict[int, StagedTensor] = {**self.by_tma, **self.copied}
+        self.sent = [slot for slot in plan.staged_outputs if slot in self.by_tma]
         self.vectors = {slot: PrefetchedVector(context, slot) for slot in plan.prefetched}
-        self.direct = {**self.vectors, **{slot: GlobalTensor(context, slot) for slot in plan.direct}}
-        self.scalars = [
-            self.code.param(ScalarParam(Var(context.names[slot], "float"), slot)).var for slot in signature.scalar_slots
-        ]
+        self.direct = {slot: GlobalTensor(context, slot) for slot in plan.direct}
+        self.reductions = {
+            slot: (AlongM, AlongN)[reduce.axis](context, slot, reduce.op)
+            for slot, reduce in zip(signature.partial_slots, signature.reductions, strict=True)
+        }
 
     def initialise(self) -> None:
         if self.plan.staged_inputs:
@@ -45,11 +49,12 @@ class Epilogue:
     def prefetch(self, part: Tile) -> None:
         if self.vectors:
             self.code.comment("Load the row and column inputs now; they arrive during the main loop.")
-        for vector in self.vectors.values():
-            vector.prefetch(part)
+        self.bits = {slot: vector.declare() for slot, vector in self.vectors.items()}
+        for slot, vector in self.vectors.items():
+            vector.prefetch(self.bits[slot], part, self.context.n)
 
     def fetch_inputs(self, part: Tile, condition: Expr) -> None:
-        inputs = [self.staged[slot] for slot in self.plan.staged_inputs]
+        inputs = [self.by_tma[slot] for slot in self.plan.staged_inputs]
         if not inputs:
             return
         self.code.comment("Fetch the epilogue's inputs, once the last tile's stores have left the staging buffers.")
@@ -63,72 +68,74 @@ class Epilogue:
             self.code.emit(sync.sync_warp())
 
     def run(self, part: Tile, accumulator: Callable[[Value, Value], Expr]) -> None:
-        code, plan, signature = self.code, self.plan, self.plan.signature
+        code, plan = self.code, self.plan
         code.comment(f"Epilogue, 16 rows by {plan.slab_columns} columns at a time.")
         if plan.staged_inputs:
             code.emit(self.context.wait(self.loaded, self.phase))
             code.assign(self.phase, self.phase ^ 1)
-        elif plan.smem_epilogue and (plan.persistent or plan.pingpong):
+        elif self.sent and (plan.persistent or plan.pingpong):
             self._wait_for_stores(0)
+        for reduction in self.reductions.values():
+            reduction.start()
         with self._slabs(part) as slab:
             addresses = {
                 slot: code.let(f"{tensor.name}_slab", tensor.slab_address(self.warp, slab.number))
                 for slot, tensor in self.staged.items()
             }
-            reads = [
-                self.staged[slot].read(addresses[slot]) if slot in self.staged else self.direct[slot].read(slab)
-                for slot in signature.read_slots
-            ]
+            reads = [self._read(slot, slab, addresses) for slot in plan.signature.read_slots]
             results = self._compute(lambda i: accumulator(slab.macro_row, slab.first_column // 2 + i), reads)
             if plan.smem_epilogue:
                 self._store_staged(slab, addresses, results)
-            else:
-                for slot, values in results.items():
+            for slot, values in results.items():
+                if slot in self.direct:
                     self.direct[slot].write(slab, values)
+                elif slot in self.reductions:
+                    self.reductions[slot].take(slab, values)
+        for reduction in self.reductions.values():
+            code.comment("This warp's part of a reduction, which a second kernel finishes.")
+            reduction.store(part)
 
     def leave(self) -> None:
-        if self.plan.smem_epilogue:
+        if self.sent:
             self.code.comment("Shared memory must outlive the stores that read it.")
             with self.code.when(elect_one()):
                 self.code.emit(tma.wait_until_read(0)())
 
+    def _read(self, slot: int, slab: Slab, addresses: dict[int, Expr]) -> Fragment:
+        if slot in self.vectors:
+            return self.vectors[slot].spread(self.bits[slot], slab.macro_row, slab.first_column, self.plan.slab_columns)
+        return self.staged[slot].read(addresses[slot]) if slot in self.staged else self.direct[slot].read(slab)
+
     def _compute(self, product: Fragment, reads: list[Fragment]) -> dict[int, Registers]:
         code, signature, size = self.code, self.plan.signature, self.plan.slab_columns // 2
-        results = {
-            slot: code.registers(f"{self.context.names[slot]}_values", "float", size) for slot in signature.write_slots
-        }
+        slots = *signature.write_slots, *signature.partial_slots
+        results = {slot: code.registers(f"{self.context.names[slot]}_values", "float", size) for slot in slots}
         with code.unrolled("i", size) as i:
-            values: list[Expr] = []
-            for term in signature.epilogue.terms:
-                match term:
-                    case Product():
-                        values.append(code.let("product", product(i)))
-                    case Read(index):
-                        values.append(reads[index](i))
-                    case Argument(index):
-                        values.append(self.scalars[index])
-                    case Literal():
-                        values.append(lift(term.value))
-                    case Apply(op, args):
-                        values.append(code.let(f"t{len(values)}", apply(op, *(values[arg] for arg in args))))
-                    case Round(dtype, arg):
-                        values.append(code.let(f"t{len(values)}", unpack(dtype, pack(dtype, values[arg], 0.0))))
-            for array, result in zip(results.values(), signature.epilogue.results, strict=True):
-                code.assign(array[i], values[result])
+            totals = [product(i + weight * self.plan.warp_columns // 2) for weight in range(signature.weights)]
+            values = compute(code, signature.epilogue, totals, [read(i) for read in reads], self.context.scalars)
+            for array, value in zip(results.values(), values, strict=True):
+                code.assign(array[i], value)
         return results
 
     def _store_staged(self, slab: Slab, addresses: dict[int, Expr], results: dict[int, Registers]) -> None:
         code, plan = self.code, self.plan
-        if plan.rotating and plan.depth < plan.slabs:
+        if set(plan.rotating).intersection(self.sent) and plan.depth < plan.slabs:
             with code.when(slab.number > plan.depth - 1):
                 self._wait_for_stores(plan.depth - 1)
-        for slot, values in results.items():
-            self.staged[slot].write(addresses[slot], values)
-        code.emit(sync.fence_async_proxy(), sync.sync_warp())
-        with code.when(elect_one()):
-            for slot in results:
-                self.staged[slot].send(addresses[slot], slab)
-            code.emit(tma.commit())
+        for slot in plan.staged_outputs:
+            self.staged[slot].write(addresses[slot], results[slot])
+        if self.by_tma:
+            code.emit(sync.fence_async_proxy())
+        code.emit(sync.sync_warp())
+        if self.sent:
+            with code.when(elect_one()):
+                for slot in self.sent:
+                    self.by_tma[slot].send(addresses[slot], slab)
+                code.emit(tma.commit())
+        for slot, tensor in self.copied.items():
+            tensor.send(addresses[slot], slab)
+        if self.copied:
+            code.emit(sync.sync_warp())
 
     def _wait_for_stores(self, pending: int) -> None:
         with self.code.when(elect_one()):
@@ -138,7 +145,7 @@ class Epilogue:
     @contextmanager
     def _slabs(self, part: Tile) -> Iterator[Slab]:
         code, plan = self.code, self.plan
-        across = plan.warp_n // plan.slab_columns
+        across = plan.warp_columns // plan.slab_columns
         with code.unrolled("macro_row", plan.macros_m) as macro_row, code.unrolled("slab", across) as slab:
-            first = slab * plan.slab_columns
-            yield Slab(macro_row * across + slab, macro_row, first, part.m + macro_row * MACRO_M, part.n + first)
+            first, m = slab * plan.slab_columns, part.m + macro_row * MACRO_M
+            yield Slab(macro_row * across + slab, macro_row, first, m, part.n + first, part.batch)

@@ -13,12 +13,12 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from matweld.codegen.expr import round_up
-from matweld.codegen.instructions.wgmma import MACRO_M
+from matweld.codegen.instructions.wgmma import MACRO_M, macro_k
 from matweld.codegen.target import Target
 from matweld.fusion.errors import ScheduleError
 from matweld.scheduler import cost
 from matweld.scheduler.params import DIRECT_STORE, MACRO_WIDTHS, SWIZZLES, MatmulParams, macro_named, macro_width
-from matweld.scheduler.plan import BrokenRule, Plan
+from matweld.scheduler.plan import BrokenRule, Plan, can_stage, widest_swizzles
 from matweld.scheduler.problem import Problem
 
 Choices = Mapping[str, Any]
@@ -31,9 +31,8 @@ USUAL: Choices = {
     "tile_group": 8,
     "dependent_launch": True,
     "split_k": 1,
-    "swap_ab": False,
 }
-USUAL_K = 64  # one 128-byte line
+LINE_BYTES = 128  # of K, in the usual stage
 CLUSTERS = ((1, 1), (1, 2), (2, 1), (2, 2), (1, 4), (4, 1))
 ALTERNATIVES: Mapping[str, Sequence[Any]] = {
     "tile_k": (16, 32, 64, 128),
@@ -96,7 +95,7 @@ class Decision:
 def decide(problem: Problem, forced: MatmulParams, target: Target) -> Decision:
     search = _Search(problem, forced.given(), target)
     # Only forced params lead past the first round: to shallower stages, and then to plans that may spill.
-    depths = [search.tile_k] if search.tile_k else [USUAL_K, 32, 16]
+    depths = [search.tile_k] if search.tile_k else [search.usual_k >> halvings for halvings in range(3)]
     for search.accepts_spills, search.usual_k in itertools.product((False, True), depths):
         if ranked := search.rank():
             break
@@ -117,7 +116,9 @@ class _Search:
         # The rule that the nearest candidate broke. The exception itself would keep every caller's frame alive until a
         # garbage collection, and a CUDA graph that is freed during a capture breaks that capture.
         self.nearest, self.progress = "", -1
-        self.accepts_spills, self.usual_k = False, USUAL_K
+        signature = problem.signature
+        self.accepts_spills, self.usual_k = False, LINE_BYTES // signature.dtype.itemsize
+        self.usual = {**USUAL, "swap_ab": signature.swapped, "fuse_prologue": signature.prologue is not None}
         tile = given.get("cta_tile") or given.get("warp_tile")
         self.tile_k = tile[2] if tile else None
 
@@ -171,7 +172,7 @@ class _Search:
         k = self.tile_k or fixed.get("tile_k", self.usual_k)
         fixed.pop("tile_k", None)
         tiled = {
-            "mma_macro": macro_named(tiling.macro_n),
+            "mma_macro": macro_named(tiling.macro_n, macro_k(self.problem.signature.dtype)),
             "cta_tile": (*tiling.cta, k),
             "warp_tile": (*tiling.warp, k),
             "pingpong": tiling.pingpong,
@@ -179,7 +180,7 @@ class _Search:
         }
         for store in self._stores(tiling, fixed):
             try:
-                plan = Plan(self.problem.signature, {**USUAL, **tiled, **store, **fixed}, self.target)
+                plan = Plan(self.problem.signature, {**self.usual, **tiled, **store, **fixed}, self.target)
             except BrokenRule as broken:
                 if broken.progress > self.progress:
                     self.nearest, self.progress = str(broken), broken.progress
@@ -191,23 +192,24 @@ class _Search:
         return None
 
     def _usual_swizzle(self, tiling: Tiling, k: int) -> tuple[int, ...]:
-        """The widest that each operand's contiguous extent fills."""
         signature = self.problem.signature
-        extents = k if signature.a_k_major else MACRO_M, k if signature.b_k_major else tiling.macro_n
-        return tuple(max(32, math.gcd(2 * extent, 128)) for extent in extents)
+        a, b, *_ = signature.products[-1]
+        return widest_swizzles(a, b, k, math.gcd(tiling.macro_n, tiling.warp[1] // signature.weights))
 
     def _stores(self, tiling: Tiling, fixed: Choices) -> Iterator[Choices]:
         """Ways to store the outputs, the usually fastest first. Unless forced, each is free of bank conflicts."""
-        signature, width = self.problem.signature, tiling.warp[1]
-        has_halves = any(write.dtype.itemsize == 2 for write in signature.writes)
+        signature = self.problem.signature
+        width, outputs = tiling.warp[1] // signature.weights, [x for x in signature.writes if can_stage(x, True)]
+        inputs = [read for read in signature.reads if read.tma and can_stage(read, True)]
+        has_halves = any(access.dtype.itemsize == 2 for access in outputs or inputs)
         staged: dict[str, Sequence[Any]] = {
             "smem_epilogue": [True],
-            "smem_inputs": [True, False] if any(read.tma for read in signature.reads) else [False],
+            "smem_inputs": [True, False] if inputs else [False],
             "epilogue_swizzle": [size for size in SWIZZLES[::-1] if 4 * width % size == 0] + [0] * (width % 16 > 0),
-            "stmatrix": [has_halves and ("x2" if tiling.macro_n % 16 else "x4")],
+            "stmatrix": [has_halves and ("x2" if math.gcd(tiling.macro_n, width) % 16 else "x4")],
         }
         wanted = fixed.get("smem_epilogue", any(fixed.get(name) for name in staged) or None)
-        if wanted or (wanted is None and all(write.tma for write in signature.writes)):
+        if wanted or (wanted is None and (outputs or inputs)):
             for values in itertools.product(*([fixed[name]] if name in fixed else staged[name] for name in staged)):
                 yield dict(zip(staged, values, strict=True))
         if not wanted:
@@ -230,7 +232,9 @@ class _Search:
             either = (False, True) if cta == warp else (False,)
             yield from ((cta[:2], warp[:2], turns) for turns in (either if pingpong is None else [pingpong]))
             return
-        useful = [width for width in MACRO_WIDTHS if width <= round_up(self.problem.n, 64)]
+        useful = [
+            width for width in MACRO_WIDTHS if width <= round_up(self.problem.n, 64) * self.problem.signature.weights
+        ]
         widths = [macro * count for count in (1, 2, 3, 4)] if macro else useful
         for along_m, along_n, turns in ARRANGEMENTS:
             if pingpong not in (None, turns):

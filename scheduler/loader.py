@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass
 
-from matweld.codegen.expr import Expr
+from matweld.codegen.expr import Expr, lift
 from matweld.codegen.instructions import sync, tma
+from matweld.fusion.dtypes import DataType
 from matweld.scheduler.context import Context
 from matweld.scheduler.order import Tile
 from matweld.scheduler.tiles import OperandTile
@@ -13,44 +14,69 @@ from matweld.scheduler.tiles import OperandTile
 class _Operand:
     tile: OperandTile
     ring: Expr
-    map: Expr
+    stride: int
+    maps: dict[int, Expr]  # by slot; a dual GEMM's B has two
     sharers: int
     share: Expr  # which of the sharers this CTA is
     mask: Expr
 
 
 class TmaLoader:
-    def __init__(self, context: Context) -> None:
-        self.code, self.plan = context.code, context.plan
+    def __init__(self, context: Context, steps: list[Expr]) -> None:
+        """`steps` holds each product's count."""
+        self.context, self.code, self.plan, self.steps = context, context.code, context.plan, steps
         plan = self.plan
         row, column = context.rank % plan.cluster_m, context.rank // plan.cluster_m
         same_row = sum(1 << i * plan.cluster_m for i in range(plan.cluster_n)) << row
         same_column = (1 << plan.cluster_m) - 1 << column * plan.cluster_m
-        self.operands = []
-        for slot, tile, sharers, share, mask in (
-            (0, plan.a, plan.cluster_n, column, same_row),
-            (1, plan.b, plan.cluster_m, row, same_column),
-        ):
-            box = tile.line, tile.lines // tile.pieces(sharers)
-            tensor_map = context.tensor_map(slot, int(tile.k_major), box, tile.swizzle)
-            ring = context.shared[f"{context.names[slot]}_ring"]
-            self.operands.append(_Operand(tile, ring, tensor_map, sharers, share, mask))
+        self.products = [
+            (
+                self._operand("a", a, plan.a_stride, slots[:1], plan.cluster_n, column, same_row),
+                self._operand("b", b, plan.b_stride, slots[1:], plan.cluster_m, row, same_column),
+            )
+            for (a, b), slots in zip(plan.tiles, plan.signature.product_slots, strict=True)
+        ]
 
-    def load(self, tile: Tile, step: Expr, stage: Expr, barrier: Expr) -> None:
-        """For one thread. Boxes past a tensor's edge are filled with zeros, and count in full."""
+    def _operand(
+        self, name: str, tile: OperandTile, stride: int, slots: range, sharers: int, share: Expr, mask: Expr
+    ) -> _Operand:
+        box, rounds = (tile.line, tile.lines // tile.pieces(sharers)), self.plan.signature.dtype is DataType.Float
+        maps = {slot: self.context.tensor_map(slot, box, tile.swizzle, rounds) for slot in slots}
+        return _Operand(tile, self.context.shared[f"{name}_ring"], stride, maps, sharers, share, mask)
+
+    def load(self, tile: Tile, step: Expr, stage: Expr, barrier: Expr, product: int = 0) -> None:
+        """For one thread. `step` counts on through the products, from the start of `product`."""
+        if product == len(self.products) - 1:
+            self._load_stage(product, tile, step, stage, barrier)
+            return
+        with self.code.when(step < self.steps[product]):
+            self._load_stage(product, tile, step, stage, barrier)
+        with self.code.otherwise():
+            self.load(tile, step - self.steps[product], stage, barrier, product + 1)
+
+    def _load_stage(self, product: int, tile: Tile, step: Expr, stage: Expr, barrier: Expr) -> None:
+        """Boxes past a tensor's edge are filled with zeros, and count in full."""
         barrier, k = self.code.let("barrier", barrier), self.code.let("k0", step * self.plan.tile_k)
-        self.code.emit(sync.barrier_expect(barrier, self.plan.stage_bytes))
-        for operand, first_row in zip(self.operands, (tile.m, tile.n), strict=True):
-            self._load_operand(operand, first_row, k, stage, barrier)
+        self.code.emit(sync.barrier_expect(barrier, sum(operand.tile.bytes for operand in self.products[product])))
+        for operand, first_row in zip(self.products[product], (tile.m, tile.n), strict=True):
+            self._load_operand(operand, first_row, k, tile.batch, stage, barrier)
 
-    def _load_operand(self, operand: _Operand, first_row: Expr, first_k: Expr, stage: Expr, barrier: Expr) -> None:
-        tile, sharers = operand.tile, operand.sharers
+    def _load_operand(
+        self, operand: _Operand, first_row: Expr, first_k: Expr, batch: tuple[Expr, ...], stage: Expr, barrier: Expr
+    ) -> None:
+        code, tile, sharers = self.code, operand.tile, operand.sharers
         pieces = tile.pieces(sharers)
         boxes = tile.chunks * pieces
-        with self.code.unrolled("i", -(-boxes // sharers)) as i:
+        with code.unrolled("i", -(-boxes // sharers)) as i:
             box = i * sharers + operand.share
-            with self.code.when(box < boxes):
+            with code.when(box < boxes):
                 row, k = tile.origin(box // pieces, box % pieces * (tile.lines // pieces))
-                x, y = (first_k + k, first_row + row) if tile.k_major else (first_row + row, first_k + k)
-                args = operand.ring + stage * tile.bytes + box * (tile.bytes // boxes), operand.map, x, y, barrier
-                self.code.emit(tma.load(*args) if sharers == 1 else tma.multicast(*args, operand.mask))
+                to, weight = operand.ring + stage * operand.stride + box * (tile.bytes // boxes), lift(0)
+                if len(operand.maps) > 1:  # a warpgroup's rows come half from each weight
+                    half, row = self.plan.warp_columns, code.let("row", row)
+                    weight, row = row // half % 2, row // (2 * half) * half + row % half
+                for number, (slot, tensor_map) in enumerate(operand.maps.items()):
+                    at = self.context.coordinates(slot, first_row + row, first_k + k, batch)
+                    load = tma.load(len(at), multicast=sharers > 1)
+                    with code.when(weight.equals(number)):
+                        code.emit(load(to, tensor_map, *at, barrier, *[operand.mask] * (sharers > 1)))

@@ -1,49 +1,85 @@
 """The MMA part: one warpgroup's accumulators, and the wgmmas that consume one stage."""
 
+from collections.abc import Callable
+
 from matweld.codegen.expr import Expr, Value
 from matweld.codegen.instructions import wgmma
 from matweld.scheduler.context import Context
+from matweld.scheduler.prologue import Prologue
+
+WORDS = 4  # of A, for one macro in one thread
 
 
 class WarpgroupMma:
+    """A step starts a stage's wgmmas, and calls `release` once those of the stage before have finished."""
+
     def __init__(self, context: Context, group_m: Expr, group_n: Expr) -> None:
         self.context, self.code, self.plan = context, context.code, context.plan
-        self.first_macros = group_m * self.plan.macros_m, group_n * self.plan.macros_n
-        self.accumulators = self.code.registers("acc", "float", self.plan.accumulators)
-        if self.plan.clears_accumulators:
+        plan = self.plan
+        self.first_macros = group_m * plan.macros_m, group_n * plan.macros_n
+        self.accumulators = self.code.registers("acc", "float", plan.accumulators)
+        if plan.signature.prologue:
+            self.words = self.code.registers("a_words", "u32", WORDS * plan.macros_m * plan.k_steps)
+        if plan.clears_accumulators:
             self.code.comment(
                 "Cleared only so that ptxas knows the last tile's are dead, and lends them to the epilogue."
             )
-            with self.code.unrolled("i", self.plan.accumulators) as i:
+            with self.code.unrolled("i", plan.accumulators) as i:
                 self.code.assign(self.accumulators[i], 0.0)
 
-    def issue(self, stage: Expr, step: Expr) -> None:
-        """Starts the wgmmas of one step as one group. The first of a tile overwrites the accumulators."""
-        code, plan = self.code, self.plan
-        descriptors = []
-        for name, tile, first in zip("ab", (plan.a, plan.b), self.first_macros, strict=True):
-            describe = wgmma.descriptor(f"describe_{name}", tile.chunk_bytes, 8 * tile.swizzle, tile.swizzle)
-            start = self.context.shared[f"{name}_ring"] + stage * tile.bytes + tile.macro_offset(first, 0) * 16
-            descriptors.append(code.let(f"{name}_descriptor", describe(start)))
-        macro = wgmma.mma(plan.macro_n, plan.signature.dtype, plan.a.k_major, plan.b.k_major)
+    def step(self, product: int, stage: Expr, adds: Expr, release: Callable[[], None]) -> None:
+        """Unless it `adds`, the first wgmma overwrites the accumulators."""
+        code, plan, (a_tile, b_tile) = self.code, self.plan, self.plan.tiles[product]
+        first_a, first_b = self._descriptor(product, 0, stage), self._descriptor(product, 1, stage)
+        macro = wgmma.mma(plan.macro_n, plan.signature.dtype, a_tile.k_major, b_tile.k_major)
         code.emit(wgmma.fence())
         with (
-            code.unrolled("k", plan.tile_k // wgmma.MACRO_K) as k,
+            code.unrolled("k", plan.k_steps) as k,
             code.unrolled("i", plan.macros_m) as i,
             code.unrolled("j", plan.macros_n) as j,
         ):
-            a, b = descriptors[0] + plan.a.macro_offset(i, k), descriptors[1] + plan.b.macro_offset(j, k)
-            code.emit(macro(self.at(i, j * (plan.macro_n // 2)), a, b, (step > 0) | (k > 0)))
-        code.emit(wgmma.commit())
+            a, b = first_a + a_tile.macro_offset(i, k), first_b + b_tile.macro_offset(j, k)
+            code.emit(macro(self.at(i, j * (plan.macro_n // 2)), a, b, adds | (k > 0)))
+        code.emit(wgmma.commit(), wgmma.wait(1)())
+        release()
 
-    def wait_for_previous(self) -> None:
-        self.code.emit(wgmma.wait(1)())
+    def step_through(self, prologue: Prologue, stage: Expr, adds: Expr, release: Callable[[], None]) -> None:
+        """Each 16 of K is a group of its own, so that the maths for the next runs under it."""
+        code, plan = self.code, self.plan
+        first_b, pending = self._descriptor(0, 1, stage), min(2, plan.k_steps - 1)
+        macro = wgmma.mma(plan.macro_n, plan.signature.dtype, None, plan.b.k_major)
+        with code.unrolled("k", plan.k_steps) as k:
+            with code.unrolled("macro_row", plan.macros_m) as i:
+                prologue.fill(self.words, (k * plan.macros_m + i) * WORDS, i, k)
+            code.emit(wgmma.fence())
+            with code.unrolled("i", plan.macros_m) as i, code.unrolled("j", plan.macros_n) as j:
+                a, b = self.words[(k * plan.macros_m + i) * WORDS], first_b + plan.b.macro_offset(j, k)
+                code.emit(macro(self.at(i, j * (plan.macro_n // 2)), a, b, adds | (k > 0)))
+            code.emit(wgmma.commit(), wgmma.wait(pending)())
+            with code.when(k.equals(pending - 1)):
+                release()
 
     def finish(self) -> None:
         self.code.emit(wgmma.wait(0)())
         with self.code.unrolled("i", self.plan.accumulators) as i:
             self.code.emit(wgmma.pin(self.accumulators[i]))
 
+    def rescale(self, factor: Expr) -> None:
+        self.code.comment("Scale what has been summed so far.")
+        self.finish()
+        with self.code.unrolled("i", self.plan.accumulators) as i:
+            self.code.assign(self.accumulators[i], self.accumulators[i] * factor)
+
     def at(self, macro_row: Value, register: Value) -> Expr:
         """Macros along N continue each other's registers, so a row of them is one wide fragment."""
         return self.accumulators[macro_row * (self.plan.warp_n // 2) + register]
+
+    def _descriptor(self, product: int, side: int, stage: Expr) -> Expr:
+        plan, name = self.plan, "ab"[side]
+        tile, stride = plan.tiles[product][side], (plan.a_stride, plan.b_stride)[side]
+        start = (
+            self.context.shared[f"{name}_ring"] + stage * stride + tile.macro_offset(self.first_macros[side], 0) * 16
+        )
+        function = f"describe_{name}" + str(product) * (len(plan.tiles) > 1)
+        describe = wgmma.descriptor(function, tile.chunk_bytes, 8 * tile.swizzle, tile.swizzle)
+        return self.code.let(f"{name}_descriptor", describe(start))

@@ -1,9 +1,11 @@
 """Tile order: which output tiles a CTA computes, and when."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from matweld.codegen.builder import Builder
 from matweld.codegen.expr import BLOCK, GRID, Expr, Value, ceil_div
 from matweld.codegen.primitives import choose, minimum
 from matweld.scheduler.context import Context
@@ -15,6 +17,16 @@ class Tile:
 
     m: Expr
     n: Expr
+    batch: tuple[Expr, ...]
+
+
+def batch_coordinates(code: Builder, index: Expr, sizes: Sequence[Expr]) -> tuple[Expr, ...]:
+    """The last varies fastest."""
+    coordinates = []
+    for axis in reversed(range(1, len(sizes))):
+        coordinates.append(code.let(f"z{axis}", index % sizes[axis]))
+        index = code.let("outer", index // sizes[axis])
+    return (code.let("z0", index), *coordinates[::-1]) if sizes else ()
 
 
 class TileOrder:
@@ -22,9 +34,8 @@ class TileOrder:
         self.context, self.code, self.plan = context, context.code, context.plan
         plan = self.plan
         rows, columns = plan.cluster_tiles(context.m, context.n)
-        clusters = ceil_div(rows * columns, 1 + plan.pingpong)
-        if plan.persistent:
-            clusters = minimum(rows * columns, plan.resident_clusters)
+        count = math.prod(context.batch_sizes, start=rows * columns)
+        clusters = minimum(count, plan.resident_clusters) if plan.persistent else ceil_div(count, 1 + plan.pingpong)
         self.grid = clusters * plan.cluster
         self.rows, self.columns = self.code.let("tile_rows", rows), self.code.let("tile_columns", columns)
 
@@ -36,11 +47,17 @@ class TileOrder:
         if not plan.persistent and not plan.pingpong:
             yield self._origin(self.code.let("tile", own))
             return
-        with self.code.loop("tile", self.rows * self.columns, own + clusters * first_turn, clusters * turns) as tile:
+        count = math.prod(self.context.batch_sizes, start=self.rows * self.columns)
+        with self.code.loop("tile", count, own + clusters * first_turn, clusters * turns) as tile:
             yield self._origin(tile)
 
     def _origin(self, tile: Expr) -> Tile:
         code, plan, rank, group = self.code, self.plan, self.context.rank, self.plan.tile_group
+        batch: tuple[Expr, ...] = ()
+        if self.context.batch_sizes:
+            matrix = code.let("matrix", tile // (self.rows * self.columns))
+            batch = batch_coordinates(code, matrix, self.context.batch_sizes)
+            tile = code.let("in_matrix", tile - matrix * self.rows * self.columns)
         code.comment(
             f"Bands of {group} tile row{'s' * (group > 1)} sweep along N and back, so that neighbours share L2."
         )
@@ -52,5 +69,6 @@ class TileOrder:
         swept = choose((band % 2).equals(0), column, self.columns - 1 - column)
         return Tile(
             code.let("m0", (row * plan.cluster_m + rank % plan.cluster_m) * plan.tile_m),
-            code.let("n0", (swept * plan.cluster_n + rank // plan.cluster_m) * plan.tile_n),
+            code.let("n0", (swept * plan.cluster_n + rank // plan.cluster_m) * plan.tile_columns),
+            batch,
         )

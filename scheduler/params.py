@@ -18,7 +18,7 @@ def _is_count(value: Any) -> bool:
 
 
 def _is_macro(value: Any) -> bool:
-    found = isinstance(value, str) and re.fullmatch("Hopper_64_([1-9][0-9]{0,2})_16", value)
+    found = isinstance(value, str) and re.fullmatch("Hopper_64_([1-9][0-9]{0,2})_(8|16)", value)
     return bool(found and int(found[1]) in MACRO_WIDTHS)
 
 
@@ -51,7 +51,9 @@ class MatmulParams:
     """The heuristic fills each field that is left as None. docs/params.md gives the rules."""
 
     mma_macro: str | None = _param(
-        "The wgmma instruction.", _is_macro, "Hopper_64_N_16 with N from 8 to 256 in steps of 8"
+        "The wgmma instruction.",
+        _is_macro,
+        "Hopper_64_N_16, or Hopper_64_N_8 for TF32, with N from 8 to 256 in steps of 8",
     )
     cta_tile: tuple[int, int, int] | None = _tile("What one CTA computes, and the K of one stage.")
     warp_tile: tuple[int, int, int] | None = _tile("What one warpgroup computes.")
@@ -67,7 +69,7 @@ class MatmulParams:
     )
     tile_group: int | None = _count("Rows of tiles that sweep along N together.")
     dependent_launch: bool | None = _switch("The set-up overlaps the end of the previous kernel.")
-    smem_epilogue: bool | None = _switch("Outputs leave through shared memory and TMA, not straight from registers.")
+    smem_epilogue: bool | None = _switch("Outputs leave through shared memory, not straight from registers.")
     stmatrix: Literal["x4", "x2", False] | None = _param(
         "How 16-bit outputs are written to shared memory.",
         lambda value: value is False or value in ("x4", "x2"),
@@ -80,7 +82,8 @@ class MatmulParams:
     )
     smem_inputs: bool | None = _switch("Whole-tensor epilogue inputs arrive by TMA during the main loop.")
     split_k: int | None = _count("CTAs that divide K. Only 1 is supported.")
-    swap_ab: bool | None = _switch("B lies along the MMA's M. Only False is supported.")
+    swap_ab: bool | None = _switch("B lies along the MMA's M, so the kernel computes the transposed product.")
+    fuse_prologue: bool | None = _switch("A prologue runs inside the main loop, not in a kernel before it.")
 
     def __post_init__(self) -> None:
         for name, value in self.given().items():
@@ -102,8 +105,8 @@ class MatmulParams:
 FIELDS = {entry.name: entry for entry in fields(MatmulParams)}
 
 
-def macro_named(width: int) -> str:
-    return f"Hopper_64_{width}_16"
+def macro_named(width: int, depth: int = 16) -> str:
+    return f"Hopper_64_{width}_{depth}"
 
 
 def macro_width(name: str) -> int:

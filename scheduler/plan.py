@@ -6,12 +6,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from matweld.codegen.expr import ceil_div, round_up
-from matweld.codegen.instructions.wgmma import MACRO_K, MACRO_M
+from matweld.codegen.instructions.wgmma import MACRO_M, macro_k
 from matweld.codegen.ir import SharedBuffer
 from matweld.codegen.target import Target
 from matweld.fusion.errors import ScheduleError
 from matweld.scheduler.params import MatmulParams, macro_named, macro_width
-from matweld.scheduler.problem import Signature
+from matweld.scheduler.problem import PREFETCHED_VECTORS, Access, Signature
 from matweld.scheduler.tiles import MAX_BOX, OperandTile, StagedSlab
 
 WARPGROUP = 128
@@ -21,7 +21,6 @@ MAX_STAGES = 32
 MAX_MACROS = 128  # wgmma instructions in one step of one warpgroup, all unrolled
 SM_REGISTERS = 65536
 WORKING_REGISTERS = 32  # the least that a thread needs beside its accumulators
-PREFETCHED_VECTORS = 3  # row and column inputs that wait in registers during the main loop
 
 
 class BrokenRule(ScheduleError):
@@ -83,8 +82,12 @@ class Plan:
     def _modes(self) -> None:
         if self.choices["split_k"] != 1:
             raise BrokenRule(f"split_k={self.choices['split_k']}: the Hopper scheduler keeps K in one CTA; use 1")
-        if self.choices["swap_ab"]:
-            raise BrokenRule("swap_ab=True: the Hopper scheduler keeps A along the MMA's M; use False")
+        self.macro_k = macro_k(self.signature.dtype)
+        if self.choices["mma_macro"] != (fitting := macro_named(self.macro_n, self.macro_k)):
+            raise BrokenRule(
+                f"a macro on {self.signature.dtype.name} operands takes {self.macro_k} of K, and mma_macro is"
+                f" {self.choices['mma_macro']}; use {fitting}"
+            )
         if self.cluster > MAX_CLUSTER:
             raise BrokenRule(
                 f"a cluster holds at most {MAX_CLUSTER} CTAs, and cluster={self.choices['cluster']} has {self.cluster};"
@@ -95,7 +98,7 @@ class Plan:
 
     def _tiling(self) -> None:
         cta, warp = self.choices["cta_tile"], self.choices["warp_tile"]
-        macro = MACRO_M, self.macro_n, MACRO_K
+        macro = MACRO_M, self.macro_n, self.macro_k
         for name, tile, unit, unit_name in (
             ("cta_tile", cta, macro, self.choices["mma_macro"]),
             ("warp_tile", warp, macro, self.choices["mma_macro"]),
@@ -109,7 +112,15 @@ class Plan:
         if self.tile_k > MAX_BOX:
             raise BrokenRule(f"cta_tile's k is at most {MAX_BOX}, not {self.tile_k}; try 64")
         self.macros_m, self.macros_n = self.warp_m // MACRO_M, self.warp_n // self.macro_n
-        macros = self.macros_m * self.macros_n * self.tile_k // MACRO_K
+        self.k_steps, weights = self.tile_k // self.macro_k, self.signature.weights
+        if self.signature.prologue and self.k_steps < 2:
+            raise BrokenRule(f"a prologue needs a cta_tile whose k is at least 32, not {self.tile_k}; try 64")
+        if self.warp_n % (8 * weights):
+            raise BrokenRule(
+                f"a dual GEMM takes half of warp_tile's n from each weight, so 16 must divide it, and not {self.warp_n}"
+            )
+        self.tile_columns, self.warp_columns = self.tile_n // weights, self.warp_n // weights  # of the output
+        macros = self.macros_m * self.macros_n * self.k_steps
         if macros > MAX_MACROS:
             raise BrokenRule(
                 f"a warpgroup issues at most {MAX_MACROS} macros a stage, and warp_tile {warp} takes {macros};"
@@ -153,23 +164,43 @@ class Plan:
         if self.macro_n > widest:
             raise BrokenRule(
                 f"mma_macro {self.choices['mma_macro']} needs more than the {self.launch_registers} registers that"
-                f" {self.threads} threads start with; use {macro_named(widest)} or narrower, or fewer warpgroups"
+                f" {self.threads} threads start with; use {macro_named(widest, self.macro_k)} or narrower, or fewer"
+                " warpgroups"
             )
         self.clears_accumulators = self.accumulators + (96 if self.signature.is_bare else 160) > self.registers
         reads = self.signature.read_slots
         self.prefetched = [slot for slot in reads if self.signature.slots[slot].kind != "whole"][:PREFETCHED_VECTORS]
 
     def _operands(self) -> None:
-        signature, (a_swizzle, b_swizzle) = self.signature, self.choices["operand_swizzle"]
-        self.a = OperandTile(self.tile_m, self.tile_k, MACRO_M, signature.a_k_major, a_swizzle)
-        self.b = OperandTile(self.tile_n, self.tile_k, self.macro_n, signature.b_k_major, b_swizzle)
+        """`operand_swizzle` is for the last product, which is the longest."""
+        products, parts = self.signature.products, self.signature.weights
+        self.tiles = []
+        for number, (a, b, *_) in enumerate(products, start=1):
+            usual = widest_swizzles(a, b, self.tile_k, self.macro_n)
+            a_swizzle, b_swizzle = self.choices["operand_swizzle"] if number == len(products) else usual
+            runs = parts * self.groups_n if parts > 1 else 1
+            self.a = OperandTile(self.tile_m, self.tile_k, MACRO_M, a.inner == 1, a_swizzle, a.dtype.itemsize)
+            self.b = OperandTile(
+                self.tile_n, self.tile_k, self.macro_n, b.inner == 1, b_swizzle, b.dtype.itemsize, runs
+            )
+            self.tiles.append((self.a, self.b))
         for name, tile in (("A", self.a), ("B", self.b)):
             if tile.k_major and self.tile_k % tile.line:
+                size = tile.itemsize * self.tile_k
                 raise BrokenRule(
-                    f"{name} is K-major, so its operand_swizzle must divide the {2 * self.tile_k} bytes of a stage's K,"
-                    f" and {tile.swizzle} does not; try {math.gcd(2 * self.tile_k, 128)}"
+                    f"{name} is K-major, so its operand_swizzle must divide the {size} bytes of a stage's K,"
+                    f" and {tile.swizzle} does not; try {math.gcd(size, 128)}"
                 )
-        self.stage_bytes = self.a.bytes + self.b.bytes
+        if parts > 1 and not self.b.k_major and math.gcd(self.warp_columns, self.macro_n) % self.b.line:
+            raise BrokenRule(
+                f"the weights of this dual GEMM are N-major, so the {self.b.line} elements of their operand_swizzle"
+                f" must divide half of warp_tile's n, {self.warp_columns}, and the macro's N, {self.macro_n}"
+            )
+        self.a_stride, self.b_stride = (
+            round_up(max(tile.bytes for tile in tiles), 8 * max(tile.swizzle for tile in tiles))
+            for tiles in zip(*self.tiles, strict=True)
+        )
+        self.stage_bytes = self.a_stride + self.b_stride
 
     def _store(self) -> None:
         """Decides which tensors pass through shared memory, and how many columns the epilogue takes at a time."""
@@ -177,12 +208,13 @@ class Plan:
         self.staged_inputs: list[int] = []
         self.staged_outputs: list[int] = []
         if self.smem_epilogue:
-            self._check_staging()
-            self.staged_outputs = list(signature.write_slots)
+            self.staged_outputs = [slot for slot in signature.write_slots if can_stage(slots[slot], self.matrices > 0)]
             if self.choices["smem_inputs"]:
-                self.staged_inputs = [slot for slot in signature.read_slots if slots[slot].tma]
+                reads = (slot for slot in signature.read_slots if slots[slot].tma)
+                self.staged_inputs = [slot for slot in reads if can_stage(slots[slot], self.matrices > 0)]
                 if not self.staged_inputs:
-                    raise BrokenRule("smem_inputs needs a row-major, 16-byte aligned [M, N] input; use False")
+                    raise BrokenRule("smem_inputs needs a 16-byte aligned [M, N] input that can be staged; use False")
+            self._check_staging()
         else:
             for name in ("stmatrix", "epilogue_swizzle", "smem_inputs"):
                 if self.choices[name]:
@@ -190,28 +222,41 @@ class Plan:
                         f"{name}={self.choices[name]!r} needs smem_epilogue, which is False; leave one out"
                     )
         sizes = {slot: slots[slot].dtype.itemsize for slot in self.staged_inputs + self.staged_outputs}
-        self.slab_columns = self._slab_columns(min(sizes.values(), default=0))
-        self.slabs = self.macros_m * self.warp_n // self.slab_columns
-        self.staged = {slot: StagedSlab(self.slab_columns, size, self.epilogue_swizzle) for slot, size in sizes.items()}
-        self.direct = [slot for slot in slots if slot not in self.staged and slot not in self.prefetched]
-        # An output overwrites a staged input of its own width in place.
+        self.slab_columns = columns = self._slab_columns(min(sizes.values(), default=0))
+        self.slabs = self.macros_m * self.warp_columns // columns
+        self.staged = {
+            slot: StagedSlab(columns, size, self.epilogue_swizzle)
+            if slots[slot].inner
+            else StagedSlab(columns, 2, 32, True)
+            for slot, size in sizes.items()
+        }
+        self.copied = [slot for slot in self.staged_outputs if not slots[slot].tma]
+        tensors = *signature.read_slots, *signature.write_slots
+        self.direct = [slot for slot in tensors if slot not in self.staged and slot not in self.prefetched]
+        # An output that TMA stores overwrites a staged input of its own shape in place.
         self.in_place: dict[int, int] = {}
         for slot in self.staged_outputs:
-            free = (i for i in self.staged_inputs if sizes[i] == sizes[slot] and i not in self.in_place.values())
-            if (found := next(free, None)) is not None:
+            free = (i for i in self.staged_inputs if i not in self.in_place.values())
+            found = next((i for i in free if self.staged[i] == self.staged[slot]), None)
+            if found is not None and slot not in self.copied:
                 self.in_place[slot] = found
 
     def _check_staging(self) -> None:
-        writes = self.signature.writes
-        if not all(write.tma for write in writes):
-            raise BrokenRule("a TMA store needs output rows that are a multiple of 16 bytes; use smem_epilogue=False")
-        if self.matrices and all(write.dtype.itemsize != 2 for write in writes):
+        staged = [self.signature.slots[slot] for slot in self.staged_outputs or self.staged_inputs]
+        if not staged:
+            raise BrokenRule(
+                "no output can be staged: it must be row-major and no Bool, or 16-bit and column-major with stmatrix"
+                " and a pitch that is a multiple of 16 bytes; use smem_epilogue=False"
+            )
+        if self.matrices and all(access.dtype.itemsize != 2 for access in staged):
             raise BrokenRule("stmatrix moves 16-bit elements, and every output is Float; use stmatrix=False")
         if self.matrices == 4 and self.macro_n % 16:
             raise BrokenRule(f"stmatrix x4 needs a macro whose N is a multiple of 16, not {self.macro_n}; use 'x2'")
+        if self.matrices == 4 and self.warp_columns % 16:
+            raise BrokenRule(f"stmatrix x4 needs 16 to divide a warp tile's {self.warp_columns} outputs; use 'x2'")
 
     def _slab_columns(self, itemsize: int) -> int:
-        width = self.warp_n
+        width = self.warp_columns
         if not self.smem_epilogue:
             return math.gcd(width, 32)
         if self.epilogue_swizzle:
@@ -253,7 +298,18 @@ class Plan:
 
     def vector_registers(self, slot: int) -> int:
         """What a prefetched row, spread over the warp, or column takes."""
-        return ceil_div(self.warp_n, 32) if self.signature.slots[slot].kind == "row" else 2 * self.macros_m
+        width = self.tile_k if slot in self.signature.vector_slots else self.warp_columns
+        return ceil_div(width, 32) if self.signature.slots[slot].kind == "row" else 2 * self.macros_m
+
+    def totals(self, slot: int) -> int:
+        """The registers in which a thread keeps a reduction."""
+        if self.signature.reductions[slot - self.signature.partial_slots.start].axis:
+            return 2 * self.macros_m
+        return self.warp_columns // self.slab_columns * ceil_div(self.slab_columns, 32)
+
+    def parts(self, axis: int, size: int) -> int:
+        """How many warps leave a partial result when they reduce along M or N, of this size."""
+        return ceil_div(size, self.warp_columns) if axis else 4 * ceil_div(size, self.warp_m)
 
     @property
     def may_spill(self) -> bool:
@@ -263,7 +319,14 @@ class Plan:
         if self.producer_registers and boxes > self.producer_registers // 3:
             return True
         needed = self.accumulators + sum(map(self.vector_registers, self.prefetched)) + WORKING_REGISTERS
+        if signature.prologue:
+            vectors = 2 * sum(map(self.vector_registers, signature.vector_slots))
+            words = 4 * self.macros_m * (self.k_steps + 4)
+            if needed + vectors + words + min(40, signature.prologue_slots) > self.registers:
+                return True
         if not signature.is_bare:
+            needed += sum(map(self.totals, signature.partial_slots)) + slab // 2 * len(signature.reductions)
+            needed += slab // 2 * bool(self.copied)
             reads = [signature.slots[slot] for slot in self.direct if slot in signature.read_slots]
             direct = sum(slab + 8 + (0 if read.pairs else slab // 2) for read in reads)  # lone values load unpacked
             tensors = len(self.staged_inputs) + len(signature.writes) - 2
@@ -273,8 +336,8 @@ class Plan:
         return needed > self.registers
 
     def buffers(self) -> dict[str, SharedBuffer]:
-        warps, names = 4 * self.groups, tensor_names(self.signature)
-        wanted = [("a_ring", self.stages * self.a.bytes, 1024), ("b_ring", self.stages * self.b.bytes, 1024)]
+        warps, names = 4 * self.groups, self.signature.names
+        wanted = [("a_ring", self.stages * self.a_stride, 1024), ("b_ring", self.stages * self.b_stride, 1024)]
         for slot in self.staged_inputs + self.rotating:
             slabs = self.depth if slot in self.rotating else self.slabs
             wanted.append((f"{names[slot]}_staging", warps * slabs * self.staged[slot].bytes, 1024))
@@ -288,16 +351,21 @@ class Plan:
 
     def cluster_tiles(self, m: Any, n: Any) -> tuple[Any, Any]:
         """Rows and columns in the grid of what one cluster computes at a time."""
-        return ceil_div(m, self.tile_m * self.cluster_m), ceil_div(n, self.tile_n * self.cluster_n)
+        return ceil_div(m, self.tile_m * self.cluster_m), ceil_div(n, self.tile_columns * self.cluster_n)
 
     @property
     def resident_clusters(self) -> int:
         return self.target.resident_clusters(self.cluster)
 
 
-def tensor_names(signature: Signature) -> dict[int, str]:
-    """Names for a launch's arguments in the printed kernel."""
-    names = {0: "a", 1: "b"}
-    names |= {slot: f"{signature.slots[slot].kind}{slot - 2}".replace("whole", "in") for slot in signature.read_slots}
-    names |= {slot: f"out{i}" for i, slot in enumerate(signature.write_slots)}
-    return names | {slot: f"scalar{i}" for i, slot in enumerate(signature.scalar_slots)}
+def can_stage(access: Access, stmatrix: bool) -> bool:
+    """A column-major slab needs stmatrix or ldmatrix to turn it, and TMA to move it."""
+    if access.inner == 0:
+        return access.tma and access.dtype.itemsize == 2 and stmatrix
+    return access.inner == 1 and access.dtype.itemsize > 1
+
+
+def widest_swizzles(a: Access, b: Access, tile_k: int, b_rows: int) -> tuple[int, ...]:
+    """Those that each operand's contiguous extent fills."""
+    extents = ((tile_k if x.inner else rows) * x.dtype.itemsize for x, rows in ((a, MACRO_M), (b, b_rows)))
+    return tuple(max(32, math.gcd(extent, 128)) for extent in extents)

@@ -1,74 +1,157 @@
 """What the scheduler is told about a GEMM region."""
 
+import itertools
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from matweld.codegen.expr import round_up
 from matweld.codegen.primitives import issue_slots
+from matweld.fusion import formula
 from matweld.fusion.dtypes import DataType
-from matweld.fusion.epilogue import Apply, Argument, Epilogue, Round
+from matweld.fusion.formula import Apply, Formula, Round
+from matweld.fusion.pointwise import PointwiseOp
 
 MAX_SIZE = 2**31 - 2**16  # coordinates are 32-bit, and a tile may overhang the edge
 M_BUCKETS = (64, 128, 256, 384, 512, 768, 1024, 1536, 2048, 3072, 4096)
+PREFETCHED_VECTORS = 3  # row and column inputs that wait in registers, for the epilogue and again for a prologue
 
 
 @dataclass(frozen=True)
 class Access:
-    """How an epilogue's tensor lies in memory. A `row` varies only along N, a `column` only along M."""
+    """How a matrix lies in memory. A `row` is the same in every row, and a `column` in every column."""
 
     dtype: DataType
     kind: Literal["row", "column", "whole"] = "whole"
+    inner: int | None = 1  # the axis along which elements are neighbours
     pairs: bool = False  # neighbouring columns can move as one aligned unit
     tma: bool = False
+    batch: tuple[int, ...] = ()  # the batch axes along which it varies
+
+
+@dataclass(frozen=True)
+class Prologue:
+    """Maths between shared memory and the MMA. Its read number `whole` is A, and the others are `vectors`."""
+
+    maths: Formula
+    whole: int
+    vectors: tuple[Access, ...]
+
+
+class Rescale(NamedTuple):
+    """The accumulator is multiplied after so many `products`, by a constant or else by the last scalar."""
+
+    products: int
+    constant: formula.Literal | None
+
+
+class Reduce(NamedTuple):
+    """Over M if `axis` is 0, and over N if it is 1."""
+
+    op: PointwiseOp
+    axis: int
 
 
 @dataclass(frozen=True)
 class Signature:
     """All that a kernel is specialised on besides its params. It holds no size.
 
-    A launch's arguments are A as [M, K], B as [N, K], the reads and the writes as [M, N], and then the scalars.
+    Each of `products` is an A and a B, and they add up. A dual GEMM is one product with a second B.
+
+    A launch's arguments, by slot, are each A as [M, K] with its B as [N, K], the prologue's vectors as [M, K], the
+    reads and the writes as [M, N], each reduction's partial results as [parts, N or M], and then the scalars. Every
+    matrix has `batch_rank` more axes.
     """
 
-    dtype: DataType
-    a_k_major: bool
-    b_k_major: bool
-    epilogue: Epilogue
+    dtype: DataType  # of the MMA
+    products: tuple[tuple[Access, ...], ...]
+    epilogue: Formula  # with a result for each write and then for each reduction
     reads: tuple[Access, ...]
     writes: tuple[Access, ...]
+    reductions: tuple[Reduce, ...] = ()
+    prologue: Prologue | None = None
+    rescale: Rescale | None = None
+    batch_rank: int = 0
+    swapped: bool = False  # it computes the transpose of the graph's product, whose B is its A
 
     @property
     def layout(self) -> str:
-        return "NT"[self.a_k_major] + "TN"[self.b_k_major]
+        return " + ".join("NT"[a.inner == 1] + "TN"[b.inner == 1] for a, b, *_ in self.products)
+
+    @property
+    def weights(self) -> int:
+        """2 for a dual GEMM."""
+        return len(self.products[0]) - 1
 
     @property
     def is_bare(self) -> bool:
-        """The epilogue only stores the product."""
-        return len(self.epilogue.terms) == len(self.writes) == 1
+        """The kernel only stores the product."""
+        return len(self.epilogue.terms) == len(self.writes) == 1 and not self.reductions and not self.prologue
 
     @cached_property
-    def slots(self) -> dict[int, Access]:
-        """The reads and the writes, by their position among the arguments."""
-        return dict(enumerate((*self.reads, *self.writes), start=2))
+    def slots(self) -> tuple[Access, ...]:
+        partials = [Access(DataType.Float, batch=tuple(range(self.batch_rank)))] * len(self.reductions)
+        vectors = self.prologue.vectors if self.prologue else ()
+        return *itertools.chain(*self.products), *vectors, *self.reads, *self.writes, *partials
+
+    @cached_property
+    def product_slots(self) -> list[range]:
+        size = 1 + self.weights
+        return [range(i * size, (i + 1) * size) for i in range(len(self.products))]
+
+    @cached_property
+    def vector_slots(self) -> range:
+        return _after(self.product_slots[-1], len(self.prologue.vectors) if self.prologue else 0)
 
     @cached_property
     def read_slots(self) -> range:
-        return range(2, 2 + len(self.reads))
+        return _after(self.vector_slots, len(self.reads))
 
     @cached_property
     def write_slots(self) -> range:
-        return range(self.read_slots.stop, self.read_slots.stop + len(self.writes))
+        return _after(self.read_slots, len(self.writes))
+
+    @cached_property
+    def partial_slots(self) -> range:
+        return _after(self.write_slots, len(self.reductions))
 
     @cached_property
     def scalar_slots(self) -> range:
-        count = sum(isinstance(term, Argument) for term in self.epilogue.terms)
-        return range(self.write_slots.stop, self.write_slots.stop + count)
+        """The epilogue's, the prologue's, and the rescaling factor."""
+        factors = self.rescale is not None and self.rescale.constant is None
+        before = self.prologue.maths.arguments if self.prologue else 0
+        return _after(self.partial_slots, self.epilogue.arguments + before + factors)
 
     @cached_property
     def maths_slots(self) -> float:
         """Issue slots that the epilogue's maths takes for one element."""
-        terms = self.epilogue.terms
-        return sum(issue_slots(term.op) if isinstance(term, Apply) else 2 * isinstance(term, Round) for term in terms)
+        return maths_slots(self.epilogue) + sum(2 if reduce.axis else 3.5 for reduce in self.reductions)
+
+    @cached_property
+    def prologue_slots(self) -> float:
+        """The same for an element of A, with its way in and out of registers."""
+        return 3 + maths_slots(self.prologue.maths) + len(self.prologue.vectors) if self.prologue else 0
+
+    @cached_property
+    def names(self) -> dict[int, str]:
+        """Of a launch's arguments in the printed kernel."""
+        operands = ["a", "b"] if self.weights == 1 else ["a", "b0", "b1"]
+        if len(self.products) > 1:
+            operands = [f"{name}{i}" for i in range(len(self.products)) for name in operands]
+        names = dict(enumerate(operands))
+        names |= {slot: f"a_{self.slots[slot].kind}{i}" for i, slot in enumerate(self.vector_slots)}
+        names |= {slot: f"{self.slots[slot].kind}{i}".replace("whole", "in") for i, slot in enumerate(self.read_slots)}
+        for name, slots in (("out", self.write_slots), ("partial", self.partial_slots), ("scalar", self.scalar_slots)):
+            names |= {slot: f"{name}{i}" for i, slot in enumerate(slots)}
+        return names
+
+
+def _after(slots: range, count: int) -> range:
+    return range(slots.stop, slots.stop + count)
+
+
+def maths_slots(maths: Formula) -> float:
+    return sum(issue_slots(term.op) if isinstance(term, Apply) else 2 * isinstance(term, Round) for term in maths.terms)
 
 
 @dataclass(frozen=True)
@@ -76,8 +159,13 @@ class Problem:
     signature: Signature
     m: int
     n: int
-    k: int
+    depths: tuple[int, ...]  # each product's K
     pitch_alignments: tuple[int, int]  # the largest power of two, up to 128, that divides A's and B's pitch in bytes
+    batches: int = 1
+
+    @property
+    def k(self) -> int:
+        return sum(self.depths)
 
 
 def bucket(m: int) -> int:

@@ -5,9 +5,8 @@ from functools import cached_property
 from typing import Any
 
 from matweld.codegen.expr import ceil_div
-from matweld.codegen.layout import Layout, swizzled
+from matweld.codegen.layout import Layout
 
-OPERAND_BYTES = 2
 MAX_BOX = 256  # TMA's limit on a box's side
 WARP_ROWS = 16  # of a macro's 64
 
@@ -25,11 +24,13 @@ class OperandTile:
     macro_rows: int
     k_major: bool
     swizzle: int
+    itemsize: int = 2
+    parts: int = 1  # equal runs of rows, of which a box may cover only one
 
     @property
     def line(self) -> int:
         """Elements in a line."""
-        return self.swizzle // OPERAND_BYTES
+        return self.swizzle // self.itemsize
 
     @property
     def lines(self) -> int:
@@ -53,7 +54,7 @@ class OperandTile:
         return self.chunks * self.chunk_bytes
 
     def macro_offset(self, macro: Any, k_step: Any) -> Any:
-        """Where the macro numbered `macro` finds the 16 of K numbered `k_step`, in a descriptor's 16-byte units."""
+        """Where a macro finds the 32 bytes of K numbered `k_step`, in a descriptor's 16-byte units."""
         chunk, line = self.chunk_bytes // 16, self.swizzle // 16
         if self.k_major:
             layout = Layout(
@@ -63,10 +64,18 @@ class OperandTile:
         shape = self.rows // self.macro_rows, self.depth // 16
         return Layout(shape, (self.chunks_per_macro * chunk, 16 * line))(macro, k_step)
 
+    def offset(self, row: Any, k: Any) -> Any:
+        """Of an element, in bytes and before the swizzle, in a tile whose macros fill whole lines."""
+        line, along = (row, k) if self.k_major else (k, row)
+        shape = self.lines, (self.line, self.chunks)
+        return Layout(shape, (self.swizzle, (self.itemsize, self.chunk_bytes)))(line, along)
+
     def pieces(self, sharers: int) -> int:
         """Boxes to a chunk: the fewest that TMA takes and, if possible, that `sharers` CTAs can divide evenly."""
-        units = self.lines // 8
-        legal = [count for count in range(1, units + 1) if units % count == 0 and self.lines // count <= MAX_BOX]
+        units, step = self.lines // 8, self.parts if self.k_major else 1
+        legal = [
+            count for count in range(step, units + 1, step) if units % count == 0 and self.lines // count <= MAX_BOX
+        ]
         return next((count for count in legal if count * self.chunks % sharers == 0), legal[0])
 
     def origin(self, chunk: Any, line: Any) -> tuple[Any, Any]:
@@ -82,15 +91,20 @@ class OperandTile:
 
 @dataclass(frozen=True)
 class StagedSlab:
-    """A warp's 16 rows by `columns` of one tensor, as one or two TMA boxes."""
+    """A warp's 16 rows by `columns` of one tensor, as one or two TMA boxes. If `transposed`, a line is a column."""
 
     columns: int
     itemsize: int
     swizzle: int
+    transposed: bool = False
 
     @property
     def box_columns(self) -> int:
-        return self.swizzle // self.itemsize or self.columns
+        return self.columns if self.transposed or not self.swizzle else self.swizzle // self.itemsize
+
+    @property
+    def box(self) -> tuple[int, int]:
+        return (WARP_ROWS, self.columns) if self.transposed else (self.box_columns, WARP_ROWS)
 
     @property
     def boxes(self) -> int:
@@ -102,13 +116,12 @@ class StagedSlab:
 
     @cached_property
     def _layout(self) -> Layout:
-        pitch = self.box_columns * self.itemsize
+        pitch = self.box[0] * self.itemsize
+        if self.transposed:
+            return Layout((WARP_ROWS, self.columns), (self.itemsize, pitch))
         if self.boxes == 1:
             return Layout((WARP_ROWS, self.columns), (pitch, self.itemsize))
         return Layout((WARP_ROWS, (self.box_columns, self.boxes)), (pitch, (self.itemsize, WARP_ROWS * pitch)))
 
     def offset(self, row: Any, column: Any) -> Any:
         return self._layout(row, column)
-
-    def swizzled(self, offset: Any) -> Any:
-        return swizzled(offset, self.swizzle)

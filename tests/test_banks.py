@@ -76,8 +76,8 @@ def test_the_report_names_the_lanes_and_lists_every_access():
 
 @pytest.mark.parametrize("params", [{}, dict(persistent=False)])
 def test_the_largest_sizes_are_counted_exactly(params):
-    """Nothing could walk 2^46 tiles."""
-    m, n, k = 2**30 + 128, 2**30 + 128, 2**30
+    """Nothing could walk 2^30 tiles of 2^24 steps."""
+    m, n, k = 2**22 + 128, 2**22 + 128, 2**30
     kernel = kernel_of(
         workload(m, n, k), cta_tile=(128, 128, 64), pingpong=True, cluster=(1, 1), stmatrix="x4", **params
     )

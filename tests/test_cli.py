@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from matweld import InputError, accuracy, cli, kernel
-from matweld.scheduler.mma import WarpgroupMma
+from matweld.codegen.instructions import wgmma
 from matweld.workloads import Workload, read_workloads
 
 EXAMPLE = str(Path(__file__).parents[1] / "examples/linear_gelu.py")
@@ -90,7 +90,7 @@ def test_banks_exits_with_1_on_a_conflict(matweld):
 def test_banks_never_calls_what_pytorch_runs_clean(matweld, tmp_path):
     (tmp_path / "fusion.py").write_text(
         "import torch\nfrom matweld import *\ninputs = [torch.randn(16, 16).half()]\nwith FusionDefinition() as fd:\n"
-        "    x = fd.from_pytorch(inputs[0])\n    fd.add_output(fd.ops.relu(x) @ x)"
+        "    x = fd.from_pytorch(inputs[0])\n    fd.add_output(fd.ops.sum(x, 0) @ x)"
     )
     status, out, _ = matweld("banks", tmp_path / "fusion.py")
     assert status == 3 and "NOT ANALYSED: T1" in out
@@ -122,8 +122,8 @@ def test_check(matweld, source, outputs):
 @pytest.mark.parametrize("flags", [[], ["--protocol"]])
 def test_check_finds_a_race_that_the_given_size_would_hide(matweld, monkeypatch, flags):
     """With one step of K, no stage is used twice."""
-    monkeypatch.setattr(kernel, "_code_for", kernel._Code)
-    monkeypatch.setattr(WarpgroupMma, "wait_for_previous", lambda self: None)
+    monkeypatch.setattr(kernel, "_gemm_code", kernel._gemm_code.__wrapped__)
+    monkeypatch.setattr(wgmma, "wait", lambda pending, wait=wgmma.wait: wait(2 * pending))
     status, out, _ = matweld("check", *SMALL, "--cta-tile", "64,32,64", *flags, "--json")
     assert status == 1 and json.loads(out)["fault"]["kind"] == "race"
 

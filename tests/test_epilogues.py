@@ -210,17 +210,16 @@ def test_several_products_become_several_kernels(device):
     program = define(mlp, *inputs).compile(inputs, strict=True)
     x, gate, up, down = (t.double() for t in inputs)
     expected = (F.silu(x @ gate.T) * (x @ up.T)) @ down.T + x
-    assert len(program.kernels) == 3
+    assert len(program.kernels) == 2
     assert (program(*inputs)[0] - expected).norm() < 5e-3 * expected.norm()
 
 
 @pytest.mark.parametrize(
     ("fusion", "reference", "shapes", "dtype", "kernels", "reason"),
     [
-        (lambda ops, a, b: a @ b, torch.matmul, [(M, K), (K, N)], torch.float32, 0, "Float and Float"),
-        (lambda ops, a, b: a @ b, torch.matmul, [(2, M, K), (2, K, N)], torch.bfloat16, 0, "batch dimension"),
-        (lambda ops, a, b: ops.relu(a) @ b, lambda a, b: a.relu() @ b, [(M, K), (K, N)], torch.float16, 1, "follow"),
-        (lambda ops, a, b: ops.sum(a @ b, 0), lambda a, b: (a @ b).sum(0), [(M, K), (K, N)], torch.float16, 1, "a sum"),
+        (lambda ops, a, b: a @ b, torch.matmul, [(M, K), (K, N)], torch.float32, 0, "TF32 is off"),
+        (lambda ops, a, b: a @ b, torch.matmul, [(M, K), (K, N)], torch.float64, 0, "Double and Double"),
+        (lambda ops, a, b: ops.sum(a, 0) @ b, lambda a, b: a.sum(0) @ b, [(M, K), (K, N)], torch.float16, 1, "reduces"),
         (
             lambda ops, a, b, c: a @ b + c,
             lambda a, b, c: a @ b + c,

@@ -97,7 +97,7 @@ def fault_of(name, old, new):
     ir = dataclasses.replace(kernel.ir, body=rewritten(kernel.ir.body, old, new))
     source = print_cuda(ir)
     try:
-        check_protocol(kernel._code.plan, ir, source)
+        check_protocol(kernel._plan, ir, source)
     except SimulationError as error:
         printed = source.text.splitlines()
         assert error.lines and all(printed[line - 1].strip() in str(error) for line in error.lines)

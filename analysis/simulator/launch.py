@@ -23,12 +23,13 @@ MAX_OUTPUTS = 2**21
 MAX_PRODUCTS = 2**30
 
 
-def check_work(m: int, n: int, k: int) -> None:
+def check_work(m: int, n: int, k: int, batches: int = 1) -> None:
     """A thin problem counts as one macro wide, since that is what runs."""
-    outputs = round_up(m, 64) * round_up(n, 64)
+    outputs = batches * round_up(m, 64) * round_up(n, 64)
     if outputs > MAX_OUTPUTS or outputs * k > MAX_PRODUCTS:
         raise SimulationError(
-            f"M, N, K = {m}, {n}, {k} is too much for the simulator, whose limits are M x N <= {MAX_OUTPUTS:,} and"
+            f"{f'a batch of {batches:,} with ' * (batches > 1)}M, N, K = {m}, {n}, {k} is too much for the simulator,"
+            f" whose limits are, over a whole batch, M x N <= {MAX_OUTPUTS:,} and"
             f" M x N x K <= {MAX_PRODUCTS:,} with M and N rounded up to 64; use smaller inputs or CUDA tensors, or"
             " check the kernel's protocol alone with kernel.check() or `matweld check --protocol`",
             "limit",

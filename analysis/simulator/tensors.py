@@ -18,19 +18,27 @@ class GlobalMemory:
     """The bytes from a tensor's first element to its last."""
 
     def __init__(self, tensor: torch.Tensor, matrix: Matrix) -> None:
-        self.bytes: Bytes = tensor.detach().as_strided((matrix.span,), (1,)).view(torch.uint8).numpy()
-        self.misalignment, self._itemsize = tensor.data_ptr() % 16, matrix.dtype.itemsize
-        (step, count), (pitch, _) = sorted(zip(matrix.strides, matrix.shape, strict=True))
-        self._row = step * (count - 1) + 1
-        self._pitch = max(pitch, self._row)  # where rows overlap, there is no padding
+        elements = tensor.detach().as_strided((matrix.span,), (1,), int(tensor.storage_offset()) + matrix.offset)
+        self.bytes: Bytes = elements.view(torch.uint8).numpy()
+        self.misalignment, self._itemsize = elements.data_ptr() % 16, matrix.dtype.itemsize
+        self._levels: list[tuple[int, int]] = []  # a pitch and how much of it holds elements, the largest first
+        extent = 1
+        for stride, size in sorted(zip(matrix.strides, matrix.shape, strict=True)):
+            if size > 1 and stride:
+                # Where rows overlap, there is no padding.
+                self._levels = [(stride, extent), *self._levels] if stride >= extent else []
+                extent += (size - 1) * stride
 
     def indices(self, offsets: Integers, size: int) -> Integers:
         """Of `size` bytes at each offset. The padding between rows is out of bounds too."""
         if ((offsets + self.misalignment) % size).any():
             raise Fault("alignment", f"is misaligned: it moves {size} bytes of global memory")
         last = offsets + (size - 1)
-        in_padding = last // self._itemsize % self._pitch >= self._row
-        if offsets.min() < 0 or last.max() >= len(self.bytes) or in_padding.any():
+        outside, element = offsets.min() < 0 or last.max() >= len(self.bytes), last // self._itemsize
+        for pitch, extent in self._levels:
+            element = element % pitch
+            outside = outside or element.max() >= extent
+        if outside:
             raise Fault("bounds", "is out of bounds: it leaves its tensor in global memory")
         return offsets[:, None] + np.arange(size)
 
@@ -40,14 +48,18 @@ class BoundMap:
     map: TensorMap
     memory: GlobalMemory
 
-    def window(self, x: int, y: int) -> Bytes:
+    def window(self, x: int, y: int, *batch: int) -> Bytes:
         """The part of a box that lies inside the tensor."""
         spec, (width, height) = self.map, self.map.box
         size, line = spec.itemsize, width * spec.itemsize
-        if self.memory.misalignment or spec.pitch % 16 or line % 16 or max(spec.box) > 256:
+        if self.memory.misalignment or any(pitch % 16 for pitch in spec.pitches) or line % 16 or max(spec.box) > 256:
             raise Fault("alignment", f"uses a tensor map that the driver would refuse: {spec}")
         assert spec.swizzle in (0, line), "only boxes exactly one swizzle wide are simulated"
         if x * size % 16:
             raise Fault("alignment", f"is misaligned: a box starts on a multiple of 16 bytes, not at element {x}")
-        rows = np.ndarray((spec.sizes[1], spec.sizes[0] * size), np.uint8, self.memory.bytes, 0, (spec.pitch, 1))
+        if any(index >= count for index, count in zip(batch, spec.sizes[2:], strict=True)):
+            return np.zeros((0, 0), np.uint8)
+        first = sum(index * pitch for index, pitch in zip(batch, spec.pitches[1:], strict=True))
+        shape = spec.sizes[1], spec.sizes[0] * size
+        rows = np.ndarray(shape, np.uint8, self.memory.bytes, first, (spec.pitches[0], 1))
         return rows[y : y + height, x * size : (x + width) * size]

@@ -63,9 +63,8 @@ def check(
 def _prepared(job: Job, device: str) -> tuple[FusionDefinition, Program, list[Any]]:
     torch.manual_seed(0)
     if device == "cpu":  # before the inputs are allocated
-        sizes = [job.workload] if job.workload else job.compile()[1]._gemms
-        for each in sizes:
-            check_work(each.m, each.n, each.k)
+        for step in job.compile()[1]._gemms:
+            check_work(step.m, step.n, step.k, step.batches)
     fd, inputs = job.load(device)
     with stderr.status("Compiling"):
         return fd, fd.compile(inputs, arch=job.arch, params=job.params), inputs

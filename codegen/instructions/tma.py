@@ -3,26 +3,35 @@
 from matweld.codegen.instructions.sync import BARRIER
 from matweld.codegen.ir import Instruction, Operand, Touch
 
-_BOX = (Operand("map", "TensorMap"), Operand("x"), Operand("y"))
-_LOAD = "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
-_LOADED = (Operand("to", touch=Touch("tma", write=True)), *_BOX, BARRIER)
+_MAP = Operand("map", "TensorMap")
+_AXES = ("x", "y", "z0", "z1", "z2")
 
-prefetch_map = Instruction("prefetch_map", "hint", "prefetch.tensormap [$map];", _BOX[:1], "tma")
-load = Instruction("tma_load", "tma.load", _LOAD + "\n[$to], [$map, {$x, $y}], [$barrier];", _LOADED, "tma")
-multicast = Instruction(
-    "tma_multicast",
-    "tma.load",
-    _LOAD + ".multicast::cluster\n[$to], [$map, {$x, $y}], [$barrier], $ctas;",
-    (*_LOADED, Operand("ctas", "u16")),
-    "cluster",
-)
-store = Instruction(
-    "tma_store",
-    "tma.store",
-    "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [$map, {$x, $y}], [$from];",
-    (*_BOX, Operand("from", touch=Touch("tma"))),
-    "tma",
-)
+prefetch_map = Instruction("prefetch_map", "hint", "prefetch.tensormap [$map];", (_MAP,), "tma")
+
+
+def _box(rank: int) -> tuple[tuple[Operand, ...], str, str]:
+    """A box's operands, its PTX, and the end of the instruction's name."""
+    axes = _AXES[:rank]
+    return (_MAP, *map(Operand, axes)), f"[$map, {{${', $'.join(axes)}}}]", f"_{rank}d" * (rank > 2)
+
+
+def load(rank: int, multicast: bool = False) -> Instruction:
+    box, text, suffix = _box(rank)
+    operands = (Operand("to", touch=Touch("tma", write=True)), *box, BARRIER)
+    ptx = f"cp.async.bulk.tensor.{rank}d.shared::cluster.global.mbarrier::complete_tx::bytes"
+    if multicast:
+        ptx += f".multicast::cluster\n[$to], {text}, [$barrier], $ctas;"
+        operands += (Operand("ctas", "u16"),)
+        return Instruction(f"tma_multicast{suffix}", "tma.load", ptx, operands, "cluster")
+    return Instruction(f"tma_load{suffix}", "tma.load", f"{ptx}\n[$to], {text}, [$barrier];", operands, "tma")
+
+
+def store(rank: int) -> Instruction:
+    box, text, suffix = _box(rank)
+    ptx = f"cp.async.bulk.tensor.{rank}d.global.shared::cta.bulk_group {text}, [$from];"
+    return Instruction(f"tma_store{suffix}", "tma.store", ptx, (*box, Operand("from", touch=Touch("tma"))), "tma")
+
+
 commit = Instruction("tma_commit", "tma.commit", "cp.async.bulk.commit_group;", feature="tma")
 
 

@@ -8,7 +8,8 @@ from matweld.codegen.layout import Layout
 from matweld.codegen.primitives import widen
 from matweld.fusion.dtypes import DataType
 
-MACRO_M, MACRO_K = 64, 16
+MACRO_M, MACRO_K_BYTES = 64, 32
+_KINDS = {DataType.Half: "f16", DataType.BFloat16: "bf16", DataType.Float: "tf32"}
 
 # (lane, register) to the row within a warp's 16, and to the column.
 FRAGMENT_ROW = Layout(((4, 8), (2, 2, 32)), ((0, 1), (0, 8, 0)))
@@ -17,26 +18,37 @@ FRAGMENT_COLUMN = Layout(((4, 8), (2, 2, 32)), ((2, 0), (1, 0, 8)))
 
 @dataclass(frozen=True)
 class OperandRead(Touch):
-    """A read through a descriptor, of `rows` (M or N) by 16 of K."""
+    """A read through a descriptor, of `rows` (M or N) by 32 bytes of K."""
 
     rows: int = 0
     k_major: bool = True
 
 
-def mma(n: int, dtype: DataType, a_k_major: bool, b_k_major: bool) -> Instruction:
-    kind = "f16" if dtype is DataType.Half else "bf16"
+def macro_k(dtype: DataType) -> int:
+    return MACRO_K_BYTES // dtype.itemsize
+
+
+def mma(n: int, dtype: DataType, a_k_major: bool | None, b_k_major: bool) -> Instruction:
+    """With None for `a_k_major`, A comes from registers, laid out as 16 columns of an accumulator are."""
+    kind, shape = _KINDS[dtype], f"m64n{n}k{macro_k(dtype)}"
+    turned = [int(not k_major) for k_major in (a_k_major, b_k_major) if k_major is not None and kind != "tf32"]
     ptx = (
         "{ .reg .pred add; setp.ne.b32 add, $accumulate, 0;\n"
-        f"wgmma.mma_async.sync.aligned.m64n{n}k16.f32.{kind}.{kind}\n"
-        f"$d,\n$a, $b, add, 1, 1, {int(not a_k_major)}, {int(not b_k_major)}; }}"
+        f"wgmma.mma_async.sync.aligned.{shape}.f32.{kind}.{kind}\n"
+        f"$d,\n$a, $b, add, {', '.join(map(str, [1, 1, *turned]))}; }}"
     )
     operands = (
         Operand("d", "float", "inout", n // 2),
-        Operand("a", "u64", touch=OperandRead("wgmma", rows=MACRO_M, k_major=a_k_major)),
+        Operand("a", count=4)
+        if a_k_major is None
+        else Operand("a", "u64", touch=OperandRead("wgmma", rows=MACRO_M, k_major=a_k_major)),
         Operand("b", "u64", touch=OperandRead("wgmma", rows=n, k_major=b_k_major)),
         Operand("accumulate"),
     )
-    return Instruction(f"wgmma_m64n{n}k16", "wgmma", ptx, operands, "wgmma", (n, kind, a_k_major, b_k_major))
+    name = f"wgmma_{shape}" + f"_{'NT'[bool(a_k_major)]}{'TN'[b_k_major]}".lower() * any(turned)
+    return Instruction(
+        name + "_rs" * (a_k_major is None), "wgmma", ptx, operands, "wgmma", (n, kind, a_k_major, b_k_major)
+    )
 
 
 fence = Instruction("wgmma_fence", "wgmma.fence", "wgmma.fence.sync.aligned;", feature="wgmma")

@@ -12,7 +12,7 @@ from matweld.analysis.simulator.faults import Fault
 from matweld.analysis.simulator.semantics.sync import mbarrier_at
 from matweld.analysis.simulator.shared import Footprint
 from matweld.analysis.simulator.state import Cta, Warp
-from matweld.analysis.simulator.tensors import BoundMap
+from matweld.analysis.simulator.tensors import BoundMap, Bytes
 from matweld.codegen.ir import TensorMap
 
 
@@ -31,18 +31,28 @@ def _box(offset: int, spec: TensorMap) -> tuple[Integers, Footprint]:
     return starts // 16, Footprint.of(starts, 16)
 
 
-def _load(warp: Warp, to: int, bound: BoundMap, x: int, y: int, barrier: int, ctas: int | None = None) -> None:
+def _round_to_tf32(box: Bytes) -> None:
+    """To nearest, ties to even."""
+    bits = box.view(np.uint32)
+    rounded = bits + 0xFFF + (bits >> 13 & 1) & 0xFFFFE000
+    bits[...] = np.where(np.isnan(box.view(np.float32)), 0x7FFFE000, rounded)
+
+
+def _load(warp: Warp, to: int, bound: BoundMap, *operands: int) -> None:
+    """`operands` are the coordinates, the barrier and, for a multicast, the CTAs."""
     _require_issuer(warp)
-    to, barrier, spec = warp.same(to), warp.same(barrier), bound.map
-    (units, footprint), window = _box(to & 0xFFFFFF, spec), bound.window(warp.same(x), warp.same(y))
+    to, spec, numbers = warp.same(to), bound.map, list(map(warp.same, operands))
+    (units, footprint), window = _box(to & 0xFFFFFF, spec), bound.window(*numbers[: len(spec.sizes)])
+    barrier, mask, *_ = *numbers[len(spec.sizes) :], 1 << (to >> 24)
 
     def land(cta: Cta, state: MBarrier, event: int) -> None:
         box = np.zeros((spec.box[1], spec.box[0] * spec.itemsize), np.uint8)
         box[: window.shape[0], : window.shape[1]] = window
+        if spec.rounds:
+            _round_to_tf32(box)
         cta.smem.bytes.reshape(-1, 16)[units] = box.reshape(-1, 16)
         state.land(box.size, event)
 
-    mask = 1 << (to >> 24) if ctas is None else warp.same(ctas)
     for rank in range(mask.bit_length()):
         if mask >> rank & 1:
             cta, state = mbarrier_at(warp, rank << 24 | barrier & 0xFFFFFF, by_tma=True)
@@ -52,10 +62,11 @@ def _load(warp: Warp, to: int, bound: BoundMap, x: int, y: int, barrier: int, ct
             state.in_flight.append((warp.site, functools.partial(land, cta, state, event)))
 
 
-def _store(warp: Warp, bound: BoundMap, x: int, y: int, source: int) -> None:
+def _store(warp: Warp, bound: BoundMap, *operands: int) -> None:
     _require_issuer(warp)
-    cta, offset = warp.locate(warp.same(source))
-    (units, footprint), window = _box(offset, bound.map), bound.window(warp.same(x), warp.same(y))
+    *coordinates, source = map(warp.same, operands)
+    cta, offset = warp.locate(source)
+    (units, footprint), window = _box(offset, bound.map), bound.window(*coordinates)
 
     def leave() -> None:
         box = cta.smem.bytes.reshape(-1, 16)[units].reshape(bound.map.box[1], -1)

@@ -37,28 +37,50 @@ def _floats(kind: str) -> Any:
     return bits.astype(np.uint16).view(np.float16).astype(np.float32) if kind == "f16" else (bits << 16).view("f4")
 
 
-def _mma(warp: Warp, n: int, kind: str, a_k_major: bool, b_k_major: bool, d: Span, a: int, b: int, add: Any) -> None:
-    warp.require_converged()
-    (file, own), first_row, add = d, warp.index % 4 * 16, warp.same(add)
+def _values(kind: str, halves: Any) -> Any:
+    """Rows of 16 halves as floats. TF32 takes two for a value, and ignores its last 13 bits."""
+    return (halves.view(np.uint32) & 0xFFFFE000).view(np.float32) if kind == "tf32" else _floats(kind).take(halves)
+
+
+def _take(warp: Warp, registers: Span) -> None:
+    file, own = registers
     if not file.is_fenced:
         raise Fault("fence", f"has no wgmma.fence between it and the last ordinary access of {file.name}")
-    rows, a_footprint = _operand(warp.same(a), first_row, first_row + 16, a_k_major)
-    columns, b_footprint = _operand(warp.same(b), 0, n, b_k_major)
+    file.in_flight[own] += 1
+    file.unpinned[own], file.wgmma = True, warp.site
 
-    def read(indices: Integers) -> Any:
-        return _floats(kind).take(warp.cta.smem.halves.take(indices))
+
+def _halves_in(registers: Span) -> Any:
+    """Gives A's registers back. Their halves lie as an accumulator's 16 columns do."""
+    file, own = registers
+    file.in_flight[own] -= 1
+    file.unpinned[own] = file.in_flight[own] > 0
+    halves = np.empty(16 * 16, np.uint16)
+    words = file.values[own].astype(np.int64)
+    halves[_fragment(16)] = np.stack([words & 0xFFFF, words >> 16], 1).reshape(8, 32)
+    return halves.reshape(16, 16)
+
+
+def _mma(warp: Warp, n: int, kind: str, a_k_major: bool, b_k_major: bool, d: Span, a: Any, b: int, add: Any) -> None:
+    warp.require_converged()
+    (file, own), first_row, add, halves = d, warp.index % 4 * 16, warp.same(add), warp.cta.smem.halves
+    shared = [_operand(warp.same(b), 0, n, b_k_major)]
+    _take(warp, d)
+    if isinstance(a, Span):
+        _take(warp, a)
+    else:
+        shared.insert(0, _operand(warp.same(a), first_row, first_row + 16, a_k_major))
 
     def multiply() -> None:
-        product = np.dot(read(rows), read(columns).T).take(_fragment(n))
+        rows = _halves_in(a) if isinstance(a, Span) else halves.take(shared[0][0])
+        product = np.dot(_values(kind, rows), _values(kind, halves.take(shared[-1][0])).T).take(_fragment(n))
         file.values[own] = product + (file.values[own] if add else np.float32(0))
         file.in_flight[own] -= 1
 
     event = warp.mmas.add(multiply, warp)
-    for operand, footprint in enumerate((a_footprint, b_footprint)):
+    for operand, (_, footprint) in enumerate(shared):
         warp.access(warp.cta, footprint, False, event, is_async=True, operand=operand)
-    file.in_flight[own] += 1
-    file.unpinned[own], file.wgmma = True, warp.site
-    warp.cta.wgmmas.setdefault((warp.statement, warp.index // 4), (file.wgmma, [0] * 4))[1][warp.index % 4] += 1
+    warp.cta.wgmmas.setdefault((warp.statement, warp.index // 4), (warp.site, [0] * 4))[1][warp.index % 4] += 1
 
 
 def _fence(warp: Warp) -> None:

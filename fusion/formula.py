@@ -1,4 +1,4 @@
-"""An epilogue as straight-line maths on one element. It names no tensor and no size, so it can key a kernel."""
+"""Straight-line maths on one element: an epilogue or a prologue. It names no tensor or size, so it can key a kernel."""
 
 from dataclasses import dataclass
 
@@ -7,13 +7,15 @@ from matweld.fusion.pointwise import PointwiseOp
 
 
 @dataclass(frozen=True)
-class Product:
-    """The fp32 accumulator."""
+class Total:
+    """What the kernel has summed in fp32: a product, the second of a dual GEMM with `index` 1, or a reduction."""
+
+    index: int = 0
 
 
 @dataclass(frozen=True)
 class Read:
-    """The element of the epilogue's tensor input `index`."""
+    """The element of the formula's tensor input `index`."""
 
     index: int
 
@@ -46,12 +48,16 @@ class Round:
     arg: int
 
 
-Term = Product | Read | Argument | Literal | Apply | Round
+Term = Total | Read | Argument | Literal | Apply | Round
 
 
 @dataclass(frozen=True)
-class Epilogue:
-    """Terms refer to earlier terms by position. Each result is the term that one output stores."""
+class Formula:
+    """Terms refer to earlier terms by position. Each result is the term that one output takes."""
 
     terms: tuple[Term, ...]
     results: tuple[int, ...]
+
+    @property
+    def arguments(self) -> int:
+        return sum(isinstance(term, Argument) for term in self.terms)

@@ -1,0 +1,65 @@
+"""Turns a graph and its inputs' geometry into steps: kernels with their buffers, views, copies and PyTorch ops."""
+
+import math
+
+import torch
+
+from matweld.fusion.ir import Alias, Graph, Node, contiguous_strides
+from matweld.fusion.regions import GemmRegion, Leftover, ReductionRegion, segment
+from matweld.fusion.space import Shapes
+from matweld.lowering.gemm import gemm_steps
+from matweld.lowering.geometry import ALIGNMENT, Placement, Placements
+from matweld.lowering.plain import Partials, finish_steps
+from matweld.lowering.steps import EmptyStep, KernelStep, Options, Step, TorchStep, ViewStep
+
+
+def lower(graph: Graph, shapes: Shapes, inputs: Placements, options: Options) -> list[Step]:
+    placements = dict(inputs)
+    steps: list[Step] = []
+    partials: Partials = {}
+    for part in segment(graph, shapes, options.tf32):
+        if isinstance(part, Leftover):
+            steps.append(_leftover(part, shapes, placements))
+        elif isinstance(part, GemmRegion):
+            steps += gemm_steps(part, shapes, placements, partials, options)
+        elif isinstance(part, ReductionRegion):
+            steps += finish_steps(part, *partials[part], shapes, placements, options)
+    return _without_idle_views(steps, graph.outputs)
+
+
+def _leftover(leftover: Leftover, shapes: Shapes, placements: Placements) -> Step:
+    node, shape = leftover.node, shapes[leftover.node]
+    placements[node] = Placement(node, contiguous_strides(shape))
+    if 0 in shape:
+        return EmptyStep(node, shape)
+    if not isinstance(node, Alias) or node.args[0].is_scalar:
+        return TorchStep(node, leftover.reason)
+    base, strides, offset, misalignment = placements[node.args[0]]
+    operand = torch.empty_strided(shapes[node.args[0]], strides, dtype=node.dtype.value, device="meta")
+    result = node.evaluate(node.dtype.value, operand)
+    if result.untyped_storage() is not operand.untyped_storage():
+        placements[node] = Placement(node, result.stride())
+        return TorchStep(node, "it needs a copy of its operand")
+    moved = int(result.storage_offset())
+    misalignment = (misalignment + moved * node.dtype.itemsize) % ALIGNMENT
+    placements[node] = Placement(base, result.stride(), offset + moved, misalignment)
+    return ViewStep(node, shape, placements[node])
+
+
+def _without_idle_views(steps: list[Step], outputs: list[Node]) -> list[Step]:
+    """Kernels read a view's base. A result that is needed only as a view of all of it is allocated in that shape."""
+    needed = set(outputs).union(*(step.takes for step in steps if isinstance(step, TorchStep)))
+    steps = [step for step in steps if not isinstance(step, ViewStep) or step.node in needed]
+    views = {step.placement.base: step for step in steps if isinstance(step, ViewStep)}
+    for allocations in (step.outputs for step in steps if isinstance(step, KernelStep)):
+        for i, output in enumerate(allocations):
+            view = views.get(output.node)
+            if view and output.node not in needed and _covers(view, math.prod(output.shape)):
+                allocations[i] = output._replace(shape=view.shape, strides=view.placement.strides)
+                view.is_base = True
+    return steps
+
+
+def _covers(view: ViewStep, elements: int) -> bool:
+    steps = zip(view.shape, view.placement.strides, strict=True)
+    return 1 + sum((size - 1) * stride for size, stride in steps) == elements

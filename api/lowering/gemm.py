@@ -1,0 +1,225 @@
+"""Lowers a GEMM region: chooses its batch axes and where its prologues run, and schedules its kernel."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+from matweld.codegen.expr import round_up
+from matweld.codegen.ir import Matrix
+from matweld.fusion.dtypes import DataType
+from matweld.fusion.errors import InputError, ScheduleError
+from matweld.fusion.formula import Literal
+from matweld.fusion.ir import Constant, Node, Size
+from matweld.fusion.regions import MAX_BATCH_AXES, GemmRegion, ReductionRegion
+from matweld.fusion.space import RESULT_ROLES, Digit, Index, Shapes
+from matweld.kernel import GemmKernel
+from matweld.lowering.geometry import CACHE_LINE, Placements, Strided, access_of, dense, runs, size_of
+from matweld.lowering.operands import Argument, Operands
+from matweld.lowering.plain import Partials, allocate, copied, in_order, readable
+from matweld.lowering.steps import Allocation, CopyStep, GemmStep, Options, Step
+from matweld.scheduler.heuristic import decide
+from matweld.scheduler.problem import MAX_SIZE, Problem, Prologue, Reduce, Rescale, Signature, bucket
+
+PASS_MICROSECONDS = 2.0  # of a copy or a prologue's kernel, before it moves anything
+APART_MARGIN = 1.1  # a prologue leaves the main loop only for a clear gain, since it then needs a buffer
+MAX_PADDING = 1.25  # of M to whole tiles, if its outer part is to become a batch axis
+
+
+def gemm_steps(
+    region: GemmRegion, shapes: Shapes, placements: Placements, partials: Partials, options: Options
+) -> list[Step]:
+    """Adds the region's outputs to `placements`, and its reductions to `partials`."""
+    return _Gemm(region, shapes, placements, options).fastest().steps(partials)
+
+
+class _Gemm:
+    def __init__(self, region: GemmRegion, shapes: Shapes, placements: Placements, options: Options) -> None:
+        self.region, self.shapes, self.placements, self.options = region, shapes, placements, options
+        space = region.space
+        sizes = space.size_of("m"), space.size_of("n"), max(space.sizes[x.k_axis] for x in region.products)
+        if max(sizes) > MAX_SIZE:
+            raise InputError(f"M, N, K = {', '.join(map(str, sizes))}, and the limit for each is {MAX_SIZE:,}")
+        self.before: list[Step] = []
+        self.outputs = allocate(region, shapes, placements)
+        self.writes = [Strided.of(use, space, placements) for use in region.outputs]
+        reads = readable(region.epilogue, space, placements, self.before)
+        self.m, self.n, *self.batch = groups = self._groups(reads)
+        for i, read in enumerate(reads):
+            if not read.fits(groups):
+                order = [group for group in (*self.batch, self.m, self.n) if read.varies(group)]
+                reads[i] = copied(read, order, "its strides do not form a matrix", self.before)
+        self.reads = reads
+
+    def _groups(self, reads: list[Strided]) -> list[Index]:
+        """The atoms of M, of N and of each batch axis, chosen so that few tensors need a copy."""
+        space = self.region.space
+        batch, m, n = (space.atoms_of(role) for role in RESULT_ROLES)
+        operands = (x for product in self.region.products for x in (product.a, product.b))
+        uses = (use for operand in operands for use in operand.uses if 0 not in self.shapes[use.node])
+        every = [*self.writes, *reads, *(Strided.of(use, space, self.placements) for use in uses)]
+        *outer, inner = runs(m, every) or [()]
+        axes = runs(batch, every)
+        if len(axes + outer) <= MAX_BATCH_AXES and round_up(size_of(inner), 128) <= MAX_PADDING * size_of(inner):
+            return [inner, n, *axes, *outer]
+        return [m, n, *(axes if len(axes) <= MAX_BATCH_AXES else runs(batch, self.writes))]
+
+    def fastest(self) -> "_Variant":
+        variants: list[_Variant] = []
+        refused, why_apart = "", self._why_apart()
+        for swapped, fused in self._choices():
+            try:
+                variants.append(_Variant(self, swapped, fused, why_apart))
+                why_apart = "the cost model finds that faster" if fused else why_apart
+            except ScheduleError as refusal:
+                refused = f"fuse_prologue=True, but {refusal}" if fused else str(refusal)
+                why_apart = str(refusal) if fused else why_apart
+        if not variants:
+            raise ScheduleError(refused)
+        return min(variants, key=lambda variant: variant.microseconds)
+
+    def _why_apart(self) -> str:
+        if self.options.params.fuse_prologue is False:
+            return "fuse_prologue is False"
+        return "the main loop takes the prologue of one operand, and none in a sum of products or on a dual's weights"
+
+    def _choices(self) -> Iterator[tuple[bool, bool]]:
+        """Whether A and B swap, and whether the prologue of what is then A runs in the main loop."""
+        region, params, first = self.region, self.options.params, self.region.products[0]
+        if params.swap_ab and region.is_dual:
+            raise ScheduleError("swap_ab=True, but both weights of a dual GEMM lie along the MMA's N; use False")
+        sides = (first.a, first.b)[: 1 if region.is_dual else 2 if len(region.products) == 1 else 0]
+        fusable = [bool(side) for side, x in enumerate(sides) if x.prologue and params.swap_ab in (None, side)]
+        if params.fuse_prologue is not False:
+            yield from ((swapped, True) for swapped in fusable)
+        if not params.fuse_prologue or not any(x.a.prologue or x.b.prologue for x in region.products):
+            yield bool(params.swap_ab), False
+        elif not fusable:
+            raise ScheduleError(f"fuse_prologue=True, but {self._why_apart()}, or on B unless swap_ab is True")
+
+
+class _Variant:
+    """One way to run the region, scheduled but with no kernel built."""
+
+    def __init__(self, gemm: _Gemm, swapped: bool, fused: bool, why_apart: str) -> None:
+        self.gemm, self.swapped, region, options = gemm, swapped, gemm.region, gemm.options
+        self.rows, self.columns = (gemm.n, gemm.m) if swapped else (gemm.m, gemm.n)
+        self.operands = Operands(region.space, gemm.shapes, gemm.placements, options)
+        self.prologue: Prologue | None = None
+        self.vectors: list[Argument] = []
+        self.scalars, self.fused = list(region.epilogue.scalars), frozenset(region.fused)
+        products = list(self._products(fused, why_apart))
+        groups = [self.rows, self.columns, *gemm.batch]
+        reads = [Argument.of(tensor, groups) for tensor in gemm.reads]
+        self.inputs = [*itertools.chain(*products), *self.vectors, *reads]
+        self.writes = [_whole(tensor.matrix(groups)) for tensor in gemm.writes]
+        signature = Signature(
+            dtype=region.products[0].a.use.node.dtype,
+            products=tuple(tuple(operand.access for operand in product) for product in products),
+            epilogue=region.epilogue.maths,
+            reads=tuple(read.access for read in reads),
+            writes=tuple(map(access_of, self.writes)),
+            reductions=tuple(Reduce(x.op, int(("n" in x.roles) != swapped)) for x in region.reductions),
+            prologue=self.prologue,
+            rescale=self._rescale(),
+            batch_rank=len(gemm.batch),
+            swapped=swapped,
+        )
+        sizes = bucket(size_of(gemm.m)), size_of(gemm.n)
+        a, b = (math.gcd(max(x.matrix.strides[:2]) * x.matrix.dtype.itemsize, CACHE_LINE) for x in products[-1][:2])
+        depths, batches = tuple(x[0].matrix.shape[1] for x in products), math.prod(map(size_of, gemm.batch))
+        problem = Problem(signature, sizes[swapped], sizes[not swapped], depths, (a, b), batches)
+        self.decision = decide(problem, options.params, options.target)
+
+    def _products(self, fused: bool, why_apart: str) -> Iterator[list[Argument]]:
+        region, batch = self.gemm.region, self.gemm.batch
+        for product in region.products[: 1 if region.is_dual else None]:
+            k = region.space.atoms(region.space.whole(product.k_axis))
+            a, b = (product.b, product.a) if self.swapped else (product.a, product.b)
+            if fused and a.prologue:
+                first, self.prologue, self.vectors = self.operands.fuse(a, [self.rows, k, *batch])
+                self.scalars += a.prologue.scalars
+                self.fused |= a.prologue.ops
+                why_apart = "the main loop takes the prologue of one operand"
+            else:
+                first = self.operands.load(a, [self.rows, k, *batch], None, why_apart)
+            weights = [self.operands.load(b, [self.columns, k, *batch], None, why_apart)]
+            if region.is_dual:
+                inner = weights[0].access.inner
+                weights.append(self.operands.load(region.products[1].b, [self.columns, k, *batch], inner, why_apart))
+            yield [first, *weights]
+
+    def _rescale(self) -> Rescale | None:
+        scale, count = self.gemm.region.scale, self.gemm.region.scaled
+        if isinstance(scale, Constant) and not isinstance(scale, Size):
+            return Rescale(count, Literal(float(scale.value).hex()))
+        self.scalars += [scale] if scale else []
+        return Rescale(count, None) if scale else None
+
+    @property
+    def microseconds(self) -> float:
+        steps, target = self.operands.steps, self.gemm.options.target
+        moved = self.operands.moved_bytes + sum(step.bytes for step in steps if isinstance(step, CopyStep))
+        total = self.decision.best.time + PASS_MICROSECONDS * len(steps) + moved / (1000 * target.dram_gb_per_s)
+        return total * (1 if self.prologue else APART_MARGIN)
+
+    def steps(self, partials: Partials) -> list[Step]:
+        gemm, plan, problem = self.gemm, self.decision.best.plan, self.decision.problem
+        m, n = size_of(self.rows), size_of(self.columns)
+        if (tiles := math.prod(plan.cluster_tiles(m, n)) * problem.batches * plan.cluster) > MAX_SIZE:
+            raise InputError(f"the product has {tiles:,} tiles, and the limit is {MAX_SIZE:,}")
+        matrices, outputs = [*(x.matrix for x in self.inputs), *self.writes], list(gemm.outputs)
+        for reduction, reduce in zip(gemm.region.reductions, plan.signature.reductions, strict=True):
+            partial, matrix, parts = self._partial(reduction, reduce.axis, plan.parts(reduce.axis, (m, n)[reduce.axis]))
+            matrices.append(matrix)
+            outputs.append(Allocation.of(partial))
+            partials[reduction] = partial.base, parts
+        step = GemmStep(
+            kernel=GemmKernel(self.decision, matrices, gemm.options.watchdog),
+            inputs=[x.tensor.base for x in self.inputs],
+            outputs=outputs,
+            scalars=self.scalars,
+            fused=in_order(self.fused, gemm.shapes),
+            notes=list(self._notes()),
+            m=size_of(gemm.m),
+            n=size_of(gemm.n) * plan.signature.weights,
+            k=self._depth(),
+            batches=problem.batches,
+        )
+        return [*gemm.before, *self.operands.steps, step]
+
+    def _depth(self) -> int:
+        region = self.gemm.region
+        return sum(region.space.sizes[axis] for axis in {product.k_axis for product in region.products})
+
+    def _partial(self, reduction: ReductionRegion, axis: int, parts: int) -> tuple[Strided, Matrix, int]:
+        """The buffer of a reduction's partial results, its matrix, and the count of parts over the whole batch."""
+        space, batch, kept = self.gemm.region.space, self.gemm.batch, (self.columns, self.rows)[axis]
+        reduced = tuple(atom for atom in itertools.chain(*batch) if space.roles[atom.axis] in reduction.roles)
+        part, results = Digit(-1, 1, parts), space.atoms_of(*(x for x in RESULT_ROLES if x not in reduction.roles))
+        partial = Strided.fresh("partial", DataType.Float, dense((*reduced, part, *results)))
+        return partial, _whole(partial.matrix([(part,), kept, *batch])), parts * size_of(reduced)
+
+    def _notes(self) -> Iterator[str]:
+        region, plan = self.gemm.region, self.decision.best.plan
+        if region.is_dual:
+            yield "It is a dual GEMM: N counts both weights, which share each load of A."
+        elif len(region.products) > 1:
+            depths = " + ".join(str(region.space.sizes[product.k_axis]) for product in region.products)
+            yield f"It sums {len(region.products)} products in one accumulator, with K = {depths}."
+        if self.prologue:
+            yield f"The prologue of {'AB'[self.swapped]} runs in the main loop, between shared memory and the MMA."
+        nodes: list[Node] = [use.node for use in (*region.epilogue.reads, *region.outputs)]
+        for node, slot in zip(nodes, (*plan.signature.read_slots, *plan.signature.write_slots), strict=True):
+            if slot in plan.copied:
+                yield f"TMA cannot take the pitch of {node.name}, so warps copy it out of shared memory."
+            elif slot in plan.direct:
+                cause = "" if plan.signature.slots[slot].tma else ", since TMA cannot take it"
+                yield f"{node.name} moves straight between registers and global memory{cause}."
+
+
+def _whole(matrix: Matrix) -> Matrix:
+    """An axis of one element takes the stride that it would have in a row-major matrix."""
+    row_stride, column_stride, *batch = matrix.strides
+    column_stride = column_stride or 1
+    return replace(matrix, strides=(row_stride or column_stride * matrix.shape[1], column_stride, *batch))

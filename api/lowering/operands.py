@@ -1,0 +1,114 @@
+"""Brings a product's operands into matrices that TMA can load: as they are, by a copy, or by a prologue's kernel."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+from matweld.codegen.expr import round_up
+from matweld.codegen.ir import Matrix
+from matweld.fusion.dtypes import FLOAT_TYPES, DataType
+from matweld.fusion.errors import ScheduleError
+from matweld.fusion.products import Operand
+from matweld.fusion.space import Digit, Index, Shapes, Space
+from matweld.lowering.geometry import ALIGNMENT, Placements, Strided, access_of, padded, size_of, tma_obstacle
+from matweld.lowering.plain import copied, prologue_step, readable
+from matweld.lowering.steps import Options, Step, ZerosStep
+from matweld.scheduler.problem import PREFETCHED_VECTORS, Access, Prologue
+
+
+class Argument(NamedTuple):
+    tensor: Strided
+    matrix: Matrix
+    access: Access
+
+    @classmethod
+    def of(cls, tensor: Strided, groups: list[Index]) -> "Argument":
+        return cls(tensor, matrix := tensor.matrix(groups), access_of(matrix, tensor.misalignment))
+
+
+class Operands:
+    """`groups` are an operand's rows, its K and the batch's axes. What must run first is added to `steps`."""
+
+    def __init__(self, space: Space, shapes: Shapes, placements: Placements, options: Options) -> None:
+        self.space, self.shapes, self.placements, self.options = space, shapes, placements, options
+        self.steps: list[Step] = []
+        self.moved_bytes = 0  # by prologues' kernels
+
+    def load(self, operand: Operand, groups: list[Index], inner: int | None, why_apart: str) -> Argument:
+        """With `inner`, that axis must be the contiguous one."""
+        name, dtype = operand.use.node.name, operand.use.node.dtype
+        if 0 in self.shapes[operand.use.node]:
+            groups = [groups[0], (Digit(-1, 1, ALIGNMENT),), *groups[2:]]
+            tensor = Strided.fresh(name, dtype, padded(groups[:2], dtype))
+            self.steps.append(ZerosStep(name, tensor))
+            return _loadable(tensor, groups, 1)
+        need = "the other weight of the dual GEMM has another layout"
+        if dtype is DataType.Float:
+            inner, need = 1, "the tensor cores take TF32 only with K contiguous"
+        if operand.prologue:
+            reads = readable(operand.prologue, self.space, self.placements, self.steps)
+            if inner is None:
+                inner = _inner(max(reads, key=_elements), groups) != 0 if reads else 1
+            tensor = Strided.fresh(name, dtype, padded(_order(reads, groups, inner), dtype))
+            note = f"It computes the operand {name} ahead of its product, because {why_apart}."
+            self.steps.append(prologue_step(operand.prologue, reads, tensor, note, self.shapes, self.options))
+            self.moved_bytes += sum(_elements(x) * x.dtype.itemsize for x in (*reads, tensor))
+            return _loadable(tensor, groups, inner)
+        tensor = Strided.of(operand.use, self.space, self.placements)
+        own = _inner(tensor, groups)
+        inner = int(own != 0) if inner is None else inner
+        if reason := _obstacle(tensor, groups) or (own != inner and need):
+            tensor = copied(tensor, _order([tensor], groups, inner), reason, self.steps)
+        return _loadable(tensor, groups, inner)
+
+    def fuse(self, operand: Operand, groups: list[Index]) -> tuple[Argument, Prologue, list[Argument]]:
+        """A with its prologue inside the main loop, and the prologue's vectors."""
+        assert operand.prologue is not None
+        if operand.use.node.dtype is DataType.Float:
+            raise ScheduleError("the main loop takes a prologue only for 16-bit operands")
+        reads = readable(operand.prologue, self.space, self.placements, self.steps)
+        if not reads:
+            raise ScheduleError("it reads no tensor")
+        position = max(range(len(reads)), key=lambda i: _elements(reads[i]))
+        whole = reads.pop(position)
+        inner = _inner(whole, groups) or 0
+        if whole.dtype not in FLOAT_TYPES or (whole.dtype is DataType.Float and not inner):
+            raise ScheduleError(f"the main loop reads 16 bits, or Float with K contiguous, and {whole.name} is neither")
+        if reason := _obstacle(whole, groups):
+            raise ScheduleError(f"{whole.name} cannot be loaded as it is: {reason}")
+        vectors = [Argument.of(tensor, groups) for tensor in reads if tensor.fits(groups)]
+        if len(reads) > PREFETCHED_VECTORS or sum(x.access.kind != "whole" for x in vectors) < len(reads):
+            raise ScheduleError(f"the main loop takes one matrix and at most {PREFETCHED_VECTORS} vectors")
+        prologue = Prologue(operand.prologue.maths, position, tuple(vector.access for vector in vectors))
+        return _loadable(whole, groups, inner), prologue, vectors
+
+
+def _elements(tensor: Strided) -> int:
+    return size_of(tuple(tensor.strides))
+
+
+def _inner(tensor: Strided, groups: list[Index]) -> int | None:
+    """The contiguous axis of the two."""
+    row_stride, k_stride = (tensor.folded(group[-1:]) for group in groups[:2])
+    return 1 if k_stride == 1 or (not groups[1] and row_stride != 1) else 0 if row_stride == 1 else None
+
+
+def _order(sources: list[Strided], groups: list[Index], inner: int) -> list[Index]:
+    """The groups of a new operand, from the outermost. Matrices that are all the same are stored once."""
+    return [*(group for group in groups[2:] if any(x.varies(group) for x in sources)), groups[1 - inner], groups[inner]]
+
+
+def _obstacle(tensor: Strided, groups: list[Index]) -> str | None:
+    inner = _inner(tensor, groups)
+    if inner is None or not tensor.fits(groups):
+        return "its strides do not form a matrix with a contiguous axis"
+    return tma_obstacle(_loadable(tensor, groups, inner).matrix, inner, tensor.misalignment)
+
+
+def _loadable(tensor: Strided, groups: list[Index], inner: int) -> Argument:
+    """An axis of one element takes the stride that suits TMA."""
+    matrix = tensor.matrix(groups)
+    lines, pitch = matrix.shape[1 - inner], matrix.strides[1 - inner]
+    pitch = pitch if lines > 1 else round_up(matrix.shape[inner], ALIGNMENT)
+    matrix = replace(matrix, strides=(*((pitch, 1) if inner else (1, pitch)), *matrix.strides[2:]))
+    batch = tuple(axis for axis, stride in enumerate(matrix.strides[2:]) if stride)
+    return Argument(tensor, matrix, Access(tensor.dtype, inner=int(inner), tma=True, batch=batch))

@@ -1,0 +1,103 @@
+"""Lowers the work around a GEMM: copies, prologues that run ahead of it, and the ends of its reductions."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from matweld.codegen.ir import Matrix
+from matweld.fusion.dtypes import READ_TYPES, DataType
+from matweld.fusion.errors import InputError
+from matweld.fusion.ir import Arrange, Node
+from matweld.fusion.regions import ReductionRegion, Region
+from matweld.fusion.space import RESULT_ROLES, Index, Shapes, Space, memory_order
+from matweld.fusion.writer import Computation
+from matweld.kernel import PlainKernel
+from matweld.lowering.geometry import ALIGNMENT, Placement, Placements, Strided, dense, padded, runs, size_of
+from matweld.lowering.steps import Allocation, CopyStep, KernelStep, Options, Step
+from matweld.scheduler.plain import RUN, PlainSignature, Run
+from matweld.scheduler.problem import MAX_SIZE
+
+Partials = dict[ReductionRegion, tuple[Node, int]]  # the buffer of partial results, and how many each element has
+
+
+def allocate(region: Region, shapes: Shapes, placements: Placements) -> list[Allocation]:
+    """Places the region's outputs."""
+    space, allocations = region.space, []
+    for use in region.outputs:
+        arranged = isinstance(use.node, Arrange)
+        own = dense(space.atoms(memory_order(use)) if arranged else space.atoms_of(*RESULT_ROLES))
+        shape, strides, following = shapes[use.node], [], 1
+        for index, size in zip(use.axes[::-1], shape[::-1], strict=True):
+            strides.append(own[space.atoms(index)[-1]] if index else following)
+            following = strides[-1] * size
+        placements[use.node] = Placement(use.node, tuple(strides[::-1]))
+        allocations.append(Allocation(use.node, shape, tuple(strides[::-1]), use.node.dtype.value))
+    return allocations
+
+
+def copied(tensor: Strided, groups: Sequence[Index], reason: str, steps: list[Step]) -> Strided:
+    """`groups` go from the outermost in memory."""
+    dtype = tensor.dtype if tensor.dtype in READ_TYPES else DataType.Float
+    target = Strided.fresh(tensor.name, dtype, padded(groups, dtype))
+    steps.append(CopyStep(tensor, target, reason))
+    return target
+
+
+def readable(computation: Computation, space: Space, placements: Placements, steps: list[Step]) -> list[Strided]:
+    """A formula's tensors, in dtypes that a kernel reads."""
+    tensors = [Strided.of(use, space, placements) for use in computation.reads]
+    for i, tensor in enumerate(tensors):
+        if tensor.dtype not in READ_TYPES:
+            atoms = tuple(atom for atom in space.atoms_of(*RESULT_ROLES, "k") if atom in tensor.strides)
+            tensors[i] = copied(tensor, [atoms], f"a kernel reads {tensor.dtype.name} as Float", steps)
+    return tensors
+
+
+def in_order(nodes: frozenset[Node], shapes: Shapes) -> list[Node]:
+    return [node for node in shapes if node in nodes]
+
+
+def prologue_step(
+    prologue: Computation, reads: list[Strided], target: Strided, note: str, shapes: Shapes, options: Options
+) -> KernelStep:
+    groups = _groups(tuple(target.strides), [*reads, target])
+    matrices = [tensor.matrix(groups) for tensor in (*reads, target)]
+    *inputs, output = (_run(matrix, x.misalignment) for matrix, x in zip(matrices, (*reads, target), strict=True))
+    if target.span > RUN * MAX_SIZE:
+        raise InputError(f"the prologue of {target.name} has more than {RUN * MAX_SIZE:,} elements, which is the limit")
+    signature = PlainSignature(prologue.maths, tuple(inputs), (output,), len(groups) - 2)
+    kernel, bases = PlainKernel(signature, options.target, matrices), [tensor.base for tensor in reads]
+    fused = in_order(prologue.ops, shapes)
+    return KernelStep(kernel, bases, [Allocation.of(target)], list(prologue.scalars), fused, [note])
+
+
+def finish_steps(
+    region: ReductionRegion, partial: Node, parts: int, shapes: Shapes, placements: Placements, options: Options
+) -> list[Step]:
+    """`partial` holds `parts` results one after another, each in the natural layout."""
+    steps: list[Step] = []
+    space, atoms = region.space, region.space.atoms_of(*RESULT_ROLES)
+    outputs, reads = allocate(region, shapes, placements), readable(region.epilogue, space, placements, steps)
+    writes = [Strided.of(use, space, placements) for use in region.outputs]
+    inputs = [Strided("partial", partial, dense(atoms)), *reads]
+    groups = _groups(atoms, inputs + writes)
+    first, *others = (tensor.matrix(groups) for tensor in inputs + writes)
+    first = replace(first, shape=(parts, *first.shape[1:]), strides=(size_of(atoms), *first.strides[1:]))
+    accesses = (tuple(Run(tensor.dtype) for tensor in tensors) for tensors in (reads, writes))
+    signature = PlainSignature(region.epilogue.maths, next(accesses), next(accesses), len(groups) - 2, region.op)
+    kernel, scalars = PlainKernel(signature, options.target, [first, *others]), list(region.epilogue.scalars)
+    note = f"It combines {parts:,} partial results for each element, always in the same order."
+    return [*steps, KernelStep(kernel, [x.base for x in inputs], outputs, scalars, region.fused, [note])]
+
+
+def _groups(atoms: Index, tensors: Sequence[Strided]) -> list[Index]:
+    """The axes of a plain kernel's matrices."""
+    *outer, columns = runs(atoms, tensors) or [()]
+    return [(), columns, *outer]
+
+
+def _run(matrix: Matrix, misalignment: int) -> Run:
+    _, step, *outer = matrix.strides
+    unit = min(RUN, ALIGNMENT // matrix.dtype.itemsize)
+    aligned = not misalignment and not any(stride % unit for stride in outer)
+    is_wide = step == 1 and aligned and matrix.shape[1] % RUN == 0
+    return Run(matrix.dtype, "wide" if is_wide else "apart" if step else "same")

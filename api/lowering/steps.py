@@ -1,0 +1,179 @@
+"""The steps of a program. Each `takes` some values of a call, and adds others."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch._C._dynamo.guards import _empty_strided_cpu, _empty_strided_cuda  # type: ignore[attr-defined]
+
+from matweld.analysis.simulator import check_work
+from matweld.codegen.target import Target
+from matweld.fusion.ir import Alias, Cast, Node, Pick, Shape, as_tensor
+from matweld.kernel import GemmKernel, Kernel
+from matweld.lowering.geometry import ALIGNMENT, Placement, Strided
+from matweld.scheduler.params import MatmulParams
+
+Values = dict[Node, Any]
+
+
+@dataclass(frozen=True)
+class Options:
+    params: MatmulParams
+    target: Target
+    watchdog: bool
+    tf32: bool
+
+
+class Step:
+    @property
+    def takes(self) -> Sequence[Node]:
+        return ()
+
+    def run(self, values: Values, device: torch.device) -> None:
+        raise NotImplementedError
+
+
+@dataclass
+class TorchStep(Step):
+    node: Node
+    reason: str
+
+    @property
+    def takes(self) -> Sequence[Node]:
+        return self.node.args
+
+    @property
+    def is_work(self) -> bool:
+        """For the device, and so worth a report."""
+        return not self.node.is_scalar and not isinstance(self.node, Pick)
+
+    def run(self, values: Values, device: torch.device) -> None:
+        node = self.node
+        args = (as_tensor(values[arg], arg.dtype.value) if arg.is_scalar else values[arg] for arg in node.args)
+        with torch.autocast(device.type, enabled=False):  # a definition's dtypes are explicit
+            result = node.evaluate(node.dtype.value, *args)
+        if isinstance(result, torch.Tensor):
+            result = result.to("cpu" if node.is_scalar else device, node.dtype.value, copy=isinstance(node, Cast))
+            # Later kernels were planned for this layout.
+            result = result if isinstance(node, Alias) and not node.args[0].is_scalar else result.contiguous()
+            result = result.clone() if result.data_ptr() % ALIGNMENT else result
+        values[node] = result
+
+
+@dataclass
+class EmptyStep(Step):
+    node: Node
+    shape: Shape
+
+    def run(self, values: Values, device: torch.device) -> None:
+        values[self.node] = torch.empty(self.shape, dtype=self.node.dtype.value, device=device)
+
+
+@dataclass
+class ViewStep(Step):
+    node: Node
+    shape: Shape
+    placement: Placement
+    is_base: bool = False  # which was allocated in this shape
+
+    @property
+    def takes(self) -> Sequence[Node]:
+        return (self.placement.base,)
+
+    def run(self, values: Values, device: torch.device) -> None:
+        base, strides, offset, _ = self.placement
+        tensor = values[base]
+        values[self.node] = (
+            tensor if self.is_base else tensor.as_strided(self.shape, strides, tensor.storage_offset() + offset)
+        )
+
+
+@dataclass
+class CopyStep(Step):
+    """A tensor that a kernel cannot read as it is, copied into one that it can."""
+
+    source: Strided
+    target: Strided
+    reason: str
+
+    @property
+    def takes(self) -> Sequence[Node]:
+        return (self.source.base,)
+
+    @property
+    def bytes(self) -> int:
+        return self.target.span * (self.source.dtype.itemsize + self.target.dtype.itemsize)
+
+    def run(self, values: Values, device: torch.device) -> None:
+        source, target, tensor = self.source, self.target, values[self.source.base]
+        sizes, strides = [atom.size for atom in target.strides], [source.strides.get(x, 0) for x in target.strides]
+        values[target.base] = buffer = tensor.new_empty(target.span, dtype=target.dtype.value)
+        given = tensor.as_strided(sizes, strides, tensor.storage_offset() + source.offset)
+        buffer.as_strided(sizes, list(target.strides.values())).copy_(given)
+
+
+@dataclass
+class ZerosStep(Step):
+    """Stands in for an operand whose K is 0."""
+
+    name: str
+    target: Strided
+
+    def run(self, values: Values, device: torch.device) -> None:
+        values[self.target.base] = torch.zeros(self.target.span, dtype=self.target.dtype.value, device=device)
+
+
+class Allocation(NamedTuple):
+    node: Node
+    shape: Shape
+    strides: Shape
+    dtype: torch.dtype
+
+    @classmethod
+    def of(cls, buffer: Strided) -> "Allocation":
+        return cls(buffer.base, (buffer.span,), (1,), buffer.dtype.value)
+
+
+@dataclass
+class KernelStep(Step):
+    kernel: Kernel
+    inputs: list[Node]
+    outputs: list[Allocation]
+    scalars: list[Node]
+    fused: list[Node]
+    notes: list[str]  # for `explain`
+    _launch: Callable[[Sequence[torch.Tensor], Sequence[float]], None] = field(init=False)
+
+    @property
+    def takes(self) -> Sequence[Node]:
+        return self.inputs + self.scalars
+
+    def prepare(self, device: torch.device) -> None:
+        """Raises what running would raise."""
+        on_gpu = device.type == "cuda"
+        self._launch = self.kernel._launcher(device.index) if on_gpu else self.kernel._simulate
+        self._allocate = _empty_strided_cuda if on_gpu else _empty_strided_cpu
+
+    def run(self, values: Values, device: torch.device) -> None:
+        tensors = [values[node] for node in self.inputs]
+        for node, shape, strides, dtype in self.outputs:
+            values[node] = output = self._allocate(shape, strides, dtype)
+            tensors.append(output)
+        self._launch(tensors, [float(values[node]) for node in self.scalars])
+
+
+@dataclass
+class GemmStep(KernelStep):
+    """`k` is the sum over its products, and `n` counts both weights of a dual GEMM."""
+
+    kernel: GemmKernel
+    m: int
+    n: int
+    k: int
+    batches: int
+
+    def prepare(self, device: torch.device) -> None:
+        if device.type != "cuda":
+            check_work(self.m, self.n, self.k, self.batches)
+        super().prepare(device)

@@ -1,0 +1,126 @@
+"""Rewrites that bring a graph, at known shapes, into the forms that regions are made of. The graph itself stays."""
+
+import copy
+import math
+from collections import defaultdict
+
+from matweld.fusion.dtypes import FLOAT_TYPES, DataType
+from matweld.fusion.ir import (
+    DYNAMIC,
+    Arrange,
+    Cast,
+    Graph,
+    Matmul,
+    Node,
+    Pointwise,
+    Reshape,
+    Shape,
+    Slice,
+    Sum,
+    View,
+    broadcast_shapes,
+)
+from matweld.fusion.pointwise import POINTWISE
+from matweld.fusion.space import Shapes, is_transparent
+
+
+def rewritten(graph: Graph, shapes: Shapes) -> Graph:
+    """Adds its own nodes to `shapes`. A node that stands in for another keeps that one's name."""
+    return _Rewriter(graph, shapes).graph
+
+
+def users_of(graph: Graph) -> dict[Node, list[Node | None]]:
+    """Once for each time that a node is an operand, and as None for each time that it is an output."""
+    users: dict[Node, list[Node | None]] = defaultdict(list)
+    for node in graph.ops():
+        for arg in node.args:
+            users[arg].append(node)
+    for node in graph.outputs:
+        users[node].append(None)
+    return users
+
+
+class _Rewriter:
+    def __init__(self, old: Graph, shapes: Shapes) -> None:
+        self.shapes, self.users = shapes, users_of(old)
+        self.graph = Graph()
+        self.graph.inputs, self.graph.nodes = old.inputs, list(old.inputs)
+        self.new = {node: node for node in old.inputs}
+        self.position = {node: position for position, node in enumerate(old.nodes)}
+        self.product: dict[Node, Node] = {}  # the latest product of which a node is an elementwise function
+        for node in old.ops():
+            self.new[node] = self._rewrite(node)
+        self.graph.outputs = [self.new[node] for node in old.outputs]
+
+    def _rewrite(self, node: Node) -> Node:
+        shapes = self.shapes
+        if isinstance(node, Sum) and len(node.args) == 2:
+            space = broadcast_shapes(shapes[arg] for arg in node.args)
+            if node.dtype in FLOAT_TYPES and any(arg in self.product and shapes[arg] == space for arg in node.args):
+                terms = Pointwise(DataType.Float, tuple(self.new[arg] for arg in node.args), POINTWISE["mul"])
+                return self._like(node, (self._add(terms, f"{node.name}_terms", space),))
+        if isinstance(node, Matmul) or (isinstance(node, Sum) and len(node.args) == 2):
+            self.product[node] = node
+        elif isinstance(node, Pointwise | Cast) or is_transparent(node):
+            size = math.prod(shapes[node])
+            found = (self.product[arg] for arg in node.args if arg in self.product and math.prod(shapes[arg]) == size)
+            if latest := max(found, key=self.position.__getitem__, default=None):
+                self.product[node] = latest
+        elif isinstance(node, Slice) and (chain := self._sliced_chain(node)):
+            return self._slice_weights(node, chain)
+        return self._like(node, tuple(self.new[arg] for arg in node.args))
+
+    def _sliced_chain(self, part: Slice) -> list[Node]:
+        """The nodes from a matmul to a slice of its N, if they serve only this slice and one more of its shape."""
+        (whole,), shapes = part.args, self.shapes
+        product, slices = self.product.get(whole), set(self.users[whole])
+        fits = (isinstance(x, Slice) and x.axis == len(shapes[whole]) - 1 and shapes[x] == shapes[part] for x in slices)
+        if not isinstance(product, Matmul) or len(shapes[product.args[1]]) < 2 or len(slices) > 2 or not all(fits):
+            return []
+        chain, stack = {whole}, [whole]
+        while stack:
+            found = {arg for arg in stack.pop().args if self.product.get(arg) is product} - chain
+            chain |= found
+            stack += found
+        for node in chain:
+            turns = isinstance(node, View) and node.axes[-1:] != (len(shapes[node.args[0]]) - 1,)
+            escapes = node is not whole and not chain.issuperset(self.users[node])
+            if turns or escapes or shapes[node][-1:] != shapes[whole][-1:]:
+                return []
+        return sorted(chain, key=self.position.__getitem__)
+
+    def _slice_weights(self, part: Slice, chain: list[Node]) -> Node:
+        """`f(x @ w, bias)[..., part]` becomes `f(x @ w[..., part], bias[part])`. Two of these make a dual GEMM."""
+        shapes, width = self.shapes, self.shapes[part][-1]
+        sliced: dict[Node, Node] = {}
+
+        def side(node: Node) -> Node:
+            shape = shapes[node]
+            if shape[-1:] != shapes[chain[0]][-1:]:
+                return self.new[node]
+            cut = Slice(node.dtype, (self.new[node],), len(shape) - 1, part.part)
+            return self._add(cut, f"{node.name}_{part.name}", (*shape[:-1], width))
+
+        for node in chain:
+            if isinstance(node, Matmul):
+                args = self.new[node.args[0]], side(node.args[1])
+            else:
+                args = tuple(sliced.get(arg) or side(arg) for arg in node.args)  # type: ignore[assignment]
+            shape, twin = (*shapes[node][:-1], width), copy.copy(node)
+            if isinstance(twin, Reshape | Arrange):
+                twin = Reshape(node.dtype, args, shape)
+            elif isinstance(twin, View):
+                twin.sizes = (*twin.sizes[:-1], DYNAMIC)
+            twin.args = args
+            sliced[node] = self._add(twin, part.name if node is chain[-1] else f"{node.name}_{part.name}", shape)
+        return sliced[chain[-1]]
+
+    def _like(self, node: Node, args: tuple[Node, ...]) -> Node:
+        twin = copy.copy(node)
+        twin.args = args
+        return self._add(twin, node.name, self.shapes[node])
+
+    def _add(self, node: Node, name: str, shape: Shape) -> Node:
+        node.name, node.shape, self.shapes[node] = name, shape, shape
+        self.graph.nodes.append(node)
+        return node

@@ -1,0 +1,153 @@
+"""The index space of a region, and where a tensor lies in it.
+
+A reshape splits and merges axes, so an axis of a tensor is a number with several digits, each a part of one axis of the
+space. `y.view(B, S, N)` of a product `[B * S, N]` has two digits of M and one of N.
+"""
+
+import itertools
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from matweld.fusion.ir import Arrange, Node, Reshape, Shape, View, contiguous_strides
+
+Role = Literal["batch", "m", "n", "k"]
+Shapes = dict[Node, Shape]
+RESULT_ROLES: tuple[Role, ...] = ("batch", "m", "n")
+
+
+class Digit(NamedTuple):
+    """The value `index // stride % size` of the index along one axis of the space."""
+
+    axis: int
+    stride: int
+    size: int
+
+
+Index = tuple[Digit, ...]  # the most significant first; none for an axis of size 1
+Axes = tuple[Index, ...]
+
+
+@dataclass(frozen=True)
+class Use:
+    node: Node
+    axes: Axes
+
+    @property
+    def digits(self) -> Index:
+        return tuple(itertools.chain(*self.axes))
+
+
+class Space:
+    """Each axis is cut wherever some tensor's digit begins or ends. The pieces between cuts are its atoms."""
+
+    def __init__(self, sizes: Shape, roles: Sequence[Role]) -> None:
+        self.sizes, self.roles = list(sizes), list(roles)
+        self.cuts = [{1, size or 1} for size in sizes]
+
+    def extend(self, size: int, role: Role) -> int:
+        self.sizes.append(size)
+        self.roles.append(role)
+        self.cuts.append({1, size or 1})
+        return len(self.sizes) - 1
+
+    def whole(self, axis: int) -> Index:
+        return (Digit(axis, 1, self.sizes[axis]),) if self.sizes[axis] > 1 else ()
+
+    def axes_of(self, *roles: Role) -> list[int]:
+        return [axis for role in roles for axis, own in enumerate(self.roles) if own == role]
+
+    def size_of(self, *roles: Role) -> int:
+        return math.prod(self.sizes[axis] for axis in self.axes_of(*roles))
+
+    def admit(self, digits: Iterable[Digit]) -> bool:
+        """Cuts for these digits, unless they cross others: 6 is not both 2 x 3 and 3 x 2."""
+        cuts = [set(own) for own in self.cuts]
+        for digit in digits:
+            cuts[digit.axis] |= {digit.stride, digit.stride * digit.size}
+        if any(high % low for own in cuts for low, high in itertools.pairwise(sorted(own))):
+            return False
+        self.cuts = cuts
+        return True
+
+    def atoms(self, digits: Iterable[Digit]) -> Index:
+        return tuple(
+            Digit(digit.axis, low, high // low)
+            for digit in digits
+            for high, low in itertools.pairwise(sorted(self.cuts[digit.axis], reverse=True))
+            if digit.stride <= low < digit.stride * digit.size
+        )
+
+    def atoms_of(self, *roles: Role) -> Index:
+        return self.atoms(digit for axis in self.axes_of(*roles) for digit in self.whole(axis))
+
+    def natural_stride(self, digit: Digit) -> int:
+        """In the layout that results get unless the graph asks for another: dense, as [batch, M, N]."""
+        axes = self.axes_of(*RESULT_ROLES)
+        return contiguous_strides(tuple(self.sizes[axis] for axis in axes))[axes.index(digit.axis)] * digit.stride
+
+    def is_run(self, digits: Index) -> bool:
+        """Whether one stride steps through them in the natural layout."""
+        pairs = itertools.pairwise(digits)
+        return all(self.natural_stride(outer) == self.natural_stride(inner) * inner.size for outer, inner in pairs)
+
+    def without(self, roles: Iterable[Role]) -> "Space":
+        """What a reduction over these roles leaves."""
+        gone = self.axes_of(*roles, "k")
+        space = Space(tuple(1 if axis in gone else size for axis, size in enumerate(self.sizes)), self.roles)
+        space.cuts = [{1} if axis in gone else set(own) for axis, own in enumerate(self.cuts)]
+        return space
+
+
+def regrouped(axes: Axes, shape: Shape) -> Axes | None:
+    """The same elements in the same order under another shape, if its axes can be written as digits."""
+    digits: list[Digit] = []
+    for digit in itertools.chain(*axes):
+        if digits and digits[-1].axis == digit.axis and digits[-1].stride == digit.stride * digit.size:
+            digit = digit._replace(size=digit.size * digits.pop().size)
+        digits.append(digit)
+    result = []
+    for size in reversed(shape):
+        index: list[Digit] = []
+        while size > 1:
+            digit = digits.pop()
+            if digit.size > size and digit.size % size == 0:
+                digits.append(Digit(digit.axis, digit.stride * size, digit.size // size))
+                digit = digit._replace(size=size)
+            if size % digit.size:
+                return None
+            index.insert(0, digit)
+            size //= digit.size
+        result.append(tuple(index))
+    return tuple(reversed(result))
+
+
+def aligned(node: Node, axes: Axes, shapes: Shapes) -> Use:
+    """`node` against the last of `axes`, as broadcasting aligns it."""
+    shape = shapes[node]
+    own = axes[len(axes) - len(shape) :]
+    return Use(node, tuple(index if size > 1 else () for size, index in zip(shape, own, strict=True)))
+
+
+def arguments(use: Use, space: Space, shapes: Shapes) -> list[Use] | None:
+    """Where the operands of a pointwise op, a cast, or an alias other than a slice lie, if digits can say it."""
+    node = use.node
+    if isinstance(node, View):
+        (arg,) = node.args
+        return [aligned(arg, tuple(use.axes[node.axes.index(i)] for i in range(len(shapes[arg]))), shapes)]
+    if isinstance(node, Reshape):
+        axes = regrouped(use.axes, shapes[node.args[0]])
+        return [Use(node.args[0], axes)] if axes is not None and space.admit(itertools.chain(*axes)) else None
+    return [aligned(arg, use.axes, shapes) for arg in node.args]
+
+
+def is_transparent(node: Node) -> bool:
+    """An alias of all of its operand's elements."""
+    return isinstance(node, View | Reshape | Arrange)
+
+
+def memory_order(use: Use) -> Index:
+    """The digits of an `Arrange`, from the outermost in memory."""
+    assert isinstance(use.node, Arrange)
+    return tuple(digit for axis in use.node.order for digit in use.axes[axis])

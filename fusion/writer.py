@@ -1,0 +1,120 @@
+"""Writes values as a formula, walking back through pointwise ops and views to tensors that are in memory."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from matweld.fusion import formula
+from matweld.fusion.dtypes import KERNEL_TYPES, READ_TYPES, DataType
+from matweld.fusion.ir import Cast, Constant, Node, Pointwise, Size
+from matweld.fusion.pointwise import POINTWISE
+from matweld.fusion.space import Shapes, Space, Use, arguments, is_transparent
+
+WHOLE_POWERS = (2, 3, 4)  # constant exponents that become multiplications
+MAX_FUSED = 200  # ops that follow one product in its kernel, and again ops on its other inputs
+NOTHING = formula.Literal((-0.0).hex())  # stands for a product that is counted in the accumulator of another
+
+
+@dataclass(frozen=True)
+class Computation:
+    """A formula with what it takes."""
+
+    maths: formula.Formula
+    reads: tuple[Use, ...]
+    scalars: tuple[Node, ...]
+    ops: frozenset[Node]
+
+
+def obstacle(node: Node) -> str | None:
+    """Why a formula cannot compute a node."""
+    if not isinstance(node, Pointwise | Cast) and not is_transparent(node):
+        return "it is no pointwise op, product or reduction that a kernel takes"
+    if node.dtype not in KERNEL_TYPES:
+        return f"its result is {node.dtype.name}, and a kernel computes in Float"
+    wide = [arg for arg in node.args if arg.dtype not in READ_TYPES and not arg.is_scalar]
+    if wide and node.dtype is DataType.Bool:
+        return f"it compares {wide[0].dtype.name} values, and a kernel computes in Float"
+    return None
+
+
+class Writer:
+    """`given` holds the terms for the kernel's own totals. `members` are always computed, and `stored` never."""
+
+    def __init__(
+        self,
+        space: Space,
+        shapes: Shapes,
+        given: Mapping[Node, formula.Term],
+        members: Mapping[Node, object],
+        stored: Callable[[Node], bool],
+    ) -> None:
+        self.space, self.shapes, self.given, self.members, self.stored = space, shapes, given, members, stored
+        self.terms: list[formula.Term] = []
+        self.positions: dict[Use, int] = {}
+        self.operands: dict[Use, list[Use]] = {}  # of the uses that the formula computes
+        self.reads: list[Use] = []
+        self.scalars: list[Node] = []
+        self.side_ops = 0
+
+    def write(self, outputs: Sequence[Use], others: Sequence[Use] = ()) -> Computation:
+        """A store rounds to its output's dtype, so the final cast of one of `outputs` is left to it."""
+        results = [(self._operands(use) or [use])[0] if isinstance(use.node, Cast) else use for use in outputs] + list(
+            others
+        )
+        stack = results[::-1]
+        while stack:
+            use = stack.pop()
+            if use in self.positions:
+                continue
+            operands = self._operands(use)
+            if missing := [operand for operand in operands if operand not in self.positions]:
+                stack += [use, *missing[::-1]]
+            else:
+                self.positions[use] = self._position(use, tuple(self.positions[operand] for operand in operands))
+        maths = formula.Formula(tuple(self.terms), tuple(self.positions[use] for use in results))
+        ops = frozenset(use.node for use, operands in self.operands.items() if operands)
+        return Computation(maths, tuple(self.reads), tuple(self.scalars), ops)
+
+    def _operands(self, use: Use) -> list[Use]:
+        node = use.node
+        if use not in self.operands:
+            if node in self.members:
+                computed = node not in self.given
+            else:
+                computed = self.side_ops < MAX_FUSED and not (node.is_scalar or self.stored(node) or obstacle(node))
+                self.side_ops += computed
+            self.operands[use] = (computed and arguments(use, self.space, self.shapes)) or []
+        return self.operands[use]
+
+    def _position(self, use: Use, args: tuple[int, ...]) -> int:
+        node = use.node
+        if node in self.given:
+            return self._add(self.given[node])
+        if isinstance(node, Constant) and not isinstance(node, Size):
+            return self._add(formula.Literal(float(node.value).hex()))
+        if node.is_scalar:
+            self.scalars.append(node)
+            return self._add(formula.Argument(len(self.scalars) - 1))
+        if not args:
+            self.reads.append(use)
+            return self._add(formula.Read(len(self.reads) - 1))
+        if isinstance(node, Pointwise):
+            return self._apply(node, args)
+        if isinstance(node, Cast) and node.dtype is not DataType.Float:
+            return self._add(formula.Round(node.dtype, args[0]))
+        return args[0]
+
+    def _apply(self, node: Pointwise, args: tuple[int, ...]) -> int:
+        last = self.terms[args[-1]]
+        if node.op.name == "pow" and isinstance(last, formula.Literal) and last.value in WHOLE_POWERS:
+            power = args[0]
+            for _ in range(int(last.value) - 1):
+                power = self._add(formula.Apply(POINTWISE["mul"], (power, args[0])))
+            return power
+        for absent, other in (args, args[::-1]) if node.op.name in ("add", "mul") else ():
+            if self.terms[absent] is NOTHING:
+                return other if node.op.name == "add" else absent
+        return self._add(formula.Apply(node.op, args))
+
+    def _add(self, term: formula.Term) -> int:
+        self.terms.append(term)
+        return len(self.terms) - 1
