@@ -8,6 +8,8 @@ import dataclasses
 import functools
 import gc
 import pickle
+import random
+import sys
 import threading
 import types
 import weakref
@@ -24,7 +26,7 @@ from torch.utils._pytree import tree_flatten
 import matweld
 from matweld import DefinitionError, InputError, MatmulParams, ScheduleError
 from matweld.fusion import ir
-from matweld.tracing import capture, runner
+from matweld.tracing import capture
 
 M, N, K = 24, 32, 16
 aten = torch.ops.aten
@@ -52,7 +54,7 @@ def graphs(monkeypatch):
                 made.append(self.graphs.setdefault(key, self.graph_for(inputs)))
             return types.SimpleNamespace(_run=torch.autocast("cpu", enabled=False)(self.graphs[key].evaluate))
 
-    monkeypatch.setattr(runner, "Compiler", Evaluator)
+    monkeypatch.setattr("matweld.tracing.fused.Compiler", Evaluator)
     return made
 
 
@@ -323,6 +325,54 @@ def test_a_new_m_does_not_trace_again(graphs, traces, function):
     assert len(traces) == 3
 
 
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda p, n, other: p.relu() if p.shape[0] > 8 else -p,
+        lambda p, n, other: p * (1 / (p.shape[0] - 4)) if p.shape[0] != 4 else p,
+        lambda p, n, other: p.relu() if p.shape[0] > n else -p,
+        lambda p, n, other: p.relu() if p.shape[0] > other.shape[0] else -p,
+        lambda p, n, other: "many" if p.shape[0] > 8 else "few",
+    ],
+)
+def test_a_branch_on_a_size(graphs, function):
+    fused = matweld.fuse(lambda x, w, n, other: function(x @ w, n, other))
+    for m, n in ((12, 8), (12, 8), (12, 20), (4, 8), (4, 2), (12, 8), (4, 8), (13, 8)):
+        same(fused, *operands(m)[:2], n, torch.ones(n))
+
+
+def test_a_new_m_does_not_repeat_python_s_random_draws(graphs):
+    fused = matweld.fuse(lambda x, w: x @ w * random.uniform(1, 2))
+    fused(*operands()[:2])
+    x, w, _ = operands(7)
+    results = [random.seed(0) or function(x, w) for function in (fused, fused.__wrapped__)]
+    torch.testing.assert_close(*results)
+
+
+def test_a_fused_function_within_a_custom_op_checks_its_own_guards(graphs):
+    inner = matweld.fuse(lambda p: p.relu() if p.shape[0] > 8 else -p)
+    op = torch.library.custom_op("matweld_tests::inner", inner, mutates_args=(), schema="(Tensor p) -> Tensor")
+    op.register_fake(torch.empty_like)
+    fused = matweld.fuse(lambda x, w: op(x @ w))
+    for x, w, _ in (operands(12), operands(4)):
+        torch.testing.assert_close(fused(x, w), inner.__wrapped__(x @ w))
+
+
+def test_a_warm_call_runs_little_python(monkeypatch):
+    """A count of calls stands in for a time, which a busy machine would blur."""
+    fused, (x, w, b), called = matweld.fuse(lambda x, w, b: F.gelu(F.linear(x, w.T, b))), operands(), []
+    program = types.SimpleNamespace(_run=list)
+    compiler = types.SimpleNamespace(program=lambda _: program)
+    monkeypatch.setattr("matweld.tracing.fused.Compiler", lambda *_: compiler)
+    fused(x, w, b)
+    sys.setprofile(lambda frame, event, _: event == "call" and called.append(frame.f_code.co_name))
+    try:
+        fused(x, w, b)
+    finally:
+        sys.setprofile(None)
+    assert called == ["__call__", "is_dynamo_compiling", "_call", "forward", "launch", "<lambda>"]
+
+
 def with_scalar(x, w, b, s):
     p = torch.addmm(b, x, w, alpha=s, beta=10 - s)
     chosen = torch.where(p > s, p / s, s), p.masked_fill(b > 0, s), p.clamp(-s, s), p.clamp(min=s)
@@ -434,6 +484,29 @@ def test_autocast(graphs):
     for options in ({"enabled": False}, {"dtype": torch.bfloat16}, {"dtype": torch.float16}, {"enabled": False}):
         with torch.autocast("cpu", **options):
             same(function, *inputs)
+
+
+def test_tf32(graphs, monkeypatch):
+    """Each program is compiled under the setting that holds when it runs, and is told what was asked for."""
+    evaluator, seen, inputs = matweld.tracing.fused.Compiler, [], operands()[:2]
+
+    def compiler(graph_for, request, static):
+        program = evaluator(graph_for, request, static).program
+        compiled_under = request.tf32, torch.backends.cuda.matmul.allow_tf32
+        return types.SimpleNamespace(program=lambda inputs: seen.append(compiled_under) or program(inputs))
+
+    monkeypatch.setattr("matweld.tracing.fused.Compiler", compiler)
+    for tf32 in (None, True, False):
+        fused = matweld.fuse(tf32=tf32)(torch.matmul)
+        for allowed in (False, True, False):
+            torch.backends.cuda.matmul.allow_tf32 = allowed
+            try:
+                fused(*inputs)
+            finally:
+                torch.backends.cuda.matmul.allow_tf32 = False
+            assert seen[-1] == (tf32, allowed)
+    fused.compile(inputs, tf32=True)
+    assert seen[-1] == (True, False)
 
 
 def test_the_default_dtype(graphs):

@@ -33,7 +33,7 @@ Operand = Value | Derived | ir.Node | ir.Number
 
 
 def examples(args: Any) -> Any:
-    return map_aggregate(args, lambda arg: arg.example if isinstance(arg, Value | Derived) else arg)  # type: ignore[attr-defined]
+    return map_aggregate(args, lambda arg: arg.example if isinstance(arg, Value | Derived) else arg)
 
 
 def number_type(number: ir.Number) -> DataType:
@@ -42,8 +42,8 @@ def number_type(number: ir.Number) -> DataType:
 
 def memory_order(tensor: torch.Tensor) -> tuple[int, ...]:
     """The axes from the outermost."""
-    every = range(tensor.ndim)
-    return tuple(every if tensor.is_contiguous() else sorted(every, key=lambda axis: -tensor.stride(axis)))
+    every, strides = range(tensor.ndim), tensor.stride()
+    return tuple(every if tensor.is_contiguous() else sorted(every, key=lambda axis: -strides[axis]))
 
 
 class Builder:

@@ -4,13 +4,15 @@ This drives Dynamo's frame compiler directly. `torch.compile` would add its fram
 up, or fail, after a few traces of one function.
 """
 
+import builtins
 import contextlib
+import functools
 import inspect
 import itertools
 import re
 import types
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 from unittest import mock
@@ -20,7 +22,11 @@ import torch.fx.experimental._config as shape_config
 from torch import fx
 from torch._dynamo import convert_frame, exc, output_graph, utils
 from torch._dynamo.graph_bytecode_inputs import get_external_object_by_index
+from torch._dynamo.guards import GuardBuilder
+from torch._dynamo.hooks import Hooks
 from torch._dynamo.source import TensorProperty, TensorPropertySource
+from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._dynamo.types import GuardFilterEntry
 from torch._dynamo.variables.torch_function import torch_function_mode_stack_state_mgr as function_modes
 from torch._guards import CompileContext, compile_context
 
@@ -44,15 +50,24 @@ _DYNAMO = {
 
 @dataclass
 class Trace:
-    """`holds` takes a dict of the three arguments of `replay`: function, args and kwargs."""
+    """`holds` takes a dict of the three arguments of `replay`: function, args and kwargs.
+
+    `holds_but_for_sizes` leaves out what follows from the sizes and strides of the graph's own inputs. It never
+    holds for a replay that must not be started twice.
+    """
 
     holds: Callable[[dict[str, Any]], bool]
+    holds_but_for_sizes: Callable[[dict[str, Any]], bool]
     replay: Callable[..., Any]
     watched: list[weakref.ref[Any]]
 
 
 def _call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return function(*args, **kwargs)
+
+
+def _never(call: dict[str, Any]) -> bool:
+    return False
 
 
 def capture(
@@ -67,6 +82,7 @@ def capture(
     _check_call(**call)
     code, scope = _call.__code__.replace(), _globals_of(call["function"])
     runners, grad_mode = {}, torch.is_grad_enabled()
+    sized: list[str] = []
 
     def compile_graph(module: fx.GraphModule, _: object) -> Callable[..., Any]:
         _pass_plain_inputs(module)
@@ -76,6 +92,10 @@ def capture(
             runner = runners[module.meta["backend_id"]] = backend(module, inputs)
         except MatweldError as error:
             raise _Refusal(error) from None
+        # Only a launch can end a replay, and a random number that Python drew before it cannot be put back.
+        if _tensor_outputs(module) and not InstructionTranslator.current_tx().output.random_calls:
+            arguments = (node.meta["grapharg"] for node in module.graph.find_nodes(op="placeholder"))
+            sized.extend(argument.source.name for argument in arguments if argument.is_tensor)
         return runner
 
     with (
@@ -91,15 +111,18 @@ def capture(
         compile_context(CompileContext(convert_frame.get_compile_id({}))),
     ):
         with function_modes:
-            builtins = _call.__builtins__  # type: ignore[attr-defined]
-            output = convert_frame.compile_frame(code, scope, dict(call), builtins, (), compile_graph, True, set())  # type: ignore[arg-type]
+            names = vars(builtins)
+            output = convert_frame.compile_frame(code, scope, dict(call), names, (), compile_graph, True, set())  # type: ignore[arg-type]
         guards = output.build_guards(code)
+        with _no_guards_on_sizes(sized):
+            quick = output.build_guards(code, Hooks(guard_filter_fn=_matter_without_gradients))
 
     graph = output.tracer_output.output_graph
-    assert graph is not None and guards.guard_manager is not None
+    assert graph is not None and guards.guard_manager is not None and quick.guard_manager is not None
     scope.update(runners)  # in place of Dynamo's wrappers, which only switch its frame hook off
     utils.CleanupManager.instance[output.bytecode] = graph.cleanups
-    trace = Trace(guards.guard_manager.root.check, types.FunctionType(output.bytecode, scope), [])
+    replay = types.FunctionType(output.bytecode, scope)
+    trace = Trace(guards.guard_manager.root.check, quick.guard_manager.root.check if sized else _never, replay, [])
     known = [reference() for reference in guards._weakrefs.values()]
     trace.watched += [weakref.ref(value, lambda _: expire(trace)) for value in known if value is not None]
     return trace
@@ -107,9 +130,32 @@ def capture(
 
 def needs_gradient(module: fx.GraphModule) -> bool:
     """Whether eager would give an output of Dynamo's graph a gradient."""
+    return any(x.requires_grad and (torch.is_grad_enabled() or x.grad_fn is not None) for x in _tensor_outputs(module))
+
+
+def _tensor_outputs(module: fx.GraphModule) -> list[torch.Tensor]:
     outputs = [node.meta.get("example_value") for node in module.graph.output_node().all_input_nodes]
-    tracked = [x for x in outputs if isinstance(x, torch.Tensor) and x.requires_grad]
-    return any(torch.is_grad_enabled() or x.grad_fn is not None for x in tracked)
+    return [x for x in outputs if isinstance(x, torch.Tensor)]
+
+
+def _matter_without_gradients(guards: Sequence[GuardFilterEntry]) -> list[bool]:
+    return [guard.guard_type != "AUTOGRAD_SAVED_TENSORS_HOOKS" for guard in guards]
+
+
+def _no_guards_on_sizes(tensors: list[str]) -> contextlib.AbstractContextManager[Any]:
+    """Drops each guard that reads only sizes and strides of these tensors. Guards name locals `L` and globals `G`."""
+    add = GuardBuilder.add_python_lambda_leaf_guard_to_root
+    reads = [f"{tensor}.{method}()" for tensor in tensors for method in ("size", "stride")]
+
+    def is_kept(test: str) -> bool:
+        rest = functools.reduce(lambda text, read: text.replace(read, ""), reads, test)
+        return rest == test or bool(re.search(r"\b[LG]\[|___", rest))
+
+    def add_rest(builder: GuardBuilder, tests: list[str], *args: Any, **kwargs: Any) -> None:
+        if kept := list(filter(is_kept, tests)):
+            add(builder, kept, *args, **kwargs)
+
+    return mock.patch.object(GuardBuilder, "add_python_lambda_leaf_guard_to_root", add_rest)
 
 
 def _check_call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

@@ -1,4 +1,8 @@
-"""`matweld.fuse`: keeps a function's traces, and on each call replays the first whose guards hold."""
+"""`matweld.fuse`: keeps a function's traces, and on each call replays the first whose guards hold.
+
+Guards on sizes are slow, and a `Compiler` looks at the sizes anyway. So a call first replays the latest trace without
+them. That reaches a program only for a geometry that has passed them before, and otherwise starts again with them all.
+"""
 
 import functools
 import inspect
@@ -16,7 +20,8 @@ from torch.utils._pytree import tree_leaves
 from matweld.codegen.target import Target
 from matweld.definition import checked_request
 from matweld.fusion.errors import DefinitionError, InputError
-from matweld.program import Program, Request
+from matweld.fusion.ir import Graph
+from matweld.program import Compiler, Program, Request
 from matweld.scheduler.params import MatmulParams
 
 if TYPE_CHECKING:
@@ -25,8 +30,8 @@ if TYPE_CHECKING:
 
 MAX_TRACES = 64  # kept for each function; the one unused for longest goes first
 
-# What a trace does with its fusion and that fusion's inputs, when it is not simply to run them.
-Action = Callable[["Fusion", Sequence[Any]], Sequence[torch.Tensor]]
+# How a trace that has passed all of its guards finds the program to run. It is None in every other replay.
+Action = Callable[["_Launcher", Sequence[Any]], Program]
 _action: ContextVar[Action | None] = ContextVar("matweld_action", default=None)
 
 
@@ -74,17 +79,15 @@ class Fused:
         function, args = self._function, self._bound + args
         if is_dynamo_compiling():
             return function(*args, **kwargs)
-        call, traces = {"function": function, "args": args, "kwargs": kwargs}, self._traces
-        for trace in traces:
-            if trace.holds(call):
-                break
-        else:
-            if get_proxy_mode() or torch.jit.is_tracing():  # another tracer is at work, and would not see a launch
-                return function(*args, **kwargs)
-            trace = self._trace(call)
-        if not traces or traces[0] is not trace:
-            traces[:] = [trace, *(other for other in traces if other is not trace)][:MAX_TRACES]
-        return trace.replay(function, args, kwargs)
+        call = {"function": function, "args": args, "kwargs": kwargs}
+        for trace in self._traces:
+            if trace.holds_but_for_sizes(call):
+                try:
+                    return trace.replay(function, args, kwargs)
+                except (_Unchecked, ArithmeticError, ValueError):  # as arithmetic on the wrong sizes may raise
+                    pass
+            break
+        return self._replay(_Launcher.program, args, kwargs)
 
     def compile(
         self,
@@ -111,7 +114,7 @@ class Fused:
             own.tf32 if tf32 is None else tf32,
         )
         try:
-            self._with(_Compile(request), inputs)
+            self._replay(_Compile(request), (*self._bound, *inputs), {})
         except _Compile as done:
             return _TracedProgram(self, request, done.program)
         raise DefinitionError("the function computes no tensor, so there is nothing to compile")
@@ -133,10 +136,21 @@ class Fused:
     def __repr__(self) -> str:
         return f"matweld.fuse({self._function!r})"
 
-    def _with(self, action: Action, inputs: Sequence[Any]) -> Any:
+    def _replay(self, action: Action, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        function, traces = self._function, self._traces
+        call = {"function": function, "args": args, "kwargs": kwargs}
+        for trace in traces:
+            if trace.holds(call):
+                break
+        else:
+            if get_proxy_mode() or torch.jit.is_tracing():  # another tracer is at work, and would not see a launch
+                return function(*args, **kwargs)
+            trace = self._trace(call)
+        if not traces or traces[0] is not trace:
+            traces[:] = [trace, *(other for other in traces if other is not trace)][:MAX_TRACES]
         token = _action.set(action)
         try:
-            return self(*inputs)
+            return trace.replay(function, args, kwargs)
         finally:
             _action.reset(token)
 
@@ -147,8 +161,8 @@ class Fused:
         request, traces = self._request, self._traces
 
         def backend(module: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
-            launcher = functools.partial(_launcher, request, capture.needs_gradient(module))
-            return runner.split(aten.to_aten(module, inputs), launcher)
+            gradient = capture.needs_gradient(module)
+            return runner.split(aten.to_aten(module, inputs), lambda fusion: _Launcher(fusion, request, gradient).entry)
 
         def expire(trace: "Trace") -> None:
             traces[:] = [other for other in traces if other is not trace]
@@ -156,21 +170,46 @@ class Fused:
         return capture.capture(call, backend, expire)
 
 
-def _launcher(request: Request, needs_gradient: bool, fusion: "Fusion") -> Callable[..., Sequence[torch.Tensor]]:
-    program_for = fusion.compiler(request).program
+class _Unchecked(Exception):
+    """Ends a replay that cannot go on without the guards on sizes. Nothing has run yet."""
 
-    def launch(inputs: Sequence[Any]) -> Sequence[torch.Tensor]:
-        if forward_ad._current_level >= 0 and any(map(_has_tangent, inputs)):
-            raise InputError("this call needs a forward gradient, and a fusion computes none; pass x.detach()")
-        action = _action.get()
-        return program_for(inputs)._run(inputs) if action is None else action(fusion, inputs)
 
-    def refuse(inputs: Sequence[Any]) -> Sequence[torch.Tensor]:
-        if isinstance(action := _action.get(), _Compile):
-            action(fusion, inputs)
-        raise InputError("this call needs a gradient, and a fusion computes none; call it under torch.no_grad()")
+class _Launcher:
+    """The programs of one trace. `entry` takes the fusion's inputs to its outputs."""
 
-    return refuse if needs_gradient else launch
+    def __init__(self, fusion: "Fusion", request: Request, needs_gradient: bool) -> None:
+        self._fusion, self._request = fusion, request
+        self._compilers = {request: Compiler(self._graph, request, fusion.static)}
+        own = self._compilers[request]
+
+        def launch(inputs: Sequence[Any]) -> Sequence[torch.Tensor]:
+            if forward_ad._current_level >= 0 and any(map(_has_tangent, inputs)):
+                raise InputError("this call needs a forward gradient, and a fusion computes none; pass x.detach()")
+            if (action := _action.get()) is None:
+                return own.program(inputs)._run(inputs)
+            program = action(self, inputs)
+            _action.set(None)  # a custom op in the program may call another fused function
+            return program._run(inputs)
+
+        def refuse(inputs: Sequence[Any]) -> NoReturn:
+            if (action := _action.get()) is None:
+                raise _Unchecked
+            if isinstance(action, _Compile):
+                action(self, inputs)
+            raise InputError("this call needs a gradient, and a fusion computes none; call it under torch.no_grad()")
+
+        self.entry = refuse if needs_gradient else launch
+
+    def program(self, inputs: Sequence[Any], request: Request | None = None) -> Program:
+        request = request or self._request
+        if request not in self._compilers:
+            self._compilers[request] = Compiler(self._graph, request, self._fusion.static)
+        return self._compilers[request].program(inputs)
+
+    def _graph(self, inputs: Sequence[Any]) -> Graph:
+        if _action.get() is None:
+            raise _Unchecked
+        return self._fusion.graph(inputs)
 
 
 def _has_tangent(x: object) -> bool:
@@ -180,8 +219,8 @@ def _has_tangent(x: object) -> bool:
 class _Compile(Exception):
     """The action that compiles the fusion, and ends the replay where that would run."""
 
-    def __call__(self, fusion: "Fusion", inputs: Sequence[Any]) -> NoReturn:
-        self.program = fusion.compiler(self.args[0]).program(inputs)
+    def __call__(self, launcher: _Launcher, inputs: Sequence[Any]) -> NoReturn:
+        self.program = launcher.program(inputs, self.args[0])
         raise self
 
 
@@ -193,22 +232,18 @@ class _TracedProgram(Program):
         self._fused, self._traced_request = fused, request
 
     def __call__(self, *inputs: Any) -> list[torch.Tensor]:
-        return self._outputs(functools.partial(_run, self._traced_request), inputs)
+        return self._outputs(functools.partial(_Launcher.program, request=self._traced_request), inputs)
 
     def simulate(self, *inputs: Any) -> list[torch.Tensor]:
         request = replace(self._traced_request, arch=self._target)
-        return self._outputs(functools.partial(_simulate, request), inputs)
+        return self._outputs(functools.partial(_simulated, request), inputs)
 
     def _outputs(self, action: Action, inputs: Sequence[Any]) -> list[torch.Tensor]:
-        result = self._fused._with(action, inputs)
+        result = self._fused._replay(action, (*self._fused._bound, *inputs), {})
         return [result] if isinstance(result, torch.Tensor) else tree_leaves(result)
 
 
-def _run(request: Request, fusion: "Fusion", inputs: Sequence[Any]) -> Sequence[torch.Tensor]:
-    return fusion.compiler(request).program(inputs)._run(inputs)
-
-
-def _simulate(request: Request, fusion: "Fusion", inputs: Sequence[Any]) -> Sequence[torch.Tensor]:
+def _simulated(request: Request, launcher: _Launcher, inputs: Sequence[Any]) -> Program:
     if any(isinstance(x, torch.Tensor) and not x.is_cpu for x in inputs):
         raise InputError("the simulator takes CPU tensors; pass x.cpu()")
-    return _run(request, fusion, inputs)
+    return launcher.program(inputs, request)

@@ -6,6 +6,7 @@ its results as inputs.
 
 import operator
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -16,7 +17,6 @@ from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 
 from matweld.fusion import ir
-from matweld.program import Compiler, Request
 from matweld.tracing.aten import arguments
 from matweld.tracing.convert import to_graph
 
@@ -24,20 +24,15 @@ _NUMBERS = (*py_sym_types, bool, int, float)
 _ELEMENTS = "number", "Optional[number]", "Tensor"  # the types, in an op's schema, of a number that stands for elements
 
 
+@dataclass(frozen=True, eq=False)
 class Fusion:
-    """The ops on tensors of one trace."""
+    """The ops on tensors of one trace. The values of the numbers at the positions `static` count as geometry."""
 
-    def __init__(self, module: fx.GraphModule, static: tuple[int, ...]) -> None:
-        self._module, self._static = module, static
-        self._compilers: dict[Request, Compiler] = {}
+    module: fx.GraphModule
+    static: tuple[int, ...]
 
-    def compiler(self, request: Request) -> Compiler:
-        if request not in self._compilers:
-            self._compilers[request] = Compiler(self._graph, request, self._static)
-        return self._compilers[request]
-
-    def _graph(self, inputs: Sequence[Any]) -> ir.Graph:
-        return to_graph(self._module, inputs, self._static)
+    def graph(self, inputs: Sequence[Any]) -> ir.Graph:
+        return to_graph(self.module, inputs, self.static)
 
 
 def split(
