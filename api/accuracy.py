@@ -31,19 +31,21 @@ class Accuracy:
         return f"{verdict} PyTorch: error {self.error:.2e}, eager's {self.eager_error:.2e}, bound {self.bound:.2e}"
 
 
-def floor(dtype: torch.dtype, k: int) -> float:
-    """One rounding of the output, and an fp32 accumulator that truncates once for every 16 of K."""
+def floor(dtype: torch.dtype, k: int, tf32: bool = False) -> float:
+    """One rounding of the output, an fp32 accumulator that truncates once for every 16 of K, and TF32's roundings."""
     rounding = torch.finfo(dtype).eps / 4 if dtype.is_floating_point else 0.0
-    return rounding + torch.finfo(DataType.Float.value).eps * (16 + k / 32)
+    return rounding + torch.finfo(DataType.Float.value).eps * (16 + k / 32) + 2**-10 * tf32
 
 
 def compare(fd: FusionDefinition, inputs: Sequence[Any], outputs: Sequence[torch.Tensor]) -> list[Accuracy]:
-    k = max((step.k for step in fd.compile(list(inputs))._gemms), default=0)
+    gemms = fd.compile(list(inputs))._gemms
+    k = max((step.k for step in gemms), default=0)
+    tf32 = any(step.kernel._plan.signature.dtype is DataType.Float for step in gemms)
     references = zip(fd._graph.evaluate(inputs, exact=True), fd._graph.evaluate(inputs), strict=True)
-    return [judge(output, exact, eager, k) for output, (exact, eager) in zip(outputs, references, strict=True)]
+    return [judge(output, exact, eager, k, tf32) for output, (exact, eager) in zip(outputs, references, strict=True)]
 
 
-def judge(output: torch.Tensor, exact: torch.Tensor, eager: torch.Tensor, k: int) -> Accuracy:
+def judge(output: torch.Tensor, exact: torch.Tensor, eager: torch.Tensor, k: int, tf32: bool = False) -> Accuracy:
     if output.shape != eager.shape or output.dtype != eager.dtype:
         return Accuracy(math.inf, 0.0, 0.0)
     exact = exact.double()
@@ -58,7 +60,7 @@ def judge(output: torch.Tensor, exact: torch.Tensor, eager: torch.Tensor, k: int
         return distance / scale if scale else distance
 
     eager_error = error(eager, finite & eager.isfinite())
-    bound = max(EAGER_MARGIN * eager_error, floor(output.dtype, k)) * (4 if tiny else 1)
+    bound = max(EAGER_MARGIN * eager_error, floor(output.dtype, k, tf32)) * (4 if tiny else 1)
     # Where the result is not finite it must be float64's or eager's, and the same kind of value.
     same = [(output == other) | (output.isnan() & other.isnan()) for other in (exact.to(output.dtype), eager)]
     special = ~(finite & output.isfinite())

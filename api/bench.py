@@ -108,26 +108,27 @@ def measure(
     inputs: Sequence[Any],
     params: MatmulParams,
     peer: Callable[..., Any],
+    peer_inputs: Sequence[Any],
 ) -> Measurement:
     program = fd.compile(inputs, params=params)
     checks = accuracy.compare(fd, inputs, program(*inputs))
     for check in checks:
         if not check.ok:
             raise MatweldError(f"{name} was not timed, because its result {check}")
-    sets = rotation(inputs)
-    ours, theirs = race([Replay(program, sets), Replay(peer, sets)])
+    sets, peer_sets = rotation(inputs), rotation(peer_inputs)
+    ours, theirs = race([Replay(program, sets), Replay(peer, peer_sets)])
     kernels = program.kernels
     return Measurement(
         name=name,
         group=group,
         microseconds=ours,
         peer_microseconds=theirs,
-        tflops=sum(2 * step.m * step.n * step.k for step in program._gemms) / ours / 1e6,
+        tflops=sum(2 * step.batches * step.m * step.n * step.k for step in program._gemms) / ours / 1e6,
         error=max(check.error for check in checks),
         spill_bytes=sum(kernel.resources.spill_bytes for kernel in kernels),
         ptxas_warnings=sum(len(kernel.resources.warnings) for kernel in kernels),
         max_ways=max((kernel.bank_conflicts().max_ways for kernel in kernels), default=1),
-        params="; ".join(repr(kernel.params) for kernel in kernels),
+        params="; ".join(repr(kernel.params) for kernel in kernels if kernel.params.given()),
     )
 
 

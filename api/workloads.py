@@ -1,9 +1,8 @@
 """Fusions given by name and size, for the command line and the benchmark, and the CSV files that list them."""
 
 import csv
-import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,35 +13,52 @@ from matweld.fusion.dtypes import data_type
 from matweld.fusion.errors import InputError
 from matweld.scheduler.problem import MAX_SIZE
 
-DTYPES = {"bf16": torch.bfloat16, "bfloat16": torch.bfloat16, "fp16": torch.float16, "float16": torch.float16}
+HALVES = {"bf16": torch.bfloat16, "bfloat16": torch.bfloat16, "fp16": torch.float16, "float16": torch.float16}
+DTYPES = HALVES | {"tf32": torch.float32}
 OUTPUT_DTYPES = DTYPES | {"fp32": torch.float32, "float32": torch.float32}
+LORA_RANK = 16
 LAYOUTS = ("TN", "TT", "NT", "NN")
 COLUMNS = ("name", "op", "dtype", "layout", "m", "n", "k")
 
 
-def _tanh_gelu_gradient(ops: Any, gradient: Any, x: Any) -> Any:
-    scale, square = math.sqrt(2 / math.pi), x * x
-    cdf = ops.sigmoid(x * (square * (2 * scale * 0.044715) + 2 * scale))
-    return gradient * (cdf + x * cdf * (1.0 - cdf) * (square * (6 * scale * 0.044715) + 2 * scale))
-
-
-def _with_preactivation(ops: Any, p: Any, bias: Any) -> Any:
-    biased = p + bias
+def _with_preactivation(ops: Any, a: Any, b: Any, bias: Any) -> Any:
+    biased = a @ b + bias
     return ops.tanh_gelu(biased), biased
 
 
-# For each: the shapes of the further inputs, and the outputs in terms of `fd.ops`, the product and those inputs.
+def _with_bias_gradient(ops: Any, a: Any, b: Any, r: Any) -> Any:
+    gradient = ops.tanh_gelu_backward(a @ b, r)
+    return gradient, ops.sum(gradient, -2)
+
+
+def _with_squares(ops: Any, a: Any, b: Any, r: Any) -> Any:
+    total = a @ b + r
+    return total, ops.sum(total * total, -1)
+
+
+def _lora(ops: Any, a: Any, b: Any, down: Any, up: Any) -> Any:
+    return a @ b + 2.0 * ops.linear(ops.linear(a, down), up)
+
+
+# For each: the shapes of the further inputs, and the outputs in terms of `fd.ops`, a, b and those inputs.
+# The shape "b" is that of b, in its layout.
 EPILOGUES: dict[str, tuple[tuple[str, ...], Callable[..., Any]]] = {
-    "matmul": ((), lambda ops, p: p),
-    "bias": (("n",), lambda ops, p, bias: p + bias),
-    "bias_relu": (("n",), lambda ops, p, bias: ops.relu(p + bias)),
-    "bias_gelu": (("n",), lambda ops, p, bias: ops.gelu(p + bias)),
-    "bias_gelu_tanh": (("n",), lambda ops, p, bias: ops.tanh_gelu(p + bias)),
+    "matmul": ((), lambda ops, a, b: a @ b),
+    "bias": (("n",), lambda ops, a, b, bias: a @ b + bias),
+    "bias_relu": (("n",), lambda ops, a, b, bias: ops.relu(a @ b + bias)),
+    "bias_gelu": (("n",), lambda ops, a, b, bias: ops.gelu(a @ b + bias)),
+    "bias_gelu_tanh": (("n",), lambda ops, a, b, bias: ops.tanh_gelu(a @ b + bias)),
     "bias_gelu_tanh_aux": (("n",), _with_preactivation),
-    "dgelu_tanh": (("mn",), _tanh_gelu_gradient),
-    "bias_residual": (("n", "mn"), lambda ops, p, bias, residual: p + bias + residual),
-    "bias_gate_residual": (("n", "n", "mn"), lambda ops, p, bias, gate, residual: (p + bias) * gate + residual),
-    "relu_squared": ((), lambda ops, p: ops.relu(p) ** 2),
+    "dgelu_tanh": (("mn",), lambda ops, a, b, r: ops.tanh_gelu_backward(a @ b, r)),
+    "dgelu_tanh_dbias": (("mn",), _with_bias_gradient),
+    "bias_residual": (("n", "mn"), lambda ops, a, b, bias, r: a @ b + bias + r),
+    "bias_gate_residual": (("n", "n", "mn"), lambda ops, a, b, bias, gate, r: (a @ b + bias) * gate + r),
+    "residual_squares": (("mn",), _with_squares),
+    "relu_squared": ((), lambda ops, a, b: ops.relu(a @ b) ** 2),
+    "swiglu": (("b",), lambda ops, a, b, b1: ops.silu(a @ b) * (a @ b1)),
+    "scale_a": (("k", "m1"), lambda ops, a, b, weight, scale: ops.cast(a * scale * weight, a.dtype) @ b),
+    "gelu_a": ((), lambda ops, a, b: ops.cast(ops.gelu(a), a.dtype) @ b),
+    "lora": (("rk", "nr"), _lora),
 }
 
 
@@ -59,10 +75,13 @@ class Workload:
     k: int
     group: str = ""
     out_dtype: str | None = None
+    batch: int | None = None  # of a, b and the inputs of the output's shape
 
     def __post_init__(self) -> None:
         if not all(0 < size <= MAX_SIZE for size in (self.m, self.n, self.k)):
             raise InputError(f"M, N and K must be from 1 to {MAX_SIZE:,}, not {self.m}, {self.n}, {self.k}")
+        if self.batch is not None and not 0 < self.batch <= MAX_SIZE:
+            raise InputError(f"the batch must be from 1 to {MAX_SIZE:,}, not {self.batch}")
         if self.layout not in LAYOUTS:
             raise InputError(f"the layout must be one of {', '.join(LAYOUTS)}, not {self.layout!r}")
 
@@ -82,22 +101,29 @@ class Workload:
             raise InputError(self.unsupported)
         result_type = data_type(OUTPUT_DTYPES[self.out_dtype or self.dtype])
         with FusionDefinition() as fd:
-            a, b, *others = (fd.from_pytorch(x) for x in self.inputs("meta"))
-            results = EPILOGUES[self.op][1](fd.ops, fd.ops.matmul(a, b), *others)
+            results = EPILOGUES[self.op][1](fd.ops, *map(fd.from_pytorch, self.inputs("meta")))
             for result in results if isinstance(results, tuple) else [results]:
                 fd.add_output(result if result.dtype is result_type else fd.ops.cast(result, result_type))
         return fd
 
     def inputs(self, device: str) -> list[torch.Tensor]:
         """Standard normal values."""
+        sizes = {"m": self.m, "n": self.n, "k": self.k, "r": LORA_RANK, "1": 1}
 
-        def normal(sizes: str) -> torch.Tensor:
+        def normal(shape: str) -> torch.Tensor:
+            if shape == "a":
+                return normal("mk") if self.layout[0] == "T" else normal("km").mT
+            if shape == "b":
+                return normal("nk").mT if self.layout[1] == "N" else normal("kn")
+            batch = [self.batch] if self.batch and len(set(shape) & set("mnk")) == 2 else []
             make = torch.empty if device == "meta" else torch.randn
-            return make([getattr(self, size) for size in sizes], dtype=DTYPES[self.dtype], device=device)
+            return make([*batch, *map(sizes.__getitem__, shape)], dtype=DTYPES[self.dtype], device=device)
 
-        a = normal("mk") if self.layout[0] == "T" else normal("km").t()
-        b = normal("nk").t() if self.layout[1] == "N" else normal("kn")
-        return [a, b, *map(normal, EPILOGUES[self.op][0])]
+        return [normal(shape) for shape in ("a", "b", *EPILOGUES[self.op][0])]
+
+    def bare_inputs(self, device: str) -> list[torch.Tensor]:
+        """Those of the GEMM alone. For a dual GEMM that is one over both weights."""
+        return replace(self, op="matmul", n=self.n * (1 + EPILOGUES[self.op][0].count("b"))).inputs(device)
 
 
 def read_workloads(path: Path) -> list[Workload]:
@@ -130,8 +156,9 @@ def _workload(header: list[str], row: list[str]) -> Workload:
         raise InputError(f"there are {len(row)} cells under {len(header)} headings")
     if missing := [name for name in COLUMNS if not cells.get(name)]:
         raise InputError(f"there is no value for {missing[0]}")
-    if wrong := [name for name in "mnk" if not cells[name].isdecimal()]:
+    if wrong := [name for name in (*"mnk", "batch") if not (cells.get(name) or "1").isdecimal()]:
         raise InputError(f"{wrong[0]} must be a whole number in plain digits, not {cells[wrong[0]]!r}")
     m, n, k = (int(cells[name]) for name in "mnk")
     op, dtype, group = (cells.get(name, "").lower() for name in ("op", "dtype", "group"))
-    return Workload(cells["name"], op, dtype, cells["layout"].upper(), m, n, k, group)
+    batch = int(cells["batch"]) if cells.get("batch") else None
+    return Workload(cells["name"], op, dtype, cells["layout"].upper(), m, n, k, group, batch=batch)

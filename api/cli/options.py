@@ -30,6 +30,7 @@ class Job:
     def load(self, device: str) -> tuple[FusionDefinition, list[Any]]:
         """The fusion, and its inputs on `device`."""
         if self.workload is not None:
+            torch.backends.cuda.matmul.allow_tf32 = self.workload.dtype == "tf32"  # for the reference too
             return self.workload.definition(), self.workload.inputs(device)
         fd, inputs = self._defined
         return fd, [_moved(x, device) for x in inputs]
@@ -95,7 +96,8 @@ _FILE = inspect.Parameter(
 )
 _PROBLEM = [
     _flag("mnk", str, "M,N,K of a fusion given by flags alone.", "Fusion"),
-    _flag("dtype", str, "bf16 (the default) or fp16.", "Fusion"),
+    _flag("batch", int, "The number of products, if there is a batch axis.", "Fusion"),
+    _flag("dtype", str, "bf16 (the default), fp16, or tf32 for fp32 operands.", "Fusion"),
     _flag("layout", str, f"{', '.join(LAYOUTS)}. The default, TN, is a linear layer.", "Fusion"),
     _flag("epilogue", str, f"{', '.join(EPILOGUES)}. The default is the bare matmul.", "Fusion"),
     _flag("out_dtype", str, "bf16, fp16 or fp32. The default is the operands'.", "Fusion"),
@@ -129,7 +131,13 @@ def _job(flags: dict[str, Any]) -> Job:
     op, dtype, layout = problem["epilogue"] or "matmul", problem["dtype"] or "bf16", problem["layout"] or "TN"
     out_dtype = problem["out_dtype"] and problem["out_dtype"].lower()
     workload = Workload(
-        "x".join(map(str, sizes)), op.lower(), dtype.lower(), layout.upper(), *sizes, out_dtype=out_dtype
+        "x".join(map(str, sizes)),
+        op.lower(),
+        dtype.lower(),
+        layout.upper(),
+        *sizes,
+        out_dtype=out_dtype,
+        batch=problem["batch"],
     )
     return Job(None, workload, flags.pop("arch"), params)
 

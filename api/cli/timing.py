@@ -42,7 +42,7 @@ def bench(
     else:
         fd, inputs = job.load("cuda")
         with stderr.status("Timing"):
-            results = [measure(str(job.file), "", fd, inputs, job.params, lambda *xs: fd._graph.evaluate(xs))]
+            results = [measure(str(job.file), "", fd, inputs, job.params, lambda *xs: fd._graph.evaluate(xs), inputs)]
     card, peer = torch.cuda.get_device_name(), "cuBLAS" if rows else "eager"
     if as_json:
         measured = [dataclasses.asdict(result) | {"speedup": result.speedup} for result in results]
@@ -65,7 +65,9 @@ def _measure_rows(rows: list[Workload], params: MatmulParams, skipped: dict[str,
         if not stderr.is_terminal:
             stderr.print(f"Timing {escape(row.name)}", highlight=False)
         try:
-            yield measure(row.name, row.group, row.definition(), row.inputs("cuda"), params, bare_gemm)
+            torch.backends.cuda.matmul.allow_tf32 = row.dtype == "tf32"
+            inputs, bare = row.inputs("cuda"), row.bare_inputs("cuda")
+            yield measure(row.name, row.group, row.definition(), inputs, params, bare_gemm, bare)
         except ScheduleError as error:
             if len(rows) == 1:
                 raise
@@ -76,10 +78,10 @@ def _table(results: Sequence[Measurement], card: str, peer: str) -> str:
     width = max((len(result.name) for result in results), default=4)
     lines = [
         f"{card}; microseconds; speed is {peer}'s time over ours",
-        f"{'group':8}{'name':{width}}  {'matweld':>9}  {peer:>9}  speed  TFLOP/s    error  spills  C75xx  ways",
+        f"{'group':10}{'name':{width}}  {'matweld':>9}  {peer:>9}  speed  TFLOP/s    error  spills  C75xx  ways",
     ]
     lines += [
-        f"{r.group:8}{r.name:{width}}  {r.microseconds:9.2f}  {r.peer_microseconds:9.2f}  {r.speedup:5.3f}"
+        f"{r.group:10}{r.name:{width}}  {r.microseconds:9.2f}  {r.peer_microseconds:9.2f}  {r.speedup:5.3f}"
         f"  {r.tflops:7.1f}  {r.error:7.1e}  {r.spill_bytes:6}  {r.ptxas_warnings:5}  {r.max_ways:4}"
         for r in results
     ]
