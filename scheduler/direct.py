@@ -87,8 +87,8 @@ class PrefetchedVector(GlobalTensor):
     would stall on the load.
     """
 
-    def declare(self, suffix: str = "bits") -> Registers:
-        return self.code.registers(f"{self.name}_{suffix}", "u32", self.plan.vector_registers(self.slot))
+    def declare(self) -> Registers:
+        return self.code.registers(f"{self.name}_bits", "u32", self.plan.vector_registers(self.slot))
 
     def prefetch(self, bits: Registers, part: Tile, columns: Expr) -> None:
         """`part` is where the warp starts, in a matrix of so many `columns`."""

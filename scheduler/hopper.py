@@ -131,7 +131,7 @@ class _Hopper:
             )
             self.epilogue.prefetch(part)
             if self.prologue:
-                self.prologue.prefetch(part, group_m * plan.warp_m + warp % 4 * WARP_ROWS)
+                self.prologue.start(part, group_m * plan.warp_m + warp % 4 * WARP_ROWS)
             refill = None if writer is None else self._start_loads(tile, writer)
             mma = WarpgroupMma(self.context, group_m, group_n)
             self._main_loop(mma, reader, part, group, refill)
@@ -183,15 +183,16 @@ class _Hopper:
 
     def _step(self, mma: WarpgroupMma, product: int, step: Expr, reader: Cursor, previous: Var) -> None:
         code, ring, follows = self.code, self.ring, ALWAYS if product else step > 0
+        ring.wait_full(reader)
         if self.prologue:
-            self.prologue.begin(reader.stage, step)
-            ring.wait_full(reader)
-            mma.step_through(self.prologue, reader.stage, follows, lambda: ring.release(previous, follows))
-            code.comment("The threads' reads of this stage come before TMA's next write of it.")
-            code.emit(sync.fence_async_proxy(), sync.sync_warp())
+            packed = self.prologue.compute(reader.stage, step)
+            mma.wait(0)
+            self.prologue.hand_over(packed, step)
+            mma.issue(product, reader.stage, follows, self.prologue.operand)
         else:
-            ring.wait_full(reader)
-            mma.step(product, reader.stage, follows, lambda: ring.release(previous, follows))
+            mma.issue(product, reader.stage, follows, None)
+            mma.wait(1)
+        ring.release(previous, follows)
         code.assign(previous, reader.stage)
         ring.advance(reader)
 

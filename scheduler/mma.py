@@ -2,24 +2,17 @@
 
 from collections.abc import Callable
 
-from matweld.codegen.expr import Expr, Value
+from matweld.codegen.expr import Expr, Value, lift
 from matweld.codegen.instructions import wgmma
 from matweld.scheduler.context import Context
-from matweld.scheduler.prologue import Prologue
-
-WORDS = 4  # of A, for one macro in one thread
 
 
 class WarpgroupMma:
-    """A step starts a stage's wgmmas, and calls `release` once those of the stage before have finished."""
-
     def __init__(self, context: Context, group_m: Expr, group_n: Expr) -> None:
         self.context, self.code, self.plan = context, context.code, context.plan
         plan = self.plan
         self.first_macros = group_m * plan.macros_m, group_n * plan.macros_n
         self.accumulators = self.code.registers("acc", "float", plan.accumulators)
-        if plan.signature.prologue:
-            self.words = self.code.registers("a_words", "u32", WORDS * plan.macros_m * plan.k_steps)
         if plan.clears_accumulators:
             self.code.comment(
                 "Cleared only so that ptxas knows the last tile's are dead, and lends them to the epilogue."
@@ -27,40 +20,30 @@ class WarpgroupMma:
             with self.code.unrolled("i", plan.accumulators) as i:
                 self.code.assign(self.accumulators[i], 0.0)
 
-    def step(self, product: int, stage: Expr, adds: Expr, release: Callable[[], None]) -> None:
-        """Unless it `adds`, the first wgmma overwrites the accumulators."""
+    def issue(self, product: int, stage: Expr, adds: Expr, words: Callable[[Expr, Expr], Expr] | None) -> None:
+        """Starts the wgmmas of one step as one group. Unless it `adds`, the first overwrites the accumulators.
+
+        With `words`, A comes from those registers.
+        """
         code, plan, (a_tile, b_tile) = self.code, self.plan, self.plan.tiles[product]
-        first_a, first_b = self._descriptor(product, 0, stage), self._descriptor(product, 1, stage)
-        macro = wgmma.mma(plan.macro_n, plan.signature.dtype, a_tile.k_major, b_tile.k_major)
+        first_a = lift(0) if words else self._descriptor(product, 0, stage)
+        first_b = self._descriptor(product, 1, stage)
+        macro = wgmma.mma(plan.macro_n, plan.signature.dtype, None if words else a_tile.k_major, b_tile.k_major)
         code.emit(wgmma.fence())
         with (
             code.unrolled("k", plan.k_steps) as k,
             code.unrolled("i", plan.macros_m) as i,
             code.unrolled("j", plan.macros_n) as j,
         ):
-            a, b = first_a + a_tile.macro_offset(i, k), first_b + b_tile.macro_offset(j, k)
+            a, b = words(i, k) if words else first_a + a_tile.macro_offset(i, k), first_b + b_tile.macro_offset(j, k)
             code.emit(macro(self.at(i, j * (plan.macro_n // 2)), a, b, adds | (k > 0)))
-        code.emit(wgmma.commit(), wgmma.wait(1)())
-        release()
+        code.emit(wgmma.commit())
 
-    def step_through(self, prologue: Prologue, stage: Expr, adds: Expr, release: Callable[[], None]) -> None:
-        """Each 16 of K is a group of its own, so that the maths for the next runs under it."""
-        code, plan = self.code, self.plan
-        first_b, pending = self._descriptor(0, 1, stage), min(2, plan.k_steps - 1)
-        macro = wgmma.mma(plan.macro_n, plan.signature.dtype, None, plan.b.k_major)
-        with code.unrolled("k", plan.k_steps) as k:
-            with code.unrolled("macro_row", plan.macros_m) as i:
-                prologue.fill(self.words, (k * plan.macros_m + i) * WORDS, i, k)
-            code.emit(wgmma.fence())
-            with code.unrolled("i", plan.macros_m) as i, code.unrolled("j", plan.macros_n) as j:
-                a, b = self.words[(k * plan.macros_m + i) * WORDS], first_b + plan.b.macro_offset(j, k)
-                code.emit(macro(self.at(i, j * (plan.macro_n // 2)), a, b, adds | (k > 0)))
-            code.emit(wgmma.commit(), wgmma.wait(pending)())
-            with code.when(k.equals(pending - 1)):
-                release()
+    def wait(self, pending: int) -> None:
+        self.code.emit(wgmma.wait(pending)())
 
     def finish(self) -> None:
-        self.code.emit(wgmma.wait(0)())
+        self.wait(0)
         with self.code.unrolled("i", self.plan.accumulators) as i:
             self.code.emit(wgmma.pin(self.accumulators[i]))
 

@@ -113,8 +113,6 @@ class Plan:
             raise BrokenRule(f"cta_tile's k is at most {MAX_BOX}, not {self.tile_k}; try 64")
         self.macros_m, self.macros_n = self.warp_m // MACRO_M, self.warp_n // self.macro_n
         self.k_steps, weights = self.tile_k // self.macro_k, self.signature.weights
-        if self.signature.prologue and self.k_steps < 2:
-            raise BrokenRule(f"a prologue needs a cta_tile whose k is at least 32, not {self.tile_k}; try 64")
         if self.warp_n % (8 * weights):
             raise BrokenRule(
                 f"a dual GEMM takes half of warp_tile's n from each weight, so 16 must divide it, and not {self.warp_n}"
@@ -320,8 +318,8 @@ class Plan:
             return True
         needed = self.accumulators + sum(map(self.vector_registers, self.prefetched)) + WORKING_REGISTERS
         if signature.prologue:
-            vectors = 2 * sum(map(self.vector_registers, signature.vector_slots))
-            words = 4 * self.macros_m * (self.k_steps + 4)
+            vectors = sum(map(self.vector_registers, signature.vector_slots))
+            words = 8 * self.macros_m * self.k_steps
             if needed + vectors + words + min(40, signature.prologue_slots) > self.registers:
                 return True
         if not signature.is_bare:

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from matweld.codegen.expr import Expr, Registers, lift
+from matweld.codegen.instructions import sync
 from matweld.codegen.instructions.wgmma import FRAGMENT_COLUMN, MACRO_M
 from matweld.codegen.primitives import choose, minimum, pack
 from matweld.scheduler.context import Context
@@ -12,10 +13,11 @@ from matweld.scheduler.maths import compute
 from matweld.scheduler.order import Tile
 
 DEPTH = 16  # of K, in one wgmma
+WORDS = 4  # of A, for one wgmma in one thread
 
 
 class Prologue:
-    """For each tile a warp calls `prefetch`, and for each step `begin` and then `fill` for each macro."""
+    """For each tile a warp calls `start`, and for each step `compute` and then `hand_over`."""
 
     def __init__(self, context: Context) -> None:
         self.context, self.code, self.plan = context, context.code, context.plan
@@ -26,30 +28,48 @@ class Prologue:
         self.vectors = [PrefetchedVector(context, slot) for slot in signature.vector_slots]
         (self.k,) = context.depths
 
-    def prefetch(self, part: Tile, first_row: Expr) -> None:
+    def start(self, part: Tile, first_row: Expr) -> None:
         """`first_row` is the warp's, within a stage."""
         self.part, self.first_row = part, self.code.let("a_row", first_row)
-        self.ahead = [vector.declare("next" if vector.access.kind == "row" else "bits") for vector in self.vectors]
-        for vector, bits in zip(self.vectors, self.ahead, strict=True):
+        self.words = self.code.registers("a_words", "u32", WORDS * self.plan.macros_m * self.plan.k_steps)
+        self.bits = [vector.declare() for vector in self.vectors]
+        for vector, bits in zip(self.vectors, self.bits, strict=True):
             vector.prefetch(bits, replace(part, n=lift(0)), self.k)
 
-    def begin(self, stage: Expr, step: Expr) -> None:
+    def compute(self, stage: Expr, step: Expr) -> Registers:
+        """The warp's part of a stage, while the MMAs of the step before still read `words`."""
         code, plan = self.code, self.plan
-        self.stage = code.let("a_stage", self.context.shared["a_ring"] + stage * plan.a_stride)
-        first = step * plan.tile_k
-        self.left = code.let("k_left", self.k - minimum(first + FRAGMENT_COLUMN(self.context.lane, 0), self.k))
-        self.bits = list(self.ahead)
-        for index, (vector, ahead) in enumerate(zip(self.vectors, self.ahead, strict=True)):
+        code.comment("The prologue, on this warp's rows of the stage.")
+        address = code.let("a_stage", self.context.shared["a_ring"] + stage * plan.a_stride)
+        packed = code.registers("a_packed", "u32", self.words.size)
+        with code.unrolled("k", plan.k_steps) as k, code.unrolled("macro_row", plan.macros_m) as macro_row:
+            values = self._macro(address, macro_row, k * DEPTH)
+            with code.unrolled("i", WORDS) as i:
+                word = pack(plan.signature.dtype, values[i * 2], values[i * 2 + 1])
+                code.assign(packed[(k * plan.macros_m + macro_row) * WORDS + i], word)
+        # The fence waits for every earlier load, so the vectors' next ones come after it.
+        code.emit(sync.fence_async_proxy(), sync.sync_warp())
+        for vector, bits in zip(self.vectors, self.bits, strict=True):
             if vector.access.kind == "row":
-                self.bits[index] = bits = vector.declare()
-                with code.unrolled("i", bits.size) as i:
-                    code.assign(bits[i], ahead[i])
-                vector.prefetch(ahead, replace(self.part, n=first + plan.tile_k), self.k)
+                vector.prefetch(bits, replace(self.part, n=(step + 1) * plan.tile_k), self.k)
+        return packed
 
-    def fill(self, words: Registers, at: Expr, macro_row: Expr, k_step: Expr) -> None:
-        """Writes the four words of one macro. Past the end of K they are zero, whatever the maths makes of zeros."""
-        code, plan, tile = self.code, self.plan, self.plan.a
-        dtype, row, k = plan.signature.slots[0].dtype, self.first_row + macro_row * MACRO_M, k_step * DEPTH
+    def hand_over(self, packed: Registers, step: Expr) -> None:
+        code, plan = self.code, self.plan
+        code.comment("Past the end of K the operand is zero, whatever the maths makes of zeros.")
+        first = step * plan.tile_k + FRAGMENT_COLUMN(self.context.lane, 0)
+        left = code.let("k_left", self.k - minimum(first, self.k))
+        with code.unrolled("i", packed.size) as i:
+            column = code.let("column", i // (WORDS * plan.macros_m) * DEPTH + i % WORDS // 2 * 8)
+            mask = choose(left > column + 1, 0xFFFFFFFF, choose(left > column, 0xFFFF, 0))
+            code.assign(self.words[i], packed[i] & mask)
+
+    def operand(self, macro_row: Expr, k_step: Expr) -> Expr:
+        return self.words[(k_step * self.plan.macros_m + macro_row) * WORDS]
+
+    def _macro(self, stage: Expr, macro_row: Expr, k: Expr) -> Registers:
+        code, tile = self.code, self.plan.a
+        dtype, row = self.plan.signature.slots[0].dtype, self.first_row + macro_row * MACRO_M
         slab = SharedSlab(
             code,
             self.context.lane,
@@ -61,11 +81,8 @@ class Prologue:
             not tile.k_major,
         )
         reads = [vector.spread(bits, macro_row, k, DEPTH) for vector, bits in zip(self.vectors, self.bits, strict=True)]
-        reads.insert(self.whole, slab.read("a", self.stage))
+        reads.insert(self.whole, slab.read("a", stage))
         values = code.registers("a_results", "float", DEPTH // 2)
         with code.unrolled("i", values.size) as i:
             code.assign(values[i], *compute(code, self.maths, (), [read(i) for read in reads], self.scalars))
-        with code.unrolled("i", 4) as i:
-            column = k + i // 2 * 8
-            mask = choose(self.left > column + 1, 0xFFFFFFFF, choose(self.left > column, 0xFFFF, 0))
-            code.assign(words[at + i], pack(plan.signature.dtype, values[i * 2], values[i * 2 + 1]) & mask)
+        return values
