@@ -8,8 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from matweld import MatmulParams, cli
-from matweld.fusion.pointwise import POINTWISE
+from matweld import FusionDefinition, MatmulParams, cli
 
 ROOT = Path(__file__).parents[1]
 PAGES = {page.name: page.read_text() for page in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))}
@@ -45,11 +44,12 @@ def test_the_reports_are_current(block, monkeypatch, capsys, tmp_path):
     assert len(list(tmp_path.glob("*.png"))) == line.count("--plot")
 
 
-def test_the_example(capsys):
-    runpy.run_path(str(ROOT / "examples/linear_gelu.py"), run_name="__main__")
+@pytest.mark.parametrize("path", sorted((ROOT / "examples").glob("*.py")), ids=lambda path: path.stem)
+def test_examples(path, capsys):
+    runpy.run_path(str(path), run_name="__main__")
     assert "Fused:" in capsys.readouterr().out
 
 
 def test_every_param_and_op_is_documented():
     assert [name for name in vars(MatmulParams()) if f"| `{name}` |" not in PAGES["params.md"]] == []
-    assert [name for name in POINTWISE if not re.search(f"`{name}[`(]", PAGES["fusions.md"])] == []
+    assert [name for name in dir(FusionDefinition().ops) if not re.search(f"`{name}[`(]", PAGES["fusions.md"])] == []
