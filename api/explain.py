@@ -137,7 +137,7 @@ def _reasons(decision: Decision) -> dict[str, str]:
         else "no input of the epilogue passes through shared memory.",
         "split_k": "one CTA sums all of K.",
         "swap_ab": f"{'AB'[plan.signature.swapped]} lies along the MMA's M.",
-        "fuse_prologue": f"the maths on a stage takes about {counts.prologue_clocks:.0f} clocks, beside the MMAs."
+        "fuse_prologue": f"a step with its maths takes about {counts.prologue_clocks:.0f} clocks."
         if plan.signature.prologue
         else "the MMA reads both operands from shared memory.",
     }

@@ -16,6 +16,7 @@ from matweld.scheduler.tiles import WARP_ROWS
 
 FMAS_PER_CLOCK = 2048  # of one SM's tensor cores, on 16 bits
 PROLOGUE_CLOCKS = 1.3  # for each issue slot
+PROLOGUE_LATENCY = 200  # clocks from a warpgroup's last MMA to its first maths
 COPIED_ACCESSES = 0.2  # what a store of 32 neighbouring elements costs, against one that is spread over 8 rows
 CLOCKS_PER_MICROSECOND = 1755  # under tensor-core load, until the power limit lowers it
 
@@ -76,6 +77,7 @@ def rough(problem: Problem, tile: tuple[int, int], pingpong: bool, sms: int) -> 
         problem.batches * ceil_div(problem.m, tile_m) * ceil_div(problem.n * signature.weights, tile_n), sms
     )
     prologue = PROLOGUE_CLOCKS * signature.prologue_slots * tile_m / WARPGROUP
+    prologue += tile_m * tile_n / FMAS_PER_CLOCK if prologue and pingpong else 0
     limits = tile_m * tile_n / FMAS_PER_CLOCK, (tile_m + tile_n) / 36, prologue
     main_loop = problem.k * signature.dtype.itemsize / 2 * _slowest(4, *limits)
     epilogue = tile_m * tile_n / signature.weights / WARPGROUP * (4 + signature.maths_slots)
@@ -93,7 +95,7 @@ def count(problem: Problem, plan: Plan) -> Counts:
     tiles = clusters * plan.cluster
     macros = plan.tile_m // MACRO_M * (plan.tile_n // plan.macro_n) * plan.k_steps
     signature, outputs = plan.signature, problem.m * problem.n * problem.batches
-    a_values = plan.warp_m * plan.tile_k * plan.groups_per_tile / WARPGROUP
+    tensor_clocks = plan.tile_m * plan.tile_n * plan.k_steps * 16 / FMAS_PER_CLOCK
     operand_bytes = _operand_dram_bytes(problem, plan, rows, columns)
     read = outputs * sum(access.dtype.itemsize for access in signature.reads if access.kind == "whole")
     written = outputs * sum(access.dtype.itemsize for access in signature.writes)
@@ -103,10 +105,10 @@ def count(problem: Problem, plan: Plan) -> Counts:
         waves=waves,
         load=tiles / waves / plan.target.sm_count,
         steps=steps,
-        tensor_clocks=plan.tile_m * plan.tile_n * plan.k_steps * 16 / FMAS_PER_CLOCK,
+        tensor_clocks=tensor_clocks,
         smem_wavefronts=macros * (MACRO_M + plan.macro_n) / 4,
         macros=macros,
-        prologue_clocks=PROLOGUE_CLOCKS * signature.prologue_slots * a_values,
+        prologue_clocks=_prologue_clocks(plan, tensor_clocks),
         stage_dram_clocks=operand_bytes * clocks_per_byte / (waves * steps),
         store_dram_clocks=written * clocks_per_byte / waves,
         dram_clocks=(operand_bytes + read + written) * clocks_per_byte,
@@ -120,6 +122,12 @@ def count(problem: Problem, plan: Plan) -> Counts:
         **_load_counts(problem, plan, rows, columns, waves),
         **_epilogue_counts(problem, plan),
     )
+
+
+def _prologue_clocks(plan: Plan, tensor_clocks: float) -> float:
+    """A warpgroup alternates between its maths and its MMAs, and all of them share the issue slots."""
+    maths = PROLOGUE_CLOCKS * plan.signature.prologue_slots * plan.warp_m * plan.tile_k / WARPGROUP
+    return maths and max(maths * plan.groups_per_tile, PROLOGUE_LATENCY + maths + tensor_clocks / plan.groups_per_tile)
 
 
 def _load_counts(problem: Problem, plan: Plan, rows: int, columns: int, waves: int) -> dict[str, float]:

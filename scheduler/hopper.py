@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from matweld.codegen.expr import Expr, Var, ceil_div, lift
+from matweld.codegen.expr import Expr, ceil_div, lift
 from matweld.codegen.instructions import sync, tma
 from matweld.codegen.ir import KernelIR, MapParam, SizeParam
 from matweld.codegen.primitives import elect_one, minimum
@@ -161,14 +161,27 @@ class _Hopper:
         if plan.pingpong:
             self.epilogue.fetch_inputs(part, ALWAYS)
             code.emit(sync.named_barrier_sync(FIRST_TURN_BARRIER + group, 2 * WARPGROUP))
-        code.comment("Main loop: one step's MMAs stay in flight while the stage before is released.")
-        previous = code.variable("previous", 0, plan.stages)
+        previous = None
+        if self.prologue:
+            code.comment("Main loop: a warpgroup's maths runs under the other warpgroups' MMAs.")
+        else:
+            code.comment("Main loop: one step's MMAs stay in flight while the stage before is released.")
+            previous = code.variable("previous", 0, plan.stages)
         rescale, before = plan.signature.rescale, lift(0)
         for product, steps in enumerate(self.product_steps):
             if rescale and rescale.products == product:
                 mma.rescale(lift(rescale.constant.value) if rescale.constant else self.context.scalars[-1])
             with code.loop("step", steps) as step:
-                self._step(mma, product, step, reader, previous)
+                ring.wait_full(reader)
+                if previous is None:
+                    self._step_through_prologue(mma, step, reader.stage)
+                else:
+                    follows = ALWAYS if product else step > 0
+                    mma.issue(product, reader.stage, follows, None)
+                    mma.wait(1)
+                    ring.release(previous, follows)
+                    code.assign(previous, reader.stage)
+                ring.advance(reader)
                 if refill is not None:
                     refill(step + before)
                 if not plan.pingpong and steps is self.product_steps[-1]:
@@ -177,24 +190,18 @@ class _Hopper:
         if plan.pingpong:
             self._pass_turn(group)
         mma.finish()
-        ring.release(previous, ALWAYS)
+        if previous is not None:
+            ring.release(previous, ALWAYS)
         if plan.pingpong:
             ring.skip(reader, self.steps)
 
-    def _step(self, mma: WarpgroupMma, product: int, step: Expr, reader: Cursor, previous: Var) -> None:
-        code, ring, follows = self.code, self.ring, ALWAYS if product else step > 0
-        ring.wait_full(reader)
-        if self.prologue:
-            packed = self.prologue.compute(reader.stage, step)
-            mma.wait(0)
-            self.prologue.hand_over(packed, step)
-            mma.issue(product, reader.stage, follows, self.prologue.operand)
-        else:
-            mma.issue(product, reader.stage, follows, None)
-            mma.wait(1)
-        ring.release(previous, follows)
-        code.assign(previous, reader.stage)
-        ring.advance(reader)
+    def _step_through_prologue(self, mma: WarpgroupMma, step: Expr, stage: Expr) -> None:
+        """No MMA stays in flight: ptxas would let the next step's maths overwrite the registers that it reads."""
+        assert self.prologue is not None
+        mma.issue(0, stage, step > 0, self.prologue.compute(stage, step))
+        self.prologue.look_ahead(step)
+        mma.wait(0)
+        self.ring.release(stage, ALWAYS)
 
     def _fetch_step(self) -> Expr:
         """Each warp fetches its epilogue inputs at a step of its own, since one burst would starve the ring.

@@ -319,7 +319,7 @@ class Plan:
         needed = self.accumulators + sum(map(self.vector_registers, self.prefetched)) + WORKING_REGISTERS
         if signature.prologue:
             vectors = sum(map(self.vector_registers, signature.vector_slots))
-            words = 8 * self.macros_m * self.k_steps
+            words = 4 * self.macros_m * (self.k_steps + 2)
             if needed + vectors + words + min(40, signature.prologue_slots) > self.registers:
                 return True
         if not signature.is_bare:

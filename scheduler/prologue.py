@@ -1,5 +1,6 @@
 """A prologue: A passes from its stage through the fusion's maths into registers, where wgmma takes it."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from matweld.codegen.expr import Expr, Registers, lift
@@ -17,7 +18,7 @@ WORDS = 4  # of A, for one wgmma in one thread
 
 
 class Prologue:
-    """For each tile a warp calls `start`, and for each step `compute` and then `hand_over`."""
+    """For each tile a warp calls `start`, and for each step `compute` and then `look_ahead`."""
 
     def __init__(self, context: Context) -> None:
         self.context, self.code, self.plan = context, context.code, context.plan
@@ -31,41 +32,35 @@ class Prologue:
     def start(self, part: Tile, first_row: Expr) -> None:
         """`first_row` is the warp's, within a stage."""
         self.part, self.first_row = part, self.code.let("a_row", first_row)
-        self.words = self.code.registers("a_words", "u32", WORDS * self.plan.macros_m * self.plan.k_steps)
         self.bits = [vector.declare() for vector in self.vectors]
         for vector, bits in zip(self.vectors, self.bits, strict=True):
             vector.prefetch(bits, replace(part, n=lift(0)), self.k)
 
-    def compute(self, stage: Expr, step: Expr) -> Registers:
-        """The warp's part of a stage, while the MMAs of the step before still read `words`."""
+    def compute(self, stage: Expr, step: Expr) -> Callable[[Expr, Expr], Expr]:
+        """The warp's part of a stage. The result gives the first word for a macro row and a 16 of K."""
         code, plan = self.code, self.plan
         code.comment("The prologue, on this warp's rows of the stage.")
         address = code.let("a_stage", self.context.shared["a_ring"] + stage * plan.a_stride)
-        packed = code.registers("a_packed", "u32", self.words.size)
+        words = code.registers("a_words", "u32", WORDS * plan.macros_m * plan.k_steps)
         with code.unrolled("k", plan.k_steps) as k, code.unrolled("macro_row", plan.macros_m) as macro_row:
             values = self._macro(address, macro_row, k * DEPTH)
             with code.unrolled("i", WORDS) as i:
                 word = pack(plan.signature.dtype, values[i * 2], values[i * 2 + 1])
-                code.assign(packed[(k * plan.macros_m + macro_row) * WORDS + i], word)
-        # The fence waits for every earlier load, so the vectors' next ones come after it.
-        code.emit(sync.fence_async_proxy(), sync.sync_warp())
+                code.assign(words[(k * plan.macros_m + macro_row) * WORDS + i], word)
+        with code.when((step + 1) * plan.tile_k > self.k):
+            code.comment("Past the end of K the operand is zero, whatever the maths makes of zeros.")
+            first = code.let("first", step * plan.tile_k + FRAGMENT_COLUMN(self.context.lane, 0))
+            with code.unrolled("i", words.size) as i:
+                k = code.let("k", first + i // (WORDS * plan.macros_m) * DEPTH + i % WORDS // 2 * 8)
+                code.assign(words[i], words[i] & choose(k + 1 < self.k, 0xFFFFFFFF, choose(k < self.k, 0xFFFF, 0)))
+        return lambda macro_row, k_step: words[(k_step * plan.macros_m + macro_row) * WORDS]
+
+    def look_ahead(self, step: Expr) -> None:
+        """Runs under the MMAs. The fence, which the stage's release needs, would wait for loads made before it."""
+        self.code.emit(sync.fence_async_proxy(), sync.sync_warp())
         for vector, bits in zip(self.vectors, self.bits, strict=True):
             if vector.access.kind == "row":
-                vector.prefetch(bits, replace(self.part, n=(step + 1) * plan.tile_k), self.k)
-        return packed
-
-    def hand_over(self, packed: Registers, step: Expr) -> None:
-        code, plan = self.code, self.plan
-        code.comment("Past the end of K the operand is zero, whatever the maths makes of zeros.")
-        first = step * plan.tile_k + FRAGMENT_COLUMN(self.context.lane, 0)
-        left = code.let("k_left", self.k - minimum(first, self.k))
-        with code.unrolled("i", packed.size) as i:
-            column = code.let("column", i // (WORDS * plan.macros_m) * DEPTH + i % WORDS // 2 * 8)
-            mask = choose(left > column + 1, 0xFFFFFFFF, choose(left > column, 0xFFFF, 0))
-            code.assign(self.words[i], packed[i] & mask)
-
-    def operand(self, macro_row: Expr, k_step: Expr) -> Expr:
-        return self.words[(k_step * self.plan.macros_m + macro_row) * WORDS]
+                vector.prefetch(bits, replace(self.part, n=(step + 1) * self.plan.tile_k), self.k)
 
     def _macro(self, stage: Expr, macro_row: Expr, k: Expr) -> Registers:
         code, tile = self.code, self.plan.a
