@@ -6,25 +6,24 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import torch
-from torch._C._dynamo.guards import TensorGuards
 
+from matweld.calls import Inputs, Runner, allows_tf32, recogniser, runner
 from matweld.codegen.target import SM_90A, Target, target_named
 from matweld.explain import explain
 from matweld.fusion.dtypes import DataType
 from matweld.fusion.errors import InputError, ScheduleError
-from matweld.fusion.ir import DYNAMIC, Constant, Graph, Node, ShapeMismatch
+from matweld.fusion.ir import DYNAMIC, Graph, Matmul, Node, ShapeMismatch, Sum
 from matweld.fusion.rewrite import rewritten
 from matweld.fusion.space import Shapes
 from matweld.kernel import Kernel
 from matweld.lowering import lower
 from matweld.lowering.geometry import ALIGNMENT, Placement
-from matweld.lowering.steps import GemmStep, KernelStep, Options, Step, TorchStep
+from matweld.lowering.steps import GemmStep, KernelStep, Options, TorchStep
 from matweld.runtime.device import target_of
 from matweld.scheduler.params import MatmulParams
 
 MAX_PROGRAMS = 4096  # kept for each fusion and set of options; their kernels are cached apart from them
 RECENT = 8  # programs whose inputs are recognised without building a key
-_fp32_precision = torch._C._get_fp32_precision_getter
 
 
 @dataclass(frozen=True)
@@ -50,30 +49,19 @@ class Compiler:
     ) -> None:
         self.graph_for, self.request, self.static = graph_for, request, static
         self.programs: dict[tuple[Any, ...], Program] = {}
-        self.recent: list[tuple[list[Any], TensorGuards, Program]] = []
+        self.recent: list[tuple[Callable[[Inputs], bool], Program]] = []
 
     def program(self, inputs: Sequence[Any]) -> "Program":
-        settings = [_fp32_precision("cuda", "matmul"), *map(type, inputs)]
-        for position in self.static:
-            settings.append(inputs[position])
-        for own, guards, program in self.recent:
-            if own == settings:
-                tensors = [inputs[position] for position in program._tensors] if program._scalars else inputs
-                if guards.check(*tensors) and [x.data_ptr() % ALIGNMENT for x in tensors] == program._misalignments:
-                    return program
-        program = self._look_up(inputs, settings)
-        tensors = [inputs[position] for position in program._tensors]
-        guards = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
-        self.recent = [(settings, guards, program), *self.recent[: RECENT - 1]]
+        for recognises, program in self.recent:
+            if recognises(inputs):
+                return program
+        program = self._look_up(inputs)
+        self.recent = [(recogniser(inputs, self.static, program._follows_tf32), program), *self.recent[: RECENT - 1]]
         return program
 
-    def _look_up(self, inputs: Sequence[Any], settings: list[Any]) -> "Program":
-        tensors = [x for x in inputs if isinstance(x, torch.Tensor)]
+    def _look_up(self, inputs: Sequence[Any]) -> "Program":
         try:
-            guard = (
-                *settings,
-                *[(x.shape, x.stride(), x.dtype, x.device, x.data_ptr() % 16, x.is_neg()) for x in tensors],
-            )
+            guard = allows_tf32(), *map(_geometry, inputs), *(inputs[position] for position in self.static)
         except RuntimeError as error:
             raise InputError(f"inputs must be dense tensors with storage of their own: {error}") from None
         program = self.programs.get(guard)
@@ -91,20 +79,20 @@ class Program:
         self._compiler, self._graph, request = compiler, compiler.graph_for(inputs), compiler.request
         shapes = _shapes(self._graph, inputs)
         tensors = {node: x for node, x in zip(self._graph.inputs, inputs, strict=True) if not node.is_scalar}
-        self._scalars = [node for node in self._graph.inputs if node.is_scalar]
+        self._wants_gradient = any(x.requires_grad for x in tensors.values())
         self._device = _device(tensors)
         self._target = _target(request.arch, self._device)
-        self._tensors = [position for position, node in enumerate(self._graph.inputs) if not node.is_scalar]
         placements = {node: Placement(node, x.stride(), 0, x.data_ptr() % ALIGNMENT) for node, x in tensors.items()}
-        self._misalignments = [placement.misalignment for placement in placements.values()]
-        self._tf32 = _fp32_precision("cuda", "matmul") == "tf32" if request.tf32 is None else request.tf32
-        options = Options(request.params or MatmulParams(), self._target, request.watchdog, self._tf32)
+        operands = (arg for node in shapes if isinstance(node, Matmul | Sum) for arg in node.args)
+        self._follows_tf32 = request.tf32 is None and any(arg.dtype is DataType.Float for arg in operands)
+        tf32 = allows_tf32() if request.tf32 is None else request.tf32
+        options = Options(request.params or MatmulParams(), self._target, request.watchdog, tf32)
         self._graph = rewritten(self._graph, shapes)
         self._steps = lower(self._graph, shapes, placements, options)
         self._gemms = [step for step in self._steps if isinstance(step, GemmStep)]
         self._left = [step for step in self._steps if isinstance(step, TorchStep) and step.is_work]
-        self._constants, self._work = _schedule(self._steps, self._graph)
-        self._gpu, self._is_prepared = self._device.index if self._device.type == "cuda" else None, False
+        self._gpu = self._device.index if self._device.type == "cuda" else None
+        self._runner: Runner | None = None
         if request.strict and self._left:
             step = self._left[0]
             raise ScheduleError(f"strict=True, but {step.node} would run in PyTorch: {step.reason}")
@@ -139,55 +127,26 @@ class Program:
         return self
 
     def _run(self, inputs: Sequence[Any]) -> list[torch.Tensor]:
-        if torch.is_grad_enabled() and torch._C._any_requires_grad(*inputs):
+        if self._wants_gradient and torch.is_grad_enabled():
             raise InputError("an input requires a gradient, and a fusion computes none; call it under torch.no_grad()")
-        if not self._is_prepared:
-            self._prepare()
-        device = self._device
         if self._gpu is not None and self._gpu != torch._C._cuda_getDevice():
-            with torch.cuda.device(device):  # outputs are allocated on the current one
+            with torch.cuda.device(self._gpu):  # outputs are allocated on the current one
                 return self._run(inputs)
-        values = self._constants.copy()
-        values.update(zip(self._graph.inputs, inputs, strict=False))
-        for node in self._scalars:
-            if type(values[node]) is not float or node.dtype is not DataType.Double:
-                values[node] = _rounded(node, values[node])
-        for step, dead in self._work:
-            step.run(values, device)
-            for node in dead:
-                del values[node]
-        return [values[node] for node in self._graph.outputs]
+        return (self._runner or self._prepare())(inputs)
 
-    def _prepare(self) -> None:
-        """Raises what running would raise, before any step has run."""
+    def _prepare(self) -> Runner:
         if self._device.type == "meta":
             raise InputError(
                 "meta tensors hold no data: they serve for compiling, and running needs CPU or CUDA tensors"
             )
-        for step in self._steps:
-            if isinstance(step, KernelStep):
-                step.prepare(self._device)
-        self._is_prepared = True
+        self._runner = runner(self._graph, self._steps, self._device)
+        return self._runner
 
 
-def _schedule(steps: list[Step], graph: Graph) -> tuple[dict[Node, Any], list[tuple[Step, set[Node]]]]:
-    """The constants, and each other step with the values that are not needed after it."""
-    constants: dict[Node, Any] = {}
-    work, needed = [], {*graph.inputs, *graph.outputs}
-    for step in reversed(steps):
-        if isinstance(step, TorchStep) and isinstance(step.node, Constant) and step.node not in graph.outputs:
-            constants[step.node] = step.node.value
-        else:
-            work.append((step, set(step.takes) - needed))
-            needed.update(step.takes)
-    return constants, work[::-1]
-
-
-def _rounded(node: Node, number: float) -> float:
-    try:
-        return node.dtype.rounded(number)
-    except ValueError as error:
-        raise InputError(f"the input {node.name} is out of range: {error}") from None
+def _geometry(x: Any) -> Any:
+    if not isinstance(x, torch.Tensor):
+        return type(x)
+    return type(x), x.shape, x.stride(), x.dtype, x.device, x.data_ptr() % ALIGNMENT, x.is_neg(), x.requires_grad
 
 
 def _shapes(graph: Graph, inputs: Sequence[Any]) -> Shapes:

@@ -60,7 +60,7 @@ def peers(work: Workload, autotune: bool) -> dict[str, Function]:
         found["max-autotune"] = torch.compile(function, mode="max-autotune-no-cudagraphs", dynamic=False)
     if work.group not in ("plain", "fused", "dual"):
         found["torch.compile"] = torch.compile(function, dynamic=False)
-    if work.op.startswith("bias_gelu") and not work.op.endswith("aux") and not work.batch:  # always the tanh form
+    if work.op == "bias_gelu_tanh" and not work.batch:  # its GELU is the tanh form
         found["cuBLASLt"] = lambda a, b, bias: torch._addmm_activation(bias, a, b, use_gelu=True)
     return found
 

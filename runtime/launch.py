@@ -57,30 +57,29 @@ class Launcher:
 
     def __call__(self, tensors: Sequence[torch.Tensor], scalars: Sequence[float]) -> None:
         """There is a tensor for each matrix. A driver call's status is 0 for success."""
-        foreign = driver.cuCtxGetCurrent()[1] != self.context  # another device is current, or a new thread has none
-        if foreign:
+        if driver.cuCtxGetCurrent()[1] != self.context:  # as in a new thread
             checked(driver.cuCtxPushCurrent(self.context))
-        try:
-            with self.lock:
-                if self.function is None:
-                    self._prepare(tensors)
-                addresses = self.addresses
-                for slot, offset, tensor_map in self.maps:
-                    if (address := tensors[slot].data_ptr()) != addresses[slot]:
-                        if (result := driver.cuTensorMapReplaceAddress(tensor_map, address + offset))[0]:
-                            checked(result)
-                        addresses[slot] = address
-                for slot, offset, cell in self.pointers:
-                    cell.value = tensors[slot].data_ptr() + offset
-                for index, number in self.scalars:
-                    number.value = scalars[index]
-                if (stream := torch._C._cuda_getCurrentRawStream(self.device)) != self.stream:
-                    self.config.hStream = self.stream = stream
-                if (result := driver.cuLaunchKernelEx(self.config, self.function, self.table_address, 0))[0]:
-                    checked(result)
-        finally:
-            if foreign:
+            try:
+                return self(tensors, scalars)
+            finally:
                 checked(driver.cuCtxPopCurrent())
+        with self.lock:
+            if self.function is None:
+                self._prepare(tensors)
+            addresses = self.addresses
+            for slot, offset, tensor_map in self.maps:
+                if (address := tensors[slot].data_ptr()) != addresses[slot]:
+                    if (result := driver.cuTensorMapReplaceAddress(tensor_map, address + offset))[0]:
+                        checked(result)
+                    addresses[slot] = address
+            for slot, offset, cell in self.pointers:
+                cell.value = tensors[slot].data_ptr() + offset
+            for index, number in self.scalars:
+                number.value = scalars[index]
+            if (stream := torch._C._cuda_getCurrentRawStream(self.device)) != self.stream:
+                self.config.hStream = self.stream = stream
+            if (result := driver.cuLaunchKernelEx(self.config, self.function, self.table_address, 0))[0]:
+                checked(result)
 
     def _prepare(self, tensors: Sequence[torch.Tensor]) -> None:
         kernel = self.kernel

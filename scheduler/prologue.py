@@ -6,7 +6,7 @@ from dataclasses import replace
 from matweld.codegen.expr import Expr, Registers, lift
 from matweld.codegen.instructions import sync
 from matweld.codegen.instructions.wgmma import FRAGMENT_COLUMN, MACRO_M
-from matweld.codegen.primitives import choose, minimum, pack
+from matweld.codegen.primitives import choose, pack
 from matweld.scheduler.context import Context
 from matweld.scheduler.direct import PrefetchedVector
 from matweld.scheduler.fragments import SharedSlab

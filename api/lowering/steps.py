@@ -143,7 +143,7 @@ class KernelStep(Step):
     scalars: list[Node]
     fused: list[Node]
     notes: list[str]  # for `explain`
-    _launch: Callable[[Sequence[torch.Tensor], Sequence[float]], None] = field(init=False)
+    launch: Callable[[Sequence[torch.Tensor], Sequence[float]], None] = field(init=False)
 
     @property
     def takes(self) -> Sequence[Node]:
@@ -152,15 +152,15 @@ class KernelStep(Step):
     def prepare(self, device: torch.device) -> None:
         """Raises what running would raise."""
         on_gpu = device.type == "cuda"
-        self._launch = self.kernel._launcher(device.index) if on_gpu else self.kernel._simulate
-        self._allocate = _empty_strided_cuda if on_gpu else _empty_strided_cpu
+        self.launch = self.kernel._launcher(device.index) if on_gpu else self.kernel._simulate
+        self.allocate = _empty_strided_cuda if on_gpu else _empty_strided_cpu
 
     def run(self, values: Values, device: torch.device) -> None:
         tensors = [values[node] for node in self.inputs]
         for node, shape, strides, dtype in self.outputs:
-            values[node] = output = self._allocate(shape, strides, dtype)
+            values[node] = output = self.allocate(shape, strides, dtype)
             tensors.append(output)
-        self._launch(tensors, [float(values[node]) for node in self.scalars])
+        self.launch(tensors, [float(values[node]) for node in self.scalars])
 
 
 @dataclass
