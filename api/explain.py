@@ -9,7 +9,6 @@ from matweld.fusion.errors import counted
 from matweld.lowering.steps import CopyStep, EmptyStep, GemmStep, KernelStep, Step, TorchStep, ZerosStep
 from matweld.scheduler.heuristic import ALTERNATIVES, Candidate, Decision
 from matweld.scheduler.plan import Plan
-from matweld.scheduler.problem import bucket
 
 WIDTH = 116
 RUNNERS_UP = 3
@@ -87,7 +86,8 @@ def _gemm(step: GemmStep) -> dict[str, Any]:
 def _estimate(decision: Decision, m: int) -> str:
     estimate = decision.best.estimate
     limit, second = sorted(estimate.limits, key=estimate.limits.__getitem__, reverse=True)[:2]
-    planned = f" for M's bucket, {bucket(m)}" * (bucket(m) != m)
+    bucket = (decision.problem.m, decision.problem.n)[decision.problem.signature.swapped]
+    planned = f" for M's bucket, {bucket}" * (bucket != m)
     return (
         f"The cost model predicts {estimate.microseconds:.1f} microseconds{planned}. A step of K is limited by {limit}"
         f" ({estimate.limits[limit]:.0f} clocks) and then by {second} ({estimate.limits[second]:.0f}). A tile's main"
@@ -135,9 +135,12 @@ def _reasons(decision: Decision) -> dict[str, str]:
         "smem_inputs": f"TMA fetches {counted(len(plan.staged_inputs), 'input')} during the main loop."
         if plan.staged_inputs
         else "no input of the epilogue passes through shared memory.",
+        "evict_outputs": "what TMA stores leaves L2 first, and the operands stay."
+        if plan.evict_outputs
+        else "the outputs may stay in L2 for the next kernel.",
         "split_k": "one CTA sums all of K.",
         "swap_ab": f"{'AB'[plan.signature.swapped]} lies along the MMA's M.",
-        "fuse_prologue": f"a step with its maths takes about {counts.prologue_clocks:.0f} clocks."
+        "fuse_prologue": f"its maths adds about {counts.prologue_clocks:.0f} clocks to a step."
         if plan.signature.prologue
         else "the MMA reads both operands from shared memory.",
     }

@@ -26,7 +26,7 @@ from matweld.workloads import COLUMNS, Workload, read_workloads
 
 HERE = Path(__file__).parent
 ROUNDS = 5
-TIMED = [name for name in FIELDS if name != "fuse_prologue"]  # no problem here has a prologue
+TIMED = [name for name in FIELDS if name not in ("evict_outputs", "fuse_prologue")]  # those that the fit reads
 CHANGES = [
     *(dict(tile_group=group) for group in (1, 4, 8, 16)),
     *(dict(cluster=cluster) for cluster in CLUSTERS),

@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 from matweld.codegen.expr import ceil_div
 from matweld.codegen.instructions.wgmma import MACRO_M
 from matweld.scheduler.plan import WARPGROUP, Plan
-from matweld.scheduler.problem import Problem
+from matweld.scheduler.problem import Problem, Signature
 from matweld.scheduler.rates import HOPPER_RATES, Rates
 from matweld.scheduler.tiles import WARP_ROWS
 
 FMAS_PER_CLOCK = 2048  # of one SM's tensor cores, on 16 bits
-PROLOGUE_CLOCKS = 1.3  # for each issue slot
+PROLOGUE_CLOCKS = 0.68  # for each issue slot
 PROLOGUE_LATENCY = 200  # clocks from a warpgroup's last MMA to its first maths
 COPIED_ACCESSES = 0.2  # what a store of 32 neighbouring elements costs, against one that is spread over 8 rows
 CLOCKS_PER_MICROSECOND = 1755  # under tensor-core load, until the power limit lowers it
@@ -76,9 +76,8 @@ def rough(problem: Problem, tile: tuple[int, int], pingpong: bool, sms: int) -> 
     waves = ceil_div(
         problem.batches * ceil_div(problem.m, tile_m) * ceil_div(problem.n * signature.weights, tile_n), sms
     )
-    prologue = PROLOGUE_CLOCKS * signature.prologue_slots * tile_m / WARPGROUP
-    prologue += tile_m * tile_n / FMAS_PER_CLOCK if prologue and pingpong else 0
-    limits = tile_m * tile_n / FMAS_PER_CLOCK, (tile_m + tile_n) / 36, prologue
+    prologue = _prologue_clocks(signature, tile_m * 64 / WARPGROUP, pingpong) / 64
+    limits = tile_m * tile_n / FMAS_PER_CLOCK + prologue, (tile_m + tile_n) / 36
     main_loop = problem.k * signature.dtype.itemsize / 2 * _slowest(4, *limits)
     epilogue = tile_m * tile_n / signature.weights / WARPGROUP * (4 + signature.maths_slots)
     return waves * main_loop + (1 + (waves - 1) * (0.2 if pingpong else 1)) * epilogue
@@ -94,21 +93,19 @@ def count(problem: Problem, plan: Plan) -> Counts:
     waves, steps = ceil_div(clusters, plan.resident_clusters), sum(ceil_div(k, plan.tile_k) for k in problem.depths)
     tiles = clusters * plan.cluster
     macros = plan.tile_m // MACRO_M * (plan.tile_n // plan.macro_n) * plan.k_steps
-    signature, outputs = plan.signature, problem.m * problem.n * problem.batches
-    tensor_clocks = plan.tile_m * plan.tile_n * plan.k_steps * 16 / FMAS_PER_CLOCK
+    signature = plan.signature
     operand_bytes = _operand_dram_bytes(problem, plan, rows, columns)
-    read = outputs * sum(access.dtype.itemsize for access in signature.reads if access.kind == "whole")
-    written = outputs * sum(access.dtype.itemsize for access in signature.writes)
+    read, written = problem.bytes_of(signature.reads), problem.bytes_of(signature.writes)
     clocks_per_byte = CLOCKS_PER_MICROSECOND / (1000 * plan.target.dram_gb_per_s)
     return Counts(
         tiles=tiles,
         waves=waves,
         load=tiles / waves / plan.target.sm_count,
         steps=steps,
-        tensor_clocks=tensor_clocks,
+        tensor_clocks=plan.tile_m * plan.tile_n * plan.k_steps * 16 / FMAS_PER_CLOCK,
         smem_wavefronts=macros * (MACRO_M + plan.macro_n) / 4,
         macros=macros,
-        prologue_clocks=_prologue_clocks(plan, tensor_clocks),
+        prologue_clocks=_prologue_clocks(signature, plan.tile_m * plan.tile_k / WARPGROUP, plan.groups_per_tile == 1),
         stage_dram_clocks=operand_bytes * clocks_per_byte / (waves * steps),
         store_dram_clocks=written * clocks_per_byte / waves,
         dram_clocks=(operand_bytes + read + written) * clocks_per_byte,
@@ -124,10 +121,10 @@ def count(problem: Problem, plan: Plan) -> Counts:
     )
 
 
-def _prologue_clocks(plan: Plan, tensor_clocks: float) -> float:
-    """A warpgroup alternates between its maths and its MMAs, and all of them share the issue slots."""
-    maths = PROLOGUE_CLOCKS * plan.signature.prologue_slots * plan.warp_m * plan.tile_k / WARPGROUP
-    return maths and max(maths * plan.groups_per_tile, PROLOGUE_LATENCY + maths + tensor_clocks / plan.groups_per_tile)
+def _prologue_clocks(signature: Signature, values: float, is_alone: bool) -> float:
+    """What a step gains. Another warpgroup's MMAs hide only half of the maths, as they do of an epilogue's."""
+    slots = signature.prologue_slots * values
+    return slots and (PROLOGUE_LATENCY + 2 * PROLOGUE_CLOCKS * slots if is_alone else PROLOGUE_CLOCKS * slots)
 
 
 def _load_counts(problem: Problem, plan: Plan, rows: int, columns: int, waves: int) -> dict[str, float]:
@@ -217,7 +214,8 @@ def predict(c: Counts, r: Rates) -> Estimate:
     # CTAs that run far ahead of each other stop meeting in L2.
     contention = c.load * (r.line_contention + r.line_drift * c.stages_ahead)
     limits = {
-        "the tensor cores": (c.tensor_clocks + r.step * (1 + r.lone_step * c.lone_warpgroup)) * power,
+        "the tensor cores": (c.tensor_clocks + c.prologue_clocks + r.step * (1 + r.lone_step * c.lone_warpgroup))
+        * power,
         "wgmma's reads of shared memory": r.wavefront * (c.smem_wavefronts + c.lines_received) + r.macro * c.macros,
         "TMA and L2": (
             requests * (r.line_issued + contention)
@@ -227,7 +225,6 @@ def predict(c: Counts, r: Rates) -> Estimate:
             + r.line_multicast * c.lines_multicast
             + r.line_input * c.input_lines / c.steps
         ),
-        "the prologue's maths": c.prologue_clocks,
         "DRAM": r.dram * c.stage_dram_clocks,
         "the loads' latency": (latency + r.line_latency * requests) / c.stages_ahead,
     }

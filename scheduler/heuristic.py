@@ -118,7 +118,12 @@ class _Search:
         self.nearest, self.progress = "", -1
         signature = problem.signature
         self.accepts_spills, self.usual_k = False, LINE_BYTES // signature.dtype.itemsize
-        self.usual = {**USUAL, "swap_ab": signature.swapped, "fuse_prologue": signature.prologue is not None}
+        self.usual = {
+            **USUAL,
+            "evict_outputs": problem.bytes_of(signature.writes) > target.l2_bytes,
+            "swap_ab": signature.swapped,
+            "fuse_prologue": signature.prologue is not None,
+        }
         tile = given.get("cta_tile") or given.get("warp_tile")
         self.tile_k = tile[2] if tile else None
 

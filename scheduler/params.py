@@ -81,6 +81,7 @@ class MatmulParams:
         "0, 32, 64 or 128",
     )
     smem_inputs: bool | None = _switch("Whole-tensor epilogue inputs arrive by TMA during the main loop.")
+    evict_outputs: bool | None = _switch("What TMA stores is the first to leave L2.")
     split_k: int | None = _count("CTAs that divide K. Only 1 is supported.")
     swap_ab: bool | None = _switch("B lies along the MMA's M, so the kernel computes the transposed product.")
     fuse_prologue: bool | None = _switch("A prologue runs inside the main loop, not in a kernel before it.")

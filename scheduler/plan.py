@@ -46,6 +46,7 @@ class Plan:
         self._set_order(choices["cluster"], choices["tile_group"])
         self.dependent_launch: bool = choices["dependent_launch"]
         self.smem_epilogue: bool = choices["smem_epilogue"]
+        self.evict_outputs: bool = choices["evict_outputs"]
         self.matrices = {"x4": 4, "x2": 2, False: 0}[choices["stmatrix"]]
         self.epilogue_swizzle: int = choices["epilogue_swizzle"]
         parts = (

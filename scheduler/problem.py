@@ -14,6 +14,7 @@ from matweld.fusion.pointwise import PointwiseOp
 
 MAX_SIZE = 2**31 - 2**16  # coordinates are 32-bit, and a tile may overhang the edge
 M_BUCKETS = (64, 128, 256, 384, 512, 768, 1024, 1536, 2048, 3072, 4096)
+FEW_BUCKETS = (128, 1024, 4096)
 PREFETCHED_VECTORS = 3  # row and column inputs that wait in registers, for the epilogue and again for a prologue
 
 
@@ -167,7 +168,14 @@ class Problem:
     def k(self) -> int:
         return sum(self.depths)
 
+    def bytes_of(self, tensors: tuple[Access, ...]) -> int:
+        """Of those that have the output's shape."""
+        return self.batches * self.m * self.n * sum(x.dtype.itemsize for x in tensors if x.kind == "whole")
 
-def bucket(m: int) -> int:
-    """The M that the heuristic plans for, so that a changing batch size meets few kernels."""
-    return next((size for size in M_BUCKETS if m <= size), round_up(m, 128))
+
+def bucket(m: int, is_odd_pitch: bool) -> int:
+    """The M that the heuristic plans for, so that a changing batch size meets few kernels.
+
+    An M that is an output's pitch, and one that TMA cannot take, needs kernels of its own. Those get fewer buckets.
+    """
+    return next((size for size in (FEW_BUCKETS if is_odd_pitch else M_BUCKETS) if m <= size), round_up(m, 128))

@@ -50,7 +50,7 @@ class TmaTensor(StagedTensor):
 
     def send(self, address: Expr, slab: Slab) -> None:
         with self._boxes(address, slab) as (box, at):
-            self.code.emit(tma.store(len(at))(self.map, *at, box))
+            self.code.emit(tma.store(len(at), self.context.plan.evict_outputs)(self.map, *at, box))
 
     @contextmanager
     def _boxes(self, address: Expr, slab: Slab) -> Iterator[tuple[Expr, list[Expr]]]:

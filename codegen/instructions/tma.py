@@ -26,9 +26,14 @@ def load(rank: int, multicast: bool = False) -> Instruction:
     return Instruction(f"tma_load{suffix}", "tma.load", f"{ptx}\n[$to], {text}, [$barrier];", operands, "tma")
 
 
-def store(rank: int) -> Instruction:
+def store(rank: int, evict_first: bool = False) -> Instruction:
     box, text, suffix = _box(rank)
-    ptx = f"cp.async.bulk.tensor.{rank}d.global.shared::cta.bulk_group {text}, [$from];"
+    ptx = f"cp.async.bulk.tensor.{rank}d.global.shared::cta.bulk_group"
+    if evict_first:
+        policy = "{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0;"
+        ptx = f"{policy}\n{ptx}.L2::cache_hint {text}, [$from], policy; }}"
+    else:
+        ptx += f" {text}, [$from];"
     return Instruction(f"tma_store{suffix}", "tma.store", ptx, (*box, Operand("from", touch=Touch("tma"))), "tma")
 
 

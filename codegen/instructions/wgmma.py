@@ -45,10 +45,10 @@ def mma(n: int, dtype: DataType, a_k_major: bool | None, b_k_major: bool) -> Ins
         Operand("b", "u64", touch=OperandRead("wgmma", rows=n, k_major=b_k_major)),
         Operand("accumulate"),
     )
-    name = f"wgmma_{shape}" + f"_{'NT'[bool(a_k_major)]}{'TN'[b_k_major]}".lower() * any(turned)
-    return Instruction(
-        name + "_rs" * (a_k_major is None), "wgmma", ptx, operands, "wgmma", (n, kind, a_k_major, b_k_major)
-    )
+    # A sum of products may need several layouts in one kernel. R stands for registers.
+    layout = f"_{'r' if a_k_major is None else 'nt'[a_k_major]}{'tn'[b_k_major]}"
+    name = f"wgmma_{shape}" + layout * (any(turned) or a_k_major is None)
+    return Instruction(name, "wgmma", ptx, operands, "wgmma", (n, kind, a_k_major, b_k_major))
 
 
 fence = Instruction("wgmma_fence", "wgmma.fence", "wgmma.fence.sync.aligned;", feature="wgmma")
