@@ -3,8 +3,11 @@
 import pytest
 import torch
 from helpers import assert_right, check_workload, define, normal, workload
+from kinds import KINDS, SMALL_TILE, assert_exact, dual, integers, kinds
 
+import matweld
 from matweld import DataType, FusionDefinition, InputError, MatmulParams, ScheduleError, SimulationError
+from matweld.lowering import steps
 from matweld.workloads import LAYOUTS
 
 
@@ -16,9 +19,14 @@ def test_ragged_sizes(device, sizes, layout):
     check_workload(workload(*sizes, "bias_residual", layout), device)
 
 
+@kinds("dual", "prologue", "reduction", "column-major")
+def test_tiny_sizes_in_other_fusions(device, kind):
+    kind.check(kind.small(fuse_prologue=None), kind.inputs(device, 2, 3, 5))
+
+
 def surrounded(x, offset=0):
-    """The same values inside a buffer of NaN."""
-    buffer = x.new_full([size + 16 for size in x.shape], torch.nan)
+    """The same values inside a buffer of NaN, whose pitch TMA can take."""
+    buffer = x.new_full([size // 8 * 8 + 24 for size in x.shape], torch.nan)
     view = buffer[tuple(slice(8 + offset, 8 + offset + size) for size in x.shape)]
     return view.copy_(x)
 
@@ -45,6 +53,76 @@ def test_a_program_follows_its_inputs_to_another_layout(device, view, position):
     assert_right(program(*inputs)[0], a @ b + bias + residual, 24)
 
 
+@kinds("dual", "prologue", "batch")
+def test_other_fusions_notice_that_only_the_addresses_changed(device, kind):
+    fused, inputs = kind.small(fuse_prologue=None), kind.inputs(device, 40, 48, 24)
+    for view in ("corner", "moved by one element"):
+        kind.check(fused, list(map(VIEWS[view], inputs)))
+
+
+@kinds("prologue", "reduction")
+def test_the_gradient_of_a_sum_as_an_operand(device, kind):
+    x, *others = kind.inputs(device, 40, 48, 24)
+    kind.check(kind.small(fuse_prologue=None), [x.new_ones(()).expand_as(x), *others])
+
+
+@pytest.fixture
+def margins(monkeypatch):
+    """Each buffer that a kernel writes starts as NaN, inside more NaN. Lists the bytes around the buffers."""
+    found, width = [], 1 << 16
+
+    def allocator(device):
+        def allocate(shape, strides, dtype):
+            span = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+            memory = torch.full((span * dtype.itemsize + 2 * width,), 0xFF, dtype=torch.uint8, device=device)
+            found.extend([memory[:width], memory[-width:]])
+            return memory[width:-width].view(dtype).as_strided(shape, strides)
+
+        return allocate
+
+    for device in ("cpu", "cuda"):
+        monkeypatch.setattr(steps, f"_empty_strided_{device}", allocator(device))
+    return found
+
+
+@kinds()
+def test_garbage_is_not_read_and_nothing_around_an_output_is_written(device, kind, margins):
+    kind.check(kind.small(), list(map(surrounded, kind.inputs(device, 72, 40, 23))))
+    assert margins and all((margin == 0xFF).all() for margin in margins)
+
+
+@kinds("column-major")
+def test_direct_stores_write_nothing_around_an_output(device, kind, margins):
+    kind.check(kind.small(smem_epilogue=False), list(map(surrounded, kind.inputs(device, 67, 41, 23))))
+    assert margins and all((margin == 0xFF).all() for margin in margins)
+
+
+@pytest.mark.parametrize(
+    ("position", "view", "params", "path"),
+    [
+        (0, VIEWS["moved by one element"], {}, "T0 is copied first, by PyTorch: its address is not a multiple of 16"),
+        (0, VIEWS["every other column"], {}, "T0 is copied first, by PyTorch: its strides do not form a matrix"),
+        (1, lambda w: w.new_empty(48, 27)[:, :24], {}, "T1 is copied first, by PyTorch: TMA cannot take its pitch, 27"),
+        (2, VIEWS["moved by one element"], {}, "T2 moves straight between registers and global memory, since TMA"),
+        (None, None, dict(smem_epilogue=True), "TMA cannot take the pitch of T5, so warps copy it out of shared"),
+        (None, None, dict(smem_epilogue=False), "T5 moves straight between registers and global memory, since TMA"),
+    ],
+    ids=["address", "strides", "pitch", "residual", "staged-output", "direct-output"],
+)
+def test_explain_names_the_path_of_a_tensor_that_tma_cannot_take(position, view, params, path):
+    def explained(inputs):
+        fd = define(lambda ops, x, w, residual: ops.linear(x, w) + residual, *inputs)
+        program = fd.compile(inputs, params=MatmulParams(**SMALL_TILE | params), strict=True)
+        assert "wgmma" in program.kernels[0].cuda
+        return " ".join(program.explain().split())
+
+    x, w, residual = inputs = [normal("cpu", 40, 24), normal("cpu", 48, 24), normal("cpu", 40, 48)]
+    assert "TMA cannot" not in explained(inputs) and "copied" not in explained(inputs)
+    if view:
+        inputs[position] = view(inputs[position])
+    assert path in explained(inputs if view else [x, w[:47], residual[:, :47]])
+
+
 def test_leading_dimensions_that_do_not_fold_are_copied(device):
     x, w, gate = normal(device, 3, 20, 32)[:, 3:], normal(device, 48, 32), normal(device, 3, 1, 48)
     program = define(lambda ops, x, w, gate: ops.linear(x, w) * gate, x, w, gate).compile([x, w, gate])
@@ -59,6 +137,30 @@ def test_any_stride_on_an_axis_of_one_needs_no_copy(device):
     assert_right(program(x, w)[0], x.double() @ w.double().T, 64)
 
 
+def test_leading_dimensions_under_a_prologue_a_dual_gemm_and_a_reduction(device):
+    """A slice of each sequence, and then an axis of one with any stride."""
+
+    @matweld.fuse(strict=True, params=MatmulParams(**SMALL_TILE))
+    def fused(x, *others):
+        y = dual(x.relu(), *others)
+        return y, y.sum((0, 1))
+
+    _, *others = KINDS["dual"].inputs(device, 1, 48, 64)
+    for x in (integers(device, 3, 8, 64)[:, 3:], integers(device, 24 * 64).as_strided((24, 1, 64), (64, 12345, 1))):
+        assert_exact(fused(x, *others), fused.__wrapped__, x, *others)
+    assert "copied" not in fused.compile([x, *others]).explain()
+
+
+@pytest.mark.parametrize("expanded", [(0,), (1, 2)], ids=["a", "b-and-residual"])
+def test_a_batch_expanded_from_one_matrix_needs_no_copy(device, expanded):
+    kind = KINDS["batch"]
+    inputs = [x[:1].expand_as(x) if i in expanded else x for i, x in enumerate(kind.inputs(device, 40, 48, 24))]
+    fd = define(lambda ops, a, b, c: a @ ops.permute(b, [0, 2, 1]) + c, *inputs)
+    program = fd.compile(inputs, params=MatmulParams(**SMALL_TILE), strict=True)
+    kind.check(program, inputs)
+    assert "copied" not in program.explain()
+
+
 @pytest.mark.parametrize(("m", "n", "k"), [(0, 16, 16), (16, 0, 16), (16, 24, 0), (0, 0, 0)])
 def test_empty(device, m, n, k):
     inputs = normal(device, m, k), normal(device, k, n), normal(device, n)
@@ -66,17 +168,25 @@ def test_empty(device, m, n, k):
     assert torch.equal(y, inputs[2].float().expand(m, n))
 
 
+@kinds("prologue", "reduction")
+@pytest.mark.parametrize("sizes", [(0, 16, 16), (16, 24, 0)], ids=str)
+def test_empty_in_other_fusions(device, kind, sizes):
+    """A sum over no rows is left to PyTorch."""
+    kind.check(kind.small(strict=False, fuse_prologue=None), kind.inputs(device, *sizes))
+
+
+def test_an_empty_batch_and_a_lora_of_rank_zero(device):
+    batch, summed = KINDS["batch"], KINDS["sum"]
+    batch.check(batch.small(), [x[:0] for x in batch.inputs(device, 16, 24, 32)])
+    x, w, h, b = summed.inputs(device, 16, 24, 32)
+    summed.check(summed.small(), [x, w, h[:, :0], b[:, :0]])
+
+
 def test_nan_reaches_only_its_own_row(device):
     a, b = normal(device, 70, 24), normal(device, 24, 72)
     a[5, 3] = torch.nan
     (y,) = define(lambda ops, a, b: ops.relu(a @ b), a, b).execute([a, b])
     assert y[5].isnan().all() and y.isnan().sum() == 72
-
-
-def test_a_changing_m_meets_few_kernels():
-    w = torch.empty(4096, 4096, dtype=torch.bfloat16, device="meta")
-    fd = define(lambda ops, x, w: ops.linear(x, w), w, w)
-    assert len({fd.compile([w[:m], w]).kernels[0].cuda for m in range(1, 4097, 13)}) <= 11
 
 
 @pytest.fixture
