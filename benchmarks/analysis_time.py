@@ -18,7 +18,7 @@ def seconds(function: Callable[[], object]) -> float:
 def main() -> None:
     warnings.simplefilter("ignore", BankConflictWarning)
     reports, simulations = [], []
-    for size in (2**10, 2**20, 2**30):
+    for size in (2**10, 2**16, 2**22):
         for swizzle in (128, 0):
             work = Workload("banks", "matmul", "bf16", "TN", size, size, size)
             params = MatmulParams(cta_tile=(128, 256, 64), stmatrix="x4", epilogue_swizzle=swizzle)

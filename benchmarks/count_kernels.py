@@ -31,6 +31,11 @@ KERNELS = [
     ("bias_gelu_tanh_aux", "TN", None, (2056, 776, 72), dict(cta_tile=(128, 96, 32), persistent=False) | UNSWIZZLED),
     ("dgelu_tanh", "TT", None, (904, 904, 904), dict(cta_tile=(64, 48, 64), warp_specialized=False) | UNSWIZZLED),
     ("bias_residual", "TN", None, (264, 9000, 40), dict(cta_tile=(256, 32, 16)) | UNSWIZZLED | PLAIN_STORES),
+    ("scale_a", "TN", None, (1000, 776, 520), dict(fuse_prologue=True)),
+    ("gelu_a", "NT", None, (1000, 777, 520), dict(fuse_prologue=True)),
+    ("swiglu", "TT", None, (1000, 1160, 264), {}),
+    ("swiglu", "TN", "tf32", (520, 1032, 264), {}),
+    ("matmul", "TN", None, (1000, 776, 520), dict(swap_ab=True, stmatrix="x4")),
 ]
 
 
@@ -38,9 +43,9 @@ def main() -> None:
     warnings.simplefilter("ignore", BankConflictWarning)
     rows = []
     for op, layout, out_dtype, (m, n, k), forced in KERNELS:
-        work = Workload("counted", op, "bf16", layout, m, n, k, out_dtype=out_dtype)
+        work = Workload("counted", op, "tf32" if out_dtype == "tf32" else "bf16", layout, m, n, k, out_dtype=out_dtype)
         inputs = work.inputs("cuda")
-        program = work.definition().compile(inputs, params=MatmulParams(**forced))
+        program = work.definition().compile(inputs, params=MatmulParams(**forced), tf32=True)
         if ncu.PROFILED in sys.argv:
             program(*inputs)
             torch.cuda.synchronize()

@@ -97,6 +97,7 @@ def count(problem: Problem, plan: Plan) -> Counts:
     operand_bytes = _operand_dram_bytes(problem, plan, rows, columns)
     read, written = problem.bytes_of(signature.reads), problem.bytes_of(signature.writes)
     clocks_per_byte = CLOCKS_PER_MICROSECOND / (1000 * plan.target.dram_gb_per_s)
+    a_values = plan.tile_m * plan.groups_n * plan.tile_k / WARPGROUP  # warpgroups side by side repeat a prologue
     return Counts(
         tiles=tiles,
         waves=waves,
@@ -105,7 +106,7 @@ def count(problem: Problem, plan: Plan) -> Counts:
         tensor_clocks=plan.tile_m * plan.tile_n * plan.k_steps * 16 / FMAS_PER_CLOCK,
         smem_wavefronts=macros * (MACRO_M + plan.macro_n) / 4,
         macros=macros,
-        prologue_clocks=_prologue_clocks(signature, plan.tile_m * plan.tile_k / WARPGROUP, plan.groups_per_tile == 1),
+        prologue_clocks=_prologue_clocks(signature, a_values, plan.groups_per_tile == 1),
         stage_dram_clocks=operand_bytes * clocks_per_byte / (waves * steps),
         store_dram_clocks=written * clocks_per_byte / waves,
         dram_clocks=(operand_bytes + read + written) * clocks_per_byte,

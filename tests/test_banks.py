@@ -24,7 +24,8 @@ COUNTED = measured("kernel_counts")
 
 
 def kernel_of(work, arch=None, **params):
-    return work.definition().compile(work.inputs("meta"), arch=arch, params=MatmulParams(**params)).kernels[0]
+    program = work.definition().compile(work.inputs("meta"), arch=arch, params=MatmulParams(**params), tf32=True)
+    return program.kernels[0]
 
 
 @pytest.mark.parametrize("row", COUNTED, ids=range(len(COUNTED)))

@@ -27,10 +27,13 @@ SOURCE = 'extern "C" __global__ void kernel(int* x) { *x = 1; }'
 
 @pytest.mark.parametrize("work", ROWS + OTHERS, ids=lambda work: f"{work.name}-{work.op}")
 def test_what_the_heuristic_chose_is_clean(work):
-    (kernel,) = work.definition().compile(work.inputs("meta")).kernels
-    assert (kernel.resources.spill_bytes, kernel.resources.warnings, kernel.bank_conflicts().max_ways) == (0, (), 1)
-    assert kernel.ir.launch_registers in (0, kernel.resources.registers)
-    assert kernel.cubin.startswith(b"\x7fELF") and "wgmma.mma_async" in kernel.ptx and "#include" not in kernel.cuda
+    kernels = work.definition().compile(work.inputs("meta"), strict=True).kernels
+    assert len(kernels) == 1 or work.group in ("prologue", "reduction", "lora")
+    assert any("wgmma.mma_async" in kernel.ptx for kernel in kernels)
+    for kernel in kernels:
+        assert (kernel.resources.spill_bytes, kernel.resources.warnings) == (0, ()) and kernel.bank_conflicts().is_clean
+        assert kernel.ir.launch_registers in (0, kernel.resources.registers)
+        assert kernel.cubin.startswith(b"\x7fELF") and "#include" not in kernel.cuda
 
 
 @pytest.mark.parametrize(

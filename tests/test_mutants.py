@@ -26,6 +26,8 @@ KERNELS = {
     ),
     "pingpong-cluster": ("matmul", dict(cta_tile=(64, 64, 32), pingpong=True, stages=3, cluster=(1, 2))),
     "one-role": ("bias_residual", dict(cta_tile=(64, 64, 32), stages=2, cluster=(2, 1), warp_specialized=False)),
+    # Its N is odd, so warps copy the output out of shared memory.
+    "prologue": ("scale_a", dict(cta_tile=(64, 32, 32), stages=2, cluster=(1, 1), pingpong=False, fuse_prologue=True)),
 }
 WORK = ("ld", "st", "ldmatrix", "stmatrix", "wgmma", "tma.load", "tma.store", "hint")  # all else synchronizes
 
@@ -36,13 +38,16 @@ HARMLESS = {
     "cooperative grow_registers_to_232 1 removed": "It orders nothing: it only gives ptxas more registers to use.",
     "pingpong sync_warp 1 removed": _FETCH,
     "one-role sync_warp 1 removed": _FETCH,
+    "prologue wgmma_wait_0 2 removed": "Each step has waited for its own MMAs.",
+    "prologue wgmma_wait_0 2 pending+1": "Each step has waited for its own MMAs.",
+    "prologue sync_warp 3 removed": "The tile has one slab, and the lanes meet again in the next tile's main loop.",
 }
 
 
 @functools.cache
 def kernel_of(name):
     op, params = KERNELS[name]
-    work = workload(4096, 4096, 4096, op)
+    work = workload(4096, 4096 + (name == "prologue"), 4096, op)
     return work.definition().compile(work.inputs("meta"), params=MatmulParams(**STAGED | params)).kernels[0]
 
 
