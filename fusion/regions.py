@@ -76,6 +76,11 @@ def segment(graph: Graph, shapes: Shapes, tf32: bool) -> list[Region | Leftover]
     return _Segmenter(graph, shapes, tf32).steps()
 
 
+def _line_up(operands: list[Use], region: Region) -> bool:
+    """Whether all that come from the region are wanted where it computes them."""
+    return all(region.members.get(operand.node, operand.axes) == operand.axes for operand in operands)
+
+
 class _Segmenter:
     def __init__(self, graph: Graph, shapes: Shapes, tf32: bool) -> None:
         self.graph, self.shapes, self.tf32, self.users = graph, shapes, tf32, users_of(graph)
@@ -194,11 +199,10 @@ class _Segmenter:
         use = Use(node, self._axes(node, region, region.members[inside[0]]))
         if isinstance(node, Pointwise):
             operands = arguments(use, region.space, self.shapes) or []
-            if any(operand.axes != region.members[operand.node] for operand in operands if operand.node in inside):
+            if not _line_up(operands, region):
                 raise Unfusable("it combines different elements of the product")
-            for operand in operands:
-                other = self.home.get(operand.node, region)
-                if other is not region and other.members[operand.node] == operand.axes:
+            for other in dict.fromkeys(self.home.get(arg, region) for arg in node.args):
+                if other is not region and _line_up(operands, other):
                     self._merge(other, region, node)
         elif isinstance(node, Arrange) and not self._can_store(use, region.space):
             raise Unfusable("its layout parts the product's rows or its columns")

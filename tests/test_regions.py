@@ -1,0 +1,23 @@
+"""Graphs at the edges of the rules that cut regions. Inputs are small integers, so results are exact."""
+
+import torch
+from helpers import define
+
+
+def integers(device, *shape, dtype=torch.bfloat16):
+    return torch.randint(-2, 3, shape, device=device).to(dtype)
+
+
+def check(function, reference, *inputs):
+    program = define(function, *inputs).compile(inputs, watchdog=True)
+    (output,) = program(*inputs)
+    assert torch.equal(output.double(), reference(*(x.double() for x in inputs)))
+    return program
+
+
+def test_a_product_that_is_also_used_transposed_joins_no_dual_gemm(device):
+    check(
+        lambda ops, x, w, v: ops.where((y := x @ w) > 0, ops.permute(y, [1, 0]), x @ v),
+        lambda x, w, v: torch.where((y := x @ w) > 0, y.T, x @ v),
+        *(integers(device, 16, 16) for _ in range(3)),
+    )
