@@ -110,6 +110,8 @@ class Writer:
             for _ in range(int(last.value) - 1):
                 power = self._add(formula.Apply(POINTWISE["mul"], (power, args[0])))
             return power
+        if node.op.name == "add" and node.dtype is DataType.Bool:
+            return self._add(formula.Apply(POINTWISE["logical_or"], args))
         for absent, other in (args, args[::-1]) if node.op.name in ("add", "mul") else ():
             if self.terms[absent] is NOTHING:
                 return other if node.op.name == "add" else absent

@@ -21,3 +21,11 @@ def test_a_product_that_is_also_used_transposed_joins_no_dual_gemm(device):
         lambda x, w, v: torch.where((y := x @ w) > 0, y.T, x @ v),
         *(integers(device, 16, 16) for _ in range(3)),
     )
+
+
+def test_true_plus_true_is_true(device):
+    def weighted(x, w):
+        y = x @ w
+        return ((y > 0) + (y > 1)) * y
+
+    check(lambda ops, x, w: weighted(x, w), weighted, integers(device, 16, 8), integers(device, 8, 16))
