@@ -52,6 +52,7 @@ class Node:
     args: tuple["Node", ...]
     shape: Shape = field(init=False)
     name: str = field(init=False)
+    position: int = field(init=False)  # in its graph
     is_scalar: bool = field(init=False)  # a number, as against a tensor
 
     def __post_init__(self) -> None:
@@ -341,6 +342,10 @@ class Sum(Reduction):
         return f"sum({' * '.join(arg.name for arg in self.args)}, axes={list(self.axes)})"
 
 
+def in_order(nodes: Iterable[Node]) -> list[Node]:
+    return sorted(nodes, key=lambda node: node.position)
+
+
 class Graph:
     """Nodes in the order of their definition, which is also an order of evaluation."""
 
@@ -353,6 +358,7 @@ class Graph:
         if len(self.nodes) == MAX_NODES:
             raise DefinitionError(f"a fusion has at most {MAX_NODES:,} values; cut this one into several")
         node.name = f"{'S' if node.is_scalar else 'T'}{len(self.nodes)}"
+        node.position = len(self.nodes)
         node.shape = node.infer(*(arg.shape for arg in node.args))
         self.nodes.append(node)
         if isinstance(node, TensorInput | ScalarInput):

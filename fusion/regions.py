@@ -5,7 +5,20 @@ from dataclasses import dataclass, field
 
 from matweld.fusion import formula
 from matweld.fusion.dtypes import FLOAT_TYPES, DataType
-from matweld.fusion.ir import Arrange, Cast, Extreme, Graph, Matmul, Node, Pointwise, Reduction, Reshape, Sum, View
+from matweld.fusion.ir import (
+    Arrange,
+    Cast,
+    Extreme,
+    Graph,
+    Matmul,
+    Node,
+    Pointwise,
+    Reduction,
+    Reshape,
+    Sum,
+    View,
+    in_order,
+)
 from matweld.fusion.pointwise import POINTWISE, PointwiseOp
 from matweld.fusion.products import Product, Unfusable, place_product
 from matweld.fusion.rewrite import users_of
@@ -143,8 +156,7 @@ class _Segmenter:
         writer = Writer(region.space, self.shapes, given, region.members, self._is_stored)
         region.epilogue = writer.write(region.outputs, reduced)
         operands = [operand for product in products for operand in (product.a, product.b)]
-        ops = region.epilogue.ops.union(given)
-        region.fused = [node for node in self.ops if node in ops]
+        region.fused = in_order(region.epilogue.ops.union(given))
         needed = [use.node for use in itertools.chain(region.epilogue.reads, *(x.uses for x in operands))]
         needed += [scalar for operand in operands if operand.prologue for scalar in operand.prologue.scalars]
         needed += [region.scale] if isinstance(region, GemmRegion) and region.scale else []

@@ -19,6 +19,7 @@ from matweld.fusion.ir import (
     Sum,
     View,
     broadcast_shapes,
+    in_order,
 )
 from matweld.fusion.pointwise import POINTWISE
 from matweld.fusion.space import Shapes, is_transparent
@@ -46,7 +47,6 @@ class _Rewriter:
         self.graph = Graph()
         self.graph.inputs, self.graph.nodes = old.inputs, list(old.inputs)
         self.new = {node: node for node in old.inputs}
-        self.position = {node: position for position, node in enumerate(old.nodes)}
         self.product: dict[Node, Node] = {}  # the latest product of which a node is an elementwise function
         for node in old.ops():
             self.new[node] = self._rewrite(node)
@@ -64,7 +64,7 @@ class _Rewriter:
         elif isinstance(node, Pointwise | Cast) or is_transparent(node):
             size = math.prod(shapes[node])
             found = (self.product[arg] for arg in node.args if arg in self.product and math.prod(shapes[arg]) == size)
-            if latest := max(found, key=self.position.__getitem__, default=None):
+            if latest := max(found, key=lambda product: product.position, default=None):
                 self.product[node] = latest
         elif isinstance(node, Slice) and (chain := self._sliced_chain(node)):
             return self._slice_weights(node, chain)
@@ -87,7 +87,7 @@ class _Rewriter:
             escapes = node is not whole and not chain.issuperset(self.users[node])
             if turns or escapes or shapes[node][-1:] != shapes[whole][-1:]:
                 return []
-        return sorted(chain, key=self.position.__getitem__)
+        return in_order(chain)
 
     def _slice_weights(self, part: Slice, chain: list[Node]) -> Node:
         """`f(x @ w, bias)[..., part]` becomes `f(x @ w[..., part], bias[part])`. Two of these make a dual GEMM."""
@@ -121,6 +121,6 @@ class _Rewriter:
         return self._add(twin, node.name, self.shapes[node])
 
     def _add(self, node: Node, name: str, shape: Shape) -> Node:
-        node.name, node.shape, self.shapes[node] = name, shape, shape
+        node.name, node.position, node.shape, self.shapes[node] = name, len(self.graph.nodes), shape, shape
         self.graph.nodes.append(node)
         return node

@@ -10,13 +10,13 @@ from matweld.codegen.ir import Matrix
 from matweld.fusion.dtypes import DataType
 from matweld.fusion.errors import InputError, ScheduleError
 from matweld.fusion.formula import Literal
-from matweld.fusion.ir import Constant, Node, Size
+from matweld.fusion.ir import Constant, Node, Size, in_order
 from matweld.fusion.regions import MAX_BATCH_AXES, GemmRegion, ReductionRegion
 from matweld.fusion.space import RESULT_ROLES, Digit, Index, Shapes
 from matweld.kernel import GemmKernel
 from matweld.lowering.geometry import CACHE_LINE, Placements, Strided, access_of, dense, runs, size_of
 from matweld.lowering.operands import Argument, Operands
-from matweld.lowering.plain import Partials, allocate, copied, in_order, readable
+from matweld.lowering.plain import Partials, allocate, copied, readable
 from matweld.lowering.steps import Allocation, CopyStep, GemmStep, Options, Step
 from matweld.scheduler.heuristic import decide
 from matweld.scheduler.problem import MAX_SIZE, Problem, Prologue, Reduce, Rescale, Signature, bucket
@@ -179,7 +179,7 @@ class _Variant:
             inputs=[x.tensor.base for x in self.inputs],
             outputs=outputs,
             scalars=self.scalars,
-            fused=in_order(self.fused, gemm.shapes),
+            fused=in_order(self.fused),
             notes=list(self._notes()),
             m=size_of(gemm.m),
             n=size_of(gemm.n) * plan.signature.weights,

@@ -50,7 +50,7 @@ class Operands:
                 inner = _inner(max(reads, key=_elements), groups) != 0 if reads else 1
             tensor = Strided.fresh(name, dtype, padded(_order(reads, groups, inner), dtype))
             note = f"It computes the operand {name} ahead of its product, because {why_apart}."
-            self.steps.append(prologue_step(operand.prologue, reads, tensor, note, self.shapes, self.options))
+            self.steps.append(prologue_step(operand.prologue, reads, tensor, note, self.options))
             self.moved_bytes += sum(_elements(x) * x.dtype.itemsize for x in (*reads, tensor))
             return _loadable(tensor, groups, inner)
         tensor = Strided.of(operand.use, self.space, self.placements)

@@ -6,7 +6,7 @@ from dataclasses import replace
 from matweld.codegen.ir import Matrix
 from matweld.fusion.dtypes import READ_TYPES, DataType
 from matweld.fusion.errors import InputError
-from matweld.fusion.ir import Arrange, Node
+from matweld.fusion.ir import Arrange, Node, in_order
 from matweld.fusion.regions import ReductionRegion, Region
 from matweld.fusion.space import RESULT_ROLES, Index, Shapes, Space, memory_order
 from matweld.fusion.writer import Computation
@@ -52,12 +52,8 @@ def readable(computation: Computation, space: Space, placements: Placements, ste
     return tensors
 
 
-def in_order(nodes: frozenset[Node], shapes: Shapes) -> list[Node]:
-    return [node for node in shapes if node in nodes]
-
-
 def prologue_step(
-    prologue: Computation, reads: list[Strided], target: Strided, note: str, shapes: Shapes, options: Options
+    prologue: Computation, reads: list[Strided], target: Strided, note: str, options: Options
 ) -> KernelStep:
     groups = _groups(tuple(target.strides), [*reads, target])
     matrices = [tensor.matrix(groups) for tensor in (*reads, target)]
@@ -66,7 +62,7 @@ def prologue_step(
         raise InputError(f"the prologue of {target.name} has more than {RUN * MAX_SIZE:,} elements, which is the limit")
     signature = PlainSignature(prologue.maths, tuple(inputs), (output,), len(groups) - 2)
     kernel, bases = PlainKernel(signature, options.target, matrices), [tensor.base for tensor in reads]
-    fused = in_order(prologue.ops, shapes)
+    fused = in_order(prologue.ops)
     return KernelStep(kernel, bases, [Allocation.of(target)], list(prologue.scalars), fused, [note])
 
 
