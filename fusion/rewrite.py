@@ -27,7 +27,7 @@ from matweld.fusion.space import Shapes, is_transparent
 
 def rewritten(graph: Graph, shapes: Shapes) -> Graph:
     """Adds its own nodes to `shapes`. A node that stands in for another keeps that one's name."""
-    return _Rewriter(graph, shapes).graph
+    return _Rewriter(_Copier(graph, shapes).copy(), shapes).copy()
 
 
 def users_of(graph: Graph) -> dict[Node, list[Node | None]]:
@@ -41,16 +41,41 @@ def users_of(graph: Graph) -> dict[Node, list[Node | None]]:
     return users
 
 
-class _Rewriter:
+class _Copier:
+    """Leaves out slices that take a whole axis, which `fd.ops.slice` makes for each axis that it does not cut."""
+
     def __init__(self, old: Graph, shapes: Shapes) -> None:
-        self.shapes, self.users = shapes, users_of(old)
-        self.graph = Graph()
+        self.old, self.shapes, self.graph = old, shapes, Graph()
         self.graph.inputs, self.graph.nodes = old.inputs, list(old.inputs)
         self.new = {node: node for node in old.inputs}
-        self.product: dict[Node, Node] = {}  # the latest product of which a node is an elementwise function
-        for node in old.ops():
+
+    def copy(self) -> Graph:
+        for node in self.old.ops():
             self.new[node] = self._rewrite(node)
-        self.graph.outputs = [self.new[node] for node in old.outputs]
+        self.graph.outputs = [self.new[node] for node in self.old.outputs]
+        return self.graph
+
+    def _rewrite(self, node: Node) -> Node:
+        args = tuple(self.new[arg] for arg in node.args)
+        is_whole = isinstance(node, Slice) and self.shapes[node] == self.shapes[args[0]]
+        return args[0] if is_whole else self._like(node, args)
+
+    def _like(self, node: Node, args: tuple[Node, ...]) -> Node:
+        twin = copy.copy(node)
+        twin.args = args
+        return self._add(twin, node.name, self.shapes[node])
+
+    def _add(self, node: Node, name: str, shape: Shape) -> Node:
+        node.name, node.position, node.shape, self.shapes[node] = name, len(self.graph.nodes), shape, shape
+        self.graph.nodes.append(node)
+        return node
+
+
+class _Rewriter(_Copier):
+    def __init__(self, old: Graph, shapes: Shapes) -> None:
+        super().__init__(old, shapes)
+        self.users = users_of(old)
+        self.product: dict[Node, Node] = {}  # the latest product of which a node is an elementwise function
 
     def _rewrite(self, node: Node) -> Node:
         shapes = self.shapes
@@ -114,13 +139,3 @@ class _Rewriter:
             twin.args = args
             sliced[node] = self._add(twin, part.name if node is chain[-1] else f"{node.name}_{part.name}", shape)
         return sliced[chain[-1]]
-
-    def _like(self, node: Node, args: tuple[Node, ...]) -> Node:
-        twin = copy.copy(node)
-        twin.args = args
-        return self._add(twin, node.name, self.shapes[node])
-
-    def _add(self, node: Node, name: str, shape: Shape) -> Node:
-        node.name, node.position, node.shape, self.shapes[node] = name, len(self.graph.nodes), shape, shape
-        self.graph.nodes.append(node)
-        return node

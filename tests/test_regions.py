@@ -29,3 +29,13 @@ def test_true_plus_true_is_true(device):
         return ((y > 0) + (y > 1)) * y
 
     check(lambda ops, x, w: weighted(x, w), weighted, integers(device, 16, 8), integers(device, 8, 16))
+
+
+def test_slices_of_a_definition_make_a_dual_gemm(device):
+    program = check(
+        lambda ops, x, w: ops.slice(y := x @ w, [0, 0], [24, 8]) * ops.slice(y, [0, 8], [24, 16]),
+        lambda x, w: (y := x @ w)[:, :8] * y[:, 8:],
+        integers(device, 24, 8),
+        integers(device, 8, 16),
+    )
+    assert program.unfused == [] and "dual GEMM" in program.explain()
