@@ -39,3 +39,8 @@ def test_slices_of_a_definition_make_a_dual_gemm(device):
         integers(device, 8, 16),
     )
     assert program.unfused == [] and "dual GEMM" in program.explain()
+
+
+def test_an_operand_that_is_broadcast_along_an_empty_k_does_not_count(device):
+    a = torch.full((8, 1, 1), torch.nan, dtype=torch.bfloat16, device=device)
+    check(lambda ops, a, b: ops.sum(a * b, 2), lambda a, b: (a * b).sum(2), a, integers(device, 1, 8, 0))

@@ -104,7 +104,7 @@ class _Variant:
     def __init__(self, gemm: _Gemm, swapped: bool, fused: bool, why_apart: str) -> None:
         self.gemm, self.swapped, region, options = gemm, swapped, gemm.region, gemm.options
         self.rows, self.columns = (gemm.n, gemm.m) if swapped else (gemm.m, gemm.n)
-        self.operands = Operands(region.space, gemm.shapes, gemm.placements, options)
+        self.operands = Operands(region.space, gemm.placements, options)
         self.prologue: Prologue | None = None
         self.vectors: list[Argument] = []
         self.scalars, self.fused = list(region.epilogue.scalars), frozenset(region.fused)
@@ -136,6 +136,10 @@ class _Variant:
         for product in region.products[: 1 if region.is_dual else None]:
             k = region.space.atoms(region.space.whole(product.k_axis))
             a, b = (product.b, product.a) if self.swapped else (product.a, product.b)
+            if not region.space.sizes[product.k_axis]:
+                weight = self.operands.zeros(b, self.columns, batch)
+                yield [self.operands.zeros(a, self.rows, batch), *[weight] * (1 + region.is_dual)]
+                continue
             if fused and a.prologue:
                 first, self.prologue, self.vectors = self.operands.fuse(a, [self.rows, k, *batch])
                 self.scalars += a.prologue.scalars

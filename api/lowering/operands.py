@@ -8,7 +8,7 @@ from matweld.codegen.ir import Matrix
 from matweld.fusion.dtypes import FLOAT_TYPES, DataType
 from matweld.fusion.errors import ScheduleError
 from matweld.fusion.products import Operand
-from matweld.fusion.space import Digit, Index, Shapes, Space
+from matweld.fusion.space import Digit, Index, Space
 from matweld.lowering.geometry import ALIGNMENT, Placements, Strided, access_of, padded, size_of, tma_obstacle
 from matweld.lowering.plain import copied, prologue_step, readable
 from matweld.lowering.steps import Options, Step, ZerosStep
@@ -28,19 +28,14 @@ class Argument(NamedTuple):
 class Operands:
     """`groups` are an operand's rows, its K and the batch's axes. What must run first is added to `steps`."""
 
-    def __init__(self, space: Space, shapes: Shapes, placements: Placements, options: Options) -> None:
-        self.space, self.shapes, self.placements, self.options = space, shapes, placements, options
+    def __init__(self, space: Space, placements: Placements, options: Options) -> None:
+        self.space, self.placements, self.options = space, placements, options
         self.steps: list[Step] = []
         self.moved_bytes = 0  # by prologues' kernels
 
     def load(self, operand: Operand, groups: list[Index], inner: int | None, why_apart: str) -> Argument:
         """With `inner`, that axis must be the contiguous one."""
         name, dtype = operand.use.node.name, operand.use.node.dtype
-        if 0 in self.shapes[operand.use.node]:
-            groups = [groups[0], (Digit(-1, 1, ALIGNMENT),), *groups[2:]]
-            tensor = Strided.fresh(name, dtype, padded(groups[:2], dtype))
-            self.steps.append(ZerosStep(name, tensor))
-            return _loadable(tensor, groups, 1)
         need = "the other weight of the dual GEMM has another layout"
         if dtype is DataType.Float:
             inner, need = 1, "the tensor cores take TF32 only with K contiguous"
@@ -59,6 +54,13 @@ class Operands:
         if reason := _obstacle(tensor, groups) or (own != inner and need):
             tensor = copied(tensor, _order([tensor], groups, inner), reason, self.steps)
         return _loadable(tensor, groups, inner)
+
+    def zeros(self, operand: Operand, rows: Index, batch: list[Index]) -> Argument:
+        """For a K of 0. An operand that is broadcast along K still has elements, which must not count."""
+        node, groups = operand.use.node, [rows, (Digit(-1, 1, ALIGNMENT),), *batch]
+        tensor = Strided.fresh(node.name, node.dtype, padded(groups[:2], node.dtype))
+        self.steps.append(ZerosStep(node.name, tensor))
+        return _loadable(tensor, groups, 1)
 
     def fuse(self, operand: Operand, groups: list[Index]) -> tuple[Argument, Prologue, list[Argument]]:
         """A with its prologue inside the main loop, and the prologue's vectors."""
