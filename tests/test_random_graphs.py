@@ -1,0 +1,40 @@
+"""Random graphs, shapes, strides and offsets against PyTorch. `random_graphs` draws them and checks the results."""
+
+import pytest
+from hypothesis import Phase, given, seed, settings
+from random_graphs import LARGE, cases
+
+SHARDS = 16  # on the GPU, for xdist to spread
+PER_SHARD = 34
+IN_SIMULATOR = 40
+
+
+def check_cases(device, shard, count, **options):
+    """Only the simulator shrinks a failure: on the GPU, each attempt would cost NVRTC's time."""
+    checked = []
+
+    @seed(shard)
+    @settings(max_examples=count, phases=[Phase.generate, *[Phase.shrink] * (device == "cpu")])
+    @given(cases(salt=None if device == "cpu" else shard, **options))
+    def check(case):
+        case.check(device)
+        checked.append(repr(case))
+
+    check()
+    assert len(checked) >= count
+    return set(checked)
+
+
+def test_definitions(device):
+    check_cases(device, SHARDS, IN_SIMULATOR)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shard", range(SHARDS))
+def test_larger_definitions(shard):
+    distinct = check_cases("cuda", shard, PER_SHARD, sizes=LARGE, elements=150_000)
+    assert len(distinct) * SHARDS >= 500
+
+
+def test_traced_functions(device):
+    check_cases(device, 0, 3, moves=4, traced=True)
