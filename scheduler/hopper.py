@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from matweld.codegen.expr import Expr, Var, ceil_div, lift
+from matweld.codegen.expr import Expr, ceil_div, lift
 from matweld.codegen.instructions import sync, tma
 from matweld.codegen.ir import KernelIR, MapParam, SizeParam
 from matweld.codegen.primitives import elect_one, minimum
@@ -131,7 +131,7 @@ class _Hopper:
             )
             self.epilogue.prefetch(part)
             if self.prologue:
-                self.prologue.prefetch(part, group_m * plan.warp_m + warp % 4 * WARP_ROWS)
+                self.prologue.start(part, group_m * plan.warp_m + warp % 4 * WARP_ROWS)
             refill = None if writer is None else self._start_loads(tile, writer)
             mma = WarpgroupMma(self.context, group_m, group_n)
             self._main_loop(mma, reader, part, group, refill)
@@ -161,14 +161,27 @@ class _Hopper:
         if plan.pingpong:
             self.epilogue.fetch_inputs(part, ALWAYS)
             code.emit(sync.named_barrier_sync(FIRST_TURN_BARRIER + group, 2 * WARPGROUP))
-        code.comment("Main loop: one step's MMAs stay in flight while the stage before is released.")
-        previous = code.variable("previous", 0, plan.stages)
+        previous = None
+        if self.prologue:
+            code.comment("Main loop: a warpgroup's maths runs under the other warpgroups' MMAs.")
+        else:
+            code.comment("Main loop: one step's MMAs stay in flight while the stage before is released.")
+            previous = code.variable("previous", 0, plan.stages)
         rescale, before = plan.signature.rescale, lift(0)
         for product, steps in enumerate(self.product_steps):
             if rescale and rescale.products == product:
                 mma.rescale(lift(rescale.constant.value) if rescale.constant else self.context.scalars[-1])
             with code.loop("step", steps) as step:
-                self._step(mma, product, step, reader, previous)
+                ring.wait_full(reader)
+                if previous is None:
+                    self._step_through_prologue(mma, step, reader.stage)
+                else:
+                    follows = ALWAYS if product else step > 0
+                    mma.issue(product, reader.stage, follows, None)
+                    mma.wait(1)
+                    ring.release(previous, follows)
+                    code.assign(previous, reader.stage)
+                ring.advance(reader)
                 if refill is not None:
                     refill(step + before)
                 if not plan.pingpong and steps is self.product_steps[-1]:
@@ -177,23 +190,18 @@ class _Hopper:
         if plan.pingpong:
             self._pass_turn(group)
         mma.finish()
-        ring.release(previous, ALWAYS)
+        if previous is not None:
+            ring.release(previous, ALWAYS)
         if plan.pingpong:
             ring.skip(reader, self.steps)
 
-    def _step(self, mma: WarpgroupMma, product: int, step: Expr, reader: Cursor, previous: Var) -> None:
-        code, ring, follows = self.code, self.ring, ALWAYS if product else step > 0
-        if self.prologue:
-            self.prologue.begin(reader.stage, step)
-            ring.wait_full(reader)
-            mma.step_through(self.prologue, reader.stage, follows, lambda: ring.release(previous, follows))
-            code.comment("The threads' reads of this stage come before TMA's next write of it.")
-            code.emit(sync.fence_async_proxy(), sync.sync_warp())
-        else:
-            ring.wait_full(reader)
-            mma.step(product, reader.stage, follows, lambda: ring.release(previous, follows))
-        code.assign(previous, reader.stage)
-        ring.advance(reader)
+    def _step_through_prologue(self, mma: WarpgroupMma, step: Expr, stage: Expr) -> None:
+        """No MMA stays in flight: ptxas would let the next step's maths overwrite the registers that it reads."""
+        assert self.prologue is not None
+        mma.issue(0, stage, step > 0, self.prologue.compute(stage, step))
+        self.prologue.look_ahead(step)
+        mma.wait(0)
+        self.ring.release(stage, ALWAYS)
 
     def _fetch_step(self) -> Expr:
         """Each warp fetches its epilogue inputs at a step of its own, since one burst would starve the ring.
