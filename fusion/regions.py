@@ -39,6 +39,7 @@ from matweld.fusion.writer import MAX_FUSED, NOTHING, Computation, Writer, obsta
 
 MAX_SUMMED = 4  # products in one accumulator
 MAX_REDUCTIONS = 4
+MAX_TENSORS = 192  # of an epilogue: each may need a tensor map of 128 bytes, and a launch takes 32 KB of arguments
 MAX_BATCH_AXES = 3  # a tensor map has five dimensions
 REDUCIBLE: tuple[tuple[Role, ...], ...] = (("n",), ("m",), ("batch", "n"), ("batch", "m"))
 
@@ -86,7 +87,12 @@ class Leftover:
 
 def segment(graph: Graph, shapes: Shapes, tf32: bool) -> list[Region | Leftover]:
     """The graph's work in an order of execution."""
-    return _Segmenter(graph, shapes, tf32).steps()
+    max_fused = MAX_FUSED
+    while True:
+        steps = _Segmenter(graph, shapes, tf32, max_fused).steps()
+        if all(len(x.epilogue.reads) + len(x.outputs) <= MAX_TENSORS for x in steps if isinstance(x, Region)):
+            return steps
+        max_fused //= 2  # which tensors a kernel moves is known only once every region is cut
 
 
 def _line_up(operands: list[Use], region: Region) -> bool:
@@ -95,8 +101,9 @@ def _line_up(operands: list[Use], region: Region) -> bool:
 
 
 class _Segmenter:
-    def __init__(self, graph: Graph, shapes: Shapes, tf32: bool) -> None:
-        self.graph, self.shapes, self.tf32, self.users = graph, shapes, tf32, users_of(graph)
+    def __init__(self, graph: Graph, shapes: Shapes, tf32: bool, max_fused: int) -> None:
+        self.graph, self.shapes, self.tf32, self.max_fused = graph, shapes, tf32, max_fused
+        self.users = users_of(graph)
         self.regions: list[Region] = []
         self.home: dict[Node, Region] = {}
         self.reasons: dict[Node, str] = {}
@@ -153,7 +160,7 @@ class _Segmenter:
                 given[products[-1].node] = formula.Total()
         elif isinstance(region, ReductionRegion):
             given[region.node] = formula.Total()
-        writer = Writer(region.space, self.shapes, given, region.members, self._is_stored)
+        writer = Writer(region.space, self.shapes, given, region.members, self._is_stored, self.max_fused)
         region.epilogue = writer.write(region.outputs, reduced)
         operands = [operand for product in products for operand in (product.a, product.b)]
         region.fused = in_order(region.epilogue.ops.union(given))
@@ -206,8 +213,9 @@ class _Segmenter:
         inside = [arg for arg in node.args if self.latest[arg] == self.latest[node]]
         if any(arg not in region.members for arg in inside):
             raise Unfusable("it follows an op that is not fused")
-        if len(region.members) > MAX_FUSED:
-            raise Unfusable(f"a kernel takes at most {MAX_FUSED} ops after its product")
+        if len(region.members) > self.max_fused:
+            cause = "" if self.max_fused == MAX_FUSED else f", to stay within {MAX_TENSORS} tensors"
+            raise Unfusable(f"a kernel takes at most {self.max_fused} ops after its product{cause}")
         use = Use(node, self._axes(node, region, region.members[inside[0]]))
         if isinstance(node, Pointwise):
             operands = arguments(use, region.space, self.shapes) or []
@@ -288,7 +296,7 @@ class _Segmenter:
             axes = [(axis, space.sizes[axis], space.roles[axis]) for axis in space.axes_of(*RESULT_ROLES)]
             return axes, region.products[0].a.use.node.dtype
 
-        return outline(regions[0]) == outline(regions[1]) and sum(len(x.members) for x in regions) <= MAX_FUSED
+        return outline(regions[0]) == outline(regions[1]) and sum(len(x.members) for x in regions) <= self.max_fused
 
     def _scales(self, node: Node, *regions: GemmRegion) -> dict[Node, Node] | None:
         """If `node` only adds up the regions' products and other tensors: the scalar, for the products that have one.

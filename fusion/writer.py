@@ -46,6 +46,7 @@ class Writer:
         given: Mapping[Node, formula.Term],
         members: Mapping[Node, object],
         stored: Callable[[Node], bool],
+        max_side_ops: int = MAX_FUSED,
     ) -> None:
         self.space, self.shapes, self.given, self.members, self.stored = space, shapes, given, members, stored
         self.terms: list[formula.Term] = []
@@ -53,7 +54,7 @@ class Writer:
         self.operands: dict[Use, list[Use]] = {}  # of the uses that the formula computes
         self.reads: list[Use] = []
         self.scalars: list[Node] = []
-        self.side_ops = 0
+        self.side_ops_left = max_side_ops
 
     def write(self, outputs: Sequence[Use], others: Sequence[Use] = ()) -> Computation:
         """A store rounds to its output's dtype, so the final cast of one of `outputs` is left to it."""
@@ -80,8 +81,8 @@ class Writer:
             if node in self.members:
                 computed = node not in self.given
             else:
-                computed = self.side_ops < MAX_FUSED and not (node.is_scalar or self.stored(node) or obstacle(node))
-                self.side_ops += computed
+                computed = self.side_ops_left > 0 and not (node.is_scalar or self.stored(node) or obstacle(node))
+                self.side_ops_left -= computed
             self.operands[use] = (computed and arguments(use, self.space, self.shapes)) or []
         return self.operands[use]
 

@@ -1,7 +1,14 @@
 """Graphs at the edges of the rules that cut regions. Inputs are small integers, so results are exact."""
 
+import functools
+import time
+
+import pytest
 import torch
 from helpers import define
+
+from matweld import DataType
+from matweld.fusion.regions import MAX_TENSORS
 
 
 def integers(device, *shape, dtype=torch.bfloat16):
@@ -44,3 +51,36 @@ def test_slices_of_a_definition_make_a_dual_gemm(device):
 def test_an_operand_that_is_broadcast_along_an_empty_k_does_not_count(device):
     a = torch.full((8, 1, 1), torch.nan, dtype=torch.bfloat16, device=device)
     check(lambda ops, a, b: ops.sum(a * b, 2), lambda a, b: (a * b).sum(2), a, integers(device, 1, 8, 0))
+
+
+def test_a_kernel_has_no_more_arguments_than_a_launch_takes():
+    def clamped(ops, x, w, *bounds):
+        y = x @ w
+        return tuple(ops.clamp(y, low, high) for low, high in zip(bounds[::2], bounds[1::2], strict=True))
+
+    inputs = [integers("meta", 64, 64)] * 182
+    program = define(clamped, *inputs).compile(inputs)
+    assert len(program.kernels[0].ir.params) <= MAX_TENSORS and program.unfused
+
+
+def repeated(function, x, count):
+    return functools.reduce(lambda y, _: function(y), range(count), x)
+
+
+def fan(function, x, count):
+    return tuple(function(x) for _ in range(count))
+
+
+LARGEST_GRAPHS = {
+    "epilogue": lambda ops, x, w: repeated(ops.relu, x @ w, 9990),
+    "prologue": lambda ops, x, w: ops.cast(repeated(lambda y: y + y, x, 9990), DataType.BFloat16) @ w,
+    "views": lambda ops, x, w: repeated(lambda y: ops.permute(y, [1, 0]), x, 9990) @ w,
+    "reductions": lambda ops, x, w: fan(lambda y: ops.sum(y, 0), x @ w, 9990),
+}
+
+
+@pytest.mark.parametrize("name", LARGEST_GRAPHS)
+def test_a_graph_near_the_limit_compiles_in_seconds(name):
+    inputs, start = [integers("meta", 64, 64)] * 2, time.process_time()
+    assert define(LARGEST_GRAPHS[name], *inputs).compile(inputs).kernels
+    assert time.process_time() - start < 20
