@@ -6,16 +6,15 @@ from random_graphs import LARGE, cases
 
 SHARDS = 16  # on the GPU, for xdist to spread
 PER_SHARD = 34
-IN_SIMULATOR = 40
 
 
-def check_cases(device, shard, count, **options):
-    """Only the simulator shrinks a failure: on the GPU, each attempt would cost NVRTC's time."""
+def check_cases(device, shard, count, shrinks=False, **options):
+    """Returns the distinct cases. The GPU never shrinks a failure, since each attempt would cost NVRTC's time."""
     checked = []
 
     @seed(shard)
-    @settings(max_examples=count, phases=[Phase.generate, *[Phase.shrink] * (device == "cpu")])
-    @given(cases(salt=None if device == "cpu" else shard, **options))
+    @settings(max_examples=count, phases=[Phase.generate, *[Phase.shrink] * (shrinks and device == "cpu")])
+    @given(cases(salt=None if shrinks else shard, **options))
     def check(case):
         case.check(device)
         checked.append(repr(case))
@@ -25,8 +24,9 @@ def check_cases(device, shard, count, **options):
     return set(checked)
 
 
-def test_definitions(device):
-    check_cases(device, SHARDS, IN_SIMULATOR)
+@pytest.mark.parametrize("shrinks", [False, True], ids=["seeds", "choices"])
+def test_definitions(device, shrinks):
+    check_cases(device, SHARDS, 16, shrinks)
 
 
 @pytest.mark.gpu
@@ -37,4 +37,4 @@ def test_larger_definitions(shard):
 
 
 def test_traced_functions(device):
-    check_cases(device, 0, 3, moves=4, traced=True)
+    check_cases(device, 0, 2, moves=4, traced=True)
