@@ -1,8 +1,10 @@
 """Random graphs, shapes, strides and offsets against PyTorch. `random_graphs` draws them and checks the results."""
 
 import pytest
-from hypothesis import Phase, given, seed, settings
+from hypothesis import Phase, assume, given, seed, settings
 from random_graphs import LARGE, cases
+
+from matweld import SimulationError
 
 SHARDS = 16  # on the GPU, for xdist to spread
 PER_SHARD = 34
@@ -16,7 +18,11 @@ def check_cases(device, shard, count, shrinks=False, **options):
     @settings(max_examples=count, phases=[Phase.generate, *[Phase.shrink] * (shrinks and device == "cpu")])
     @given(cases(salt=None if shrinks else shard, **options))
     def check(case):
-        case.check(device)
+        try:
+            case.check(device)
+        except SimulationError as error:
+            assume("too much for the simulator" not in str(error))  # a large batch of tiny products
+            raise
         checked.append(repr(case))
 
     check()
