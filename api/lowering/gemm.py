@@ -10,13 +10,13 @@ from matweld.codegen.ir import Matrix
 from matweld.fusion.dtypes import DataType
 from matweld.fusion.errors import InputError, ScheduleError
 from matweld.fusion.formula import Literal
-from matweld.fusion.ir import Constant, Node, Size
+from matweld.fusion.ir import Constant, Node, Size, in_order
 from matweld.fusion.regions import MAX_BATCH_AXES, GemmRegion, ReductionRegion
 from matweld.fusion.space import RESULT_ROLES, Digit, Index, Shapes
 from matweld.kernel import GemmKernel
 from matweld.lowering.geometry import CACHE_LINE, Placements, Strided, access_of, dense, runs, size_of
 from matweld.lowering.operands import Argument, Operands
-from matweld.lowering.plain import Partials, allocate, copied, in_order, readable
+from matweld.lowering.plain import Partials, allocate, copied, readable
 from matweld.lowering.steps import Allocation, CopyStep, GemmStep, Options, Step
 from matweld.scheduler.heuristic import decide
 from matweld.scheduler.problem import MAX_SIZE, Problem, Prologue, Reduce, Rescale, Signature, bucket
@@ -104,7 +104,7 @@ class _Variant:
     def __init__(self, gemm: _Gemm, swapped: bool, fused: bool, why_apart: str) -> None:
         self.gemm, self.swapped, region, options = gemm, swapped, gemm.region, gemm.options
         self.rows, self.columns = (gemm.n, gemm.m) if swapped else (gemm.m, gemm.n)
-        self.operands = Operands(region.space, gemm.shapes, gemm.placements, options)
+        self.operands = Operands(region.space, gemm.placements, options)
         self.prologue: Prologue | None = None
         self.vectors: list[Argument] = []
         self.scalars, self.fused = list(region.epilogue.scalars), frozenset(region.fused)
@@ -137,6 +137,10 @@ class _Variant:
         for product in region.products[: 1 if region.is_dual else None]:
             k = region.space.atoms(region.space.whole(product.k_axis))
             a, b = (product.b, product.a) if self.swapped else (product.a, product.b)
+            if not region.space.sizes[product.k_axis]:
+                weight = self.operands.zeros(b, self.columns, batch)
+                yield [self.operands.zeros(a, self.rows, batch), *[weight] * (1 + region.is_dual)]
+                continue
             if fused and a.prologue:
                 first, self.prologue, self.vectors = self.operands.fuse(a, [self.rows, k, *batch])
                 self.scalars += a.prologue.scalars
@@ -180,7 +184,7 @@ class _Variant:
             inputs=[x.tensor.base for x in self.inputs],
             outputs=outputs,
             scalars=self.scalars,
-            fused=in_order(self.fused, gemm.shapes),
+            fused=in_order(self.fused),
             notes=list(self._notes()),
             m=size_of(gemm.m),
             n=size_of(gemm.n) * plan.signature.weights,
