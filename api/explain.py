@@ -1,5 +1,6 @@
 """Puts a program into words: what fused, what did not, and what the cost model made of each choice."""
 
+import functools
 import textwrap
 from collections.abc import Sequence
 from typing import Any
@@ -155,6 +156,7 @@ def _swizzle_reason(plan: Plan) -> str:
     return f"rows of {plan.slab_columns} columns fall on {spreads}."
 
 
+@functools.lru_cache(maxsize=1024)
 def _comparison(decision: Decision, name: str) -> str:
     if name in decision.forced.given():
         return " Forced."

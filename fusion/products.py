@@ -91,6 +91,9 @@ def place_product(
             role = "n" if is_n else "batch" if any(axis <= other < k - 1 for other in in_b) else "m"
         space.roles[axis] = role
 
+    if isinstance(node, Sum) and space.size_of("m", "n") == 1 < space.size_of("batch"):
+        raise Unfusable("no two of its dot products share an operand, so the tensor cores would gain nothing")
+
     def operand(use: Use) -> Operand:
         if not sizes[k] or is_transparent(use.node) or stored(use.node) or obstacle(use.node):
             return Operand(use)

@@ -15,6 +15,7 @@ from matweld.fusion.ir import (
     Pointwise,
     Reduction,
     Reshape,
+    Slice,
     Sum,
     View,
     in_order,
@@ -212,7 +213,10 @@ class _Segmenter:
         region = self.regions[self.latest[node]]
         inside = [arg for arg in node.args if self.latest[arg] == self.latest[node]]
         if any(arg not in region.members for arg in inside):
-            raise Unfusable("it follows an op that is not fused")
+            is_part = any(isinstance(arg, Slice) for arg in inside)
+            raise Unfusable(
+                "it takes a slice of a kernel's result" if is_part else "it follows an op that is not fused"
+            )
         if len(region.members) > self.max_fused:
             cause = "" if self.max_fused == MAX_FUSED else f", to stay within {MAX_TENSORS} tensors"
             raise Unfusable(f"a kernel takes at most {self.max_fused} ops after its product{cause}")
@@ -242,7 +246,8 @@ class _Segmenter:
         else:
             axes = ((),) * (len(shape) - len(first)) + first
         if any(size > 1 and not index for index, size in zip(axes, shape, strict=True)):
-            raise Unfusable("its result is larger than the product")
+            source = "reduction that it needs" if isinstance(region, ReductionRegion) else "product"
+            raise Unfusable(f"its result is larger than the {source}")
         return aligned(node, axes, self.shapes).axes
 
     def _can_store(self, arranged: Use, space: Space) -> bool:

@@ -242,6 +242,8 @@ class Plan:
 
     def _check_staging(self) -> None:
         staged = [self.signature.slots[slot] for slot in self.staged_outputs or self.staged_inputs]
+        if not self.signature.writes and not staged:
+            raise BrokenRule("only reductions leave this kernel, so nothing is staged; use smem_epilogue=False")
         if not staged:
             raise BrokenRule(
                 "no output can be staged: it must be row-major and no Bool, or 16-bit and column-major with stmatrix"

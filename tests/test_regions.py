@@ -5,7 +5,7 @@ import time
 
 import pytest
 import torch
-from helpers import define
+from helpers import define, normal
 
 from matweld import DataType
 from matweld.fusion.regions import MAX_TENSORS
@@ -84,3 +84,10 @@ def test_a_graph_near_the_limit_compiles_in_seconds(name):
     inputs, start = [integers("meta", 64, 64)] * 2, time.process_time()
     assert define(LARGEST_GRAPHS[name], *inputs).compile(inputs).kernels
     assert time.process_time() - start < 20
+
+
+def test_dot_products_of_rows_are_no_gemm(device):
+    x = normal(device, 1000, 24)
+    program = define(lambda ops, x: ops.sum(x * x, 1), x).compile([x])
+    assert not program.kernels and "share an operand" in program.explain()
+    torch.testing.assert_close(program(x)[0], x.float().square().sum(1))

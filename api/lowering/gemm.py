@@ -95,7 +95,12 @@ class _Gemm:
         if not params.fuse_prologue or not any(x.a.prologue or x.b.prologue for x in region.products):
             yield bool(params.swap_ab), False
         elif not fusable:
-            raise ScheduleError(f"fuse_prologue=True, but {self._why_apart()}, or on B unless swap_ab is True")
+            wrong_side = (
+                f"the prologue's operand must lie along the MMA's M, and swap_ab={params.swap_ab} puts it along N"
+            )
+            raise ScheduleError(
+                f"fuse_prologue=True, but {wrong_side if any(x.prologue for x in sides) else self._why_apart()}"
+            )
 
 
 class _Variant:

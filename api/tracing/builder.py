@@ -58,6 +58,11 @@ class Builder:
     def dtype(self) -> DataType:
         return data_type(self.result.dtype)
 
+    @property
+    def inner_dtype(self) -> DataType:
+        """Of the values within an op. Eager keeps them in fp32."""
+        return DataType.Float if self.dtype in HALF_TYPES else self.dtype
+
     def node(self, x: Operand) -> ir.Node:
         if isinstance(x, Value):
             return x.node
@@ -75,8 +80,8 @@ class Builder:
         return self.graph.add(ir.Pointwise(dtype, tuple(map(self.operand, args)), op))
 
     def step(self, name: str, *args: Operand) -> ir.Node:
-        """An op within a rule. Eager keeps such values in fp32."""
-        return self.op(name, *args, dtype=DataType.Float if self.dtype in HALF_TYPES else self.dtype)
+        """An op within a rule."""
+        return self.op(name, *args, dtype=self.inner_dtype)
 
     def scaled(self, x: Operand, factor: Operand) -> Operand:
         return x if factor == 1 else self.step("mul", x, factor)

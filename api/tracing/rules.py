@@ -332,8 +332,8 @@ def _mean(b: Builder, x: Value, dims: Sequence[int] | None = None, keepdim: bool
     count = math.prod(x.node.shape[axis] for axis in axes)
     if not count or not b.result.is_floating_point():
         return None
-    terms = b.step("mul", b.rounded(x.node, b.dtype), Derived(1 / count))
-    return _kept(b, b.graph.add(ir.Sum(b.dtype, (terms,), axes)), axes, keepdim)
+    total = b.graph.add(ir.Sum(b.inner_dtype, (b.rounded(x.node, b.dtype),), axes))
+    return _kept(b, b.op("mul", total, Derived(1 / count)), axes, keepdim)
 
 
 @_rule(STRUCTURE, "linalg_vector_norm")
