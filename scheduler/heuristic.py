@@ -73,7 +73,7 @@ class Candidate:
         return self.estimate.microseconds
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Decision:
     problem: Problem
     forced: MatmulParams
