@@ -85,11 +85,22 @@ _PACK = {
     for dtype, kind, bits in ((DataType.Half, "f16", _f16_bits), (DataType.BFloat16, "bf16", _bf16_bits))
 }
 _f16_to_float = _math("f16_to_float", _bits_f16, "u16 bits", ptx="cvt.f32.f16 $result, $bits;")
+# ptxas 13.0 joins lone conversions to Half into pairs, and may then read an accumulator before the wait for its wgmma.
+# Adding -0 changes no value, and ptxas does keep that behind the wait.
+_float_to_f16 = _primitive(
+    "float_to_f16",
+    "u32",
+    _f16_bits,
+    "float x",
+    ptx="{ .reg .f32 same; add.rn.f32 same, $x, 0f80000000; cvt.rn.f16x2.f32 $result, 0f00000000, same; }",
+)
 
 
-def pack(dtype: DataType, low: Value, high: Value) -> Expr:
-    """Two floats rounded to 16 bits each, in one word."""
-    return _PACK[dtype](low, high)
+def pack(dtype: DataType, low: Value, high: Value | None = None) -> Expr:
+    """One or two floats rounded to 16 bits each, in one word."""
+    if high is None and dtype is DataType.Half:
+        return _float_to_f16(low)
+    return _PACK[dtype](low, 0.0 if high is None else high)
 
 
 def unpack(dtype: DataType, word: Expr, position: int = 0) -> Expr:

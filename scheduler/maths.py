@@ -31,7 +31,7 @@ def compute(
             case Round(DataType.Bool, arg):
                 values.append(code.let(f"t{len(values)}", Maths.select(values[arg].equals(0.0), 0.0, 1.0)))
             case Round(dtype, arg):
-                values.append(code.let(f"t{len(values)}", unpack(dtype, pack(dtype, values[arg], 0.0))))
+                values.append(code.let(f"t{len(values)}", unpack(dtype, pack(dtype, values[arg]))))
     return [values[result] for result in maths.results]
 
 
@@ -49,4 +49,4 @@ def words_of(dtype: DataType, *values: Expr) -> list[Expr]:
         return [as_bits(value) for value in values]
     if dtype is DataType.Bool:
         return [sum((choose(value.equals(0.0), 0, 1 << 8 * i) for i, value in enumerate(values)), lift(0))]
-    return [pack(dtype, values[0], values[1] if len(values) > 1 else 0.0)]
+    return [pack(dtype, *values)]
