@@ -10,14 +10,10 @@ from matweld.fusion.dtypes import DataType
 from matweld.fusion.errors import InputError
 from matweld.fusion.ir import Constant, Graph, Node
 from matweld.lowering.geometry import ALIGNMENT
-from matweld.lowering.steps import KernelStep, Step, TorchStep, ViewStep
+from matweld.lowering.steps import KernelStep, Step, TorchStep, ViewStep, allows_tf32
 
 Inputs = Sequence[Any]
 Runner = Callable[[Inputs], list[torch.Tensor]]
-
-
-def allows_tf32() -> bool:
-    return torch._C._get_fp32_precision_getter("cuda", "matmul") == "tf32"
 
 
 def recogniser(examples: Inputs, static: tuple[int, ...], follows_tf32: bool) -> Callable[[Inputs], bool]:

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import torch
 
-from matweld.calls import Inputs, Runner, allows_tf32, recogniser, runner
+from matweld.calls import Inputs, Runner, recogniser, runner
 from matweld.codegen.target import SM_90A, Target, target_named
 from matweld.explain import explain
 from matweld.fusion.dtypes import DataType
@@ -18,7 +18,7 @@ from matweld.fusion.space import Shapes
 from matweld.kernel import Kernel
 from matweld.lowering import lower
 from matweld.lowering.geometry import ALIGNMENT, Placement
-from matweld.lowering.steps import GemmStep, KernelStep, Options, TorchStep
+from matweld.lowering.steps import GemmStep, KernelStep, Options, TorchStep, allows_tf32
 from matweld.runtime.device import target_of
 from matweld.scheduler.params import MatmulParams
 

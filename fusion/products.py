@@ -109,4 +109,6 @@ def _check_dtypes(a: DataType, b: DataType, result: DataType, tf32: bool) -> Non
             " Float tensors"
         )
     if a not in HALF_TYPES and not tf32:
-        raise Unfusable("the operands are Float, and TF32 is off; pass tf32=True or allow it in PyTorch")
+        raise Unfusable(
+            "the operands are Float, and TF32 is off; pass tf32=True, or leave it unset and allow TF32 in PyTorch"
+        )

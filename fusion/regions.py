@@ -4,7 +4,7 @@ import itertools
 from dataclasses import dataclass, field
 
 from matweld.fusion import formula
-from matweld.fusion.dtypes import FLOAT_TYPES, DataType
+from matweld.fusion.dtypes import FLOAT_TYPES, HALF_TYPES, DataType
 from matweld.fusion.ir import (
     Arrange,
     Cast,
@@ -120,22 +120,26 @@ class _Segmenter:
 
     def steps(self) -> list[Region | Leftover]:
         needed, written = set(self.graph.outputs), set()
+        read: set[Node] = set()  # from memory, by the steps so far
         steps: list[Region | Leftover] = []
         for node in reversed(sorted(self.ops, key=lambda node: (self.latest[node], node not in self.home))):
             region = self.home.get(node)
             if region is None and node in needed:
                 steps.append(Leftover(node, self.reasons[node]))
                 needed.update(node.args if 0 not in self.shapes[node] else ())
+                read.update(node.args)
             elif region is not None and region not in written:
                 written.add(region)
                 for member in reversed(region.members):
+                    read.update(member.args if member in read and is_transparent(member) else ())
                     if member in needed and self._is_view(member, region):
                         steps.append(Leftover(member, "it is a view"))
                         needed.update(member.args)
                     elif member in needed:
                         region.outputs.insert(0, Use(member, region.members[member]))
                 if region.outputs or (isinstance(region, GemmRegion) and self._live_reductions(region)):
-                    needed.update(self._write(region))
+                    needed.update(taken := self._write(region, read))
+                    read.update(taken)
                     steps.append(region)
         return steps[::-1]
 
@@ -148,8 +152,13 @@ class _Segmenter:
     def _live_reductions(self, region: GemmRegion) -> list[ReductionRegion]:
         return [reduction for reduction in region.reductions if reduction.outputs]
 
-    def _write(self, region: Region) -> list[Node]:
-        """Fills in the epilogue. Returns what the kernel takes from memory or from the host."""
+    def _write(self, region: Region, read: set[Node]) -> list[Node]:
+        """Fills in the epilogue. Returns what the kernel takes from memory or from the host.
+
+        A value that later steps `read` in 16 bits is rounded for the epilogue too, or `y - y.max()` would miss zero.
+        """
+        halves = (x for x in region.members if x.dtype in HALF_TYPES and not isinstance(x, Cast))
+        rounded = {x for x in halves if x in read and len(self.users[x]) > 1}
         given: dict[Node, formula.Term] = {}
         reduced: list[Use] = []
         products = region.products if isinstance(region, GemmRegion) else []
@@ -161,7 +170,7 @@ class _Segmenter:
                 given[products[-1].node] = formula.Total()
         elif isinstance(region, ReductionRegion):
             given[region.node] = formula.Total()
-        writer = Writer(region.space, self.shapes, given, region.members, self._is_stored, self.max_fused)
+        writer = Writer(region.space, self.shapes, given, region.members, self._is_stored, self.max_fused, rounded)
         region.epilogue = writer.write(region.outputs, reduced)
         operands = [operand for product in products for operand in (product.a, product.b)]
         region.fused = in_order(region.epilogue.ops.union(given))

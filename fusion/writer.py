@@ -1,6 +1,6 @@
 """Writes values as a formula, walking back through pointwise ops and views to tensors that are in memory."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
 
 from matweld.fusion import formula
@@ -37,7 +37,10 @@ def obstacle(node: Node) -> str | None:
 
 
 class Writer:
-    """`given` holds the terms for the kernel's own totals. `members` are always computed, and `stored` never."""
+    """`given` holds the terms for the kernel's own totals. `members` are always computed, and `stored` never.
+
+    What follows a node in `rounded` sees it as it is in memory.
+    """
 
     def __init__(
         self,
@@ -47,6 +50,7 @@ class Writer:
         members: Mapping[Node, object],
         stored: Callable[[Node], bool],
         max_side_ops: int = MAX_FUSED,
+        rounded: Container[Node] = (),
     ) -> None:
         self.space, self.shapes, self.given, self.members, self.stored = space, shapes, given, members, stored
         self.terms: list[formula.Term] = []
@@ -54,14 +58,13 @@ class Writer:
         self.operands: dict[Use, list[Use]] = {}  # of the uses that the formula computes
         self.reads: list[Use] = []
         self.scalars: list[Node] = []
-        self.side_ops_left = max_side_ops
+        self.side_ops_left, self.rounded = max_side_ops, rounded
+        self.roundings: dict[Use, int] = {}
 
     def write(self, outputs: Sequence[Use], others: Sequence[Use] = ()) -> Computation:
         """A store rounds to its output's dtype, so the final cast of one of `outputs` is left to it."""
-        results = [(self._operands(use) or [use])[0] if isinstance(use.node, Cast) else use for use in outputs] + list(
-            others
-        )
-        stack = results[::-1]
+        stores = [(self._operands(use) or [use])[0] if isinstance(use.node, Cast) else use for use in outputs]
+        stack = [*stores, *others][::-1]
         while stack:
             use = stack.pop()
             if use in self.positions:
@@ -70,10 +73,19 @@ class Writer:
             if missing := [operand for operand in operands if operand not in self.positions]:
                 stack += [use, *missing[::-1]]
             else:
-                self.positions[use] = self._position(use, tuple(self.positions[operand] for operand in operands))
-        maths = formula.Formula(tuple(self.terms), tuple(self.positions[use] for use in results))
+                self.positions[use] = self._position(use, tuple(map(self._as_operand, operands)))
+        results = [
+            self.positions[x] if x is use else self._as_operand(x) for x, use in zip(stores, outputs, strict=True)
+        ]
+        results += map(self._as_operand, others)
+        maths = formula.Formula(tuple(self.terms), tuple(results))
         ops = frozenset(use.node for use, operands in self.operands.items() if operands)
         return Computation(maths, tuple(self.reads), tuple(self.scalars), ops)
+
+    def _as_operand(self, use: Use) -> int:
+        if use.node in self.rounded and use not in self.roundings:
+            self.roundings[use] = self._add(formula.Round(use.node.dtype, self.positions[use]))
+        return self.roundings.get(use, self.positions[use])
 
     def _operands(self, use: Use) -> list[Use]:
         node = use.node

@@ -14,6 +14,7 @@ import threading
 import types
 import weakref
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -484,6 +485,41 @@ def test_autocast(graphs):
     for options in ({"enabled": False}, {"dtype": torch.bfloat16}, {"dtype": torch.float16}, {"enabled": False}):
         with torch.autocast("cpu", **options):
             same(function, *inputs)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_autocast_reaches_into_composite_ops(graphs, mode):
+    @matweld.fuse
+    def function(x, w):
+        return torch.einsum("mk,kn->mn", x.bfloat16(), w), torch.linalg.matmul(x, w), torch.inner(x, w.T)
+
+    with mode(), torch.autocast("cpu"):
+        same(function, *operands()[:2])
+
+
+def test_a_patched_forward_and_a_hook_on_all_modules(graphs, monkeypatch):
+    fused, x, forward = matweld.fuse(nn.Sequential(nn.Linear(K, N), nn.ReLU())), operands()[0], nn.Linear.forward
+    with torch.no_grad():
+        same(fused, x)
+        monkeypatch.setattr(nn.Linear, "forward", lambda self, x: forward(self, x) * 2)
+        same(fused, x)
+        with nn.modules.module.register_module_forward_hook(lambda module, args, y: y * 2):
+            same(fused, x)
+        same(fused, x)
+
+
+def test_a_trace_goes_with_an_object_that_it_knows_by_address(graphs):
+    """Another object could take that address."""
+    fused = matweld.fuse(lambda x, w, options: x @ w * options.scale)
+    same(fused, *operands()[:2], type("Options", (), {"scale": 2})())
+    gc.collect()
+    assert not fused._traces
+
+
+def test_a_numpy_array(graphs):
+    fused = matweld.fuse(lambda x, w, scales: x @ w * scales[0])
+    for scale in (2.0, 3.0):
+        same(fused, *operands()[:2], np.array([scale, 1.0]))
 
 
 def test_tf32(graphs, monkeypatch):

@@ -99,3 +99,43 @@ def test_a_clone_shares_memory_with_nothing(device, name):
     assert_exact(outputs, CLONES[name], *inputs)
     assert len({x.untyped_storage().data_ptr() for x in (*inputs, *outputs)}) == len(inputs) + len(outputs)
     assert fused.compile(inputs).kernels
+
+
+def test_a_stored_value_is_the_same_in_every_step(device):
+    def function(x, w):
+        y = x @ w
+        return y - y.float().amax(-1, keepdim=True), y.view(-1) - y.float().sin().view(-1) * 0, y.float().cumsum(0)[0]
+
+    below, y, first = matweld.fuse(function)(normal(device, 16, 32), normal(device, 32, 24))
+    assert not below.amax(-1).any() and torch.equal(y[:24], first)
+
+
+def test_a_guard_against_overflow_sees_it(device):
+    def function(x, w):
+        return (y := x @ w).where(y.isfinite(), 0)
+
+    x, w = (integers(device, 16, 16, dtype=torch.half) * 128 for _ in range(2))
+    assert (x @ w).isinf().any()
+    assert torch.equal(matweld.fuse(function, strict=True)(x, w), function(x, w))
+
+
+def test_what_pytorch_computes_keeps_eager_s_strides(device):
+    def function(x, w):
+        heads = (x @ w).view(1, 8, 2, 16).transpose(1, 2)
+        return (x @ w).T.sin(), torch.nn.functional.scaled_dot_product_attention(heads, heads, heads)
+
+    inputs = integers(device, 8, 16), integers(device, 16, 32)
+    for ours, eager in zip(matweld.fuse(function)(*inputs), function(*inputs), strict=True):
+        assert torch.equal(ours, eager) and ours.squeeze().stride() == eager.squeeze().stride()
+
+
+def test_tf32_false_overrides_pytorch_s_setting(device, request):
+    torch.backends.cuda.matmul.allow_tf32 = True
+    request.addfinalizer(lambda: setattr(torch.backends.cuda.matmul, "allow_tf32", False))
+    x = normal(device, 256, 256, dtype=torch.float32)
+    assert torch.equal(matweld.fuse(torch.matmul, tf32=False)(x, torch.eye(256, device=device)), x)
+
+
+def test_a_result_on_another_device_is_refused():
+    with pytest.raises(matweld.DefinitionError, match="a result is on meta and the inputs on cpu"):
+        matweld.fuse(lambda x: (x @ x).to("meta"))(integers("cpu", 8, 8))

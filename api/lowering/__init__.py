@@ -4,7 +4,8 @@ import math
 
 import torch
 
-from matweld.fusion.ir import Alias, Graph, Node, contiguous_strides
+from matweld.fusion.dtypes import DataType
+from matweld.fusion.ir import Alias, Graph, Matmul, Node, Sum, contiguous_strides
 from matweld.fusion.regions import GemmRegion, Leftover, ReductionRegion, segment
 from matweld.fusion.space import Shapes
 from matweld.lowering.gemm import gemm_steps
@@ -19,7 +20,7 @@ def lower(graph: Graph, shapes: Shapes, inputs: Placements, options: Options) ->
     partials: Partials = {}
     for part in segment(graph, shapes, options.tf32):
         if isinstance(part, Leftover):
-            steps.append(_leftover(part, shapes, placements))
+            steps.append(_leftover(part, shapes, placements, options.tf32))
         elif isinstance(part, GemmRegion):
             steps += gemm_steps(part, shapes, placements, partials, options)
         elif isinstance(part, ReductionRegion):
@@ -27,13 +28,14 @@ def lower(graph: Graph, shapes: Shapes, inputs: Placements, options: Options) ->
     return _without_idle_views(steps, graph.outputs)
 
 
-def _leftover(leftover: Leftover, shapes: Shapes, placements: Placements) -> Step:
+def _leftover(leftover: Leftover, shapes: Shapes, placements: Placements, tf32: bool) -> Step:
     node, shape = leftover.node, shapes[leftover.node]
     placements[node] = Placement(node, contiguous_strides(shape))
     if 0 in shape:
         return EmptyStep(node, shape)
     if not isinstance(node, Alias) or node.args[0].is_scalar:
-        return TorchStep(node, leftover.reason)
+        is_product = isinstance(node, Matmul | Sum) and len(node.args) == 2
+        return TorchStep(node, leftover.reason, is_product and node.dtype is DataType.Float and not tf32)
     base, strides, offset, misalignment = placements[node.args[0]]
     operand = torch.empty_strided(shapes[node.args[0]], strides, dtype=node.dtype.value, device="meta")
     result = node.evaluate(node.dtype.value, operand)

@@ -17,6 +17,10 @@ from matweld.scheduler.params import MatmulParams
 Values = dict[Node, Any]
 
 
+def allows_tf32() -> bool:
+    return torch._C._get_fp32_precision_getter("cuda", "matmul") == "tf32"
+
+
 @dataclass(frozen=True)
 class Options:
     params: MatmulParams
@@ -38,6 +42,7 @@ class Step:
 class TorchStep(Step):
     node: Node
     reason: str
+    avoids_tf32: bool = False  # whatever PyTorch's setting is
 
     @property
     def takes(self) -> Sequence[Node]:
@@ -52,7 +57,7 @@ class TorchStep(Step):
         node = self.node
         args = (as_tensor(values[arg], arg.dtype.value) if arg.is_scalar else values[arg] for arg in node.args)
         with torch.autocast(device.type, enabled=False):  # a definition's dtypes are explicit
-            result = node.evaluate(node.dtype.value, *args)
+            result = node.evaluate(torch.double if self.avoids_tf32 and allows_tf32() else node.dtype.value, *args)
         if isinstance(result, torch.Tensor):
             result = result.to("cpu" if node.is_scalar else device, node.dtype.value, copy=isinstance(node, Cast))
             # Later kernels were planned for this layout.

@@ -1,5 +1,6 @@
 """From Dynamo's graph of Python calls to a graph of ATen ops with no mutation, symbolic sizes and autocast applied."""
 
+import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch._guards import TracingContext, tracing
 from torch._subclasses import FakeTensor
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.multiprocessing.reductions import StorageWeakRef
+from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from matweld.fusion.errors import DefinitionError
@@ -35,6 +37,19 @@ _REWRITES: dict[Any, Any] = {
 }
 
 
+class _KeepWhole(TorchFunctionMode):
+    """Autograd takes composite ops apart, so those that have a rewrite skip it.
+
+    The others must not, since autocast would then miss their parts.
+    """
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(function, "overloadpacket", function).__name__
+        is_whole = name.strip("_") in ("matmul", "rmatmul", "linear", "log_sigmoid")
+        with torch._C._AutoDispatchBelowAutograd() if is_whole else contextlib.nullcontext():
+            return function(*args, **kwargs or {})
+
+
 def storage(tensor: torch.Tensor) -> StorageWeakRef:
     """Equal for tensors that share their memory."""
     return StorageWeakRef(tensor.untyped_storage())
@@ -45,8 +60,8 @@ def to_aten(module: fx.GraphModule, inputs: Sequence[Any]) -> fx.GraphModule:
     mode = next((x.fake_mode for x in inputs if isinstance(x, FakeTensor)), None)
     if mode is None:
         raise DefinitionError("a fused function must read at least one tensor")
-    with tracing(TracingContext(mode)), mode, enable_python_dispatcher(), torch.no_grad():
-        with torch._C._AutoDispatchBelowAutograd():  # or autograd would take composite ops apart first
+    with tracing(TracingContext(mode)), mode, enable_python_dispatcher(), torch.inference_mode(False), torch.no_grad():
+        with _KeepWhole():
             traced = make_fx(module, _REWRITES)(*inputs)
         _refuse_unsupported(traced.graph)
         if any(True for node in traced.graph.nodes for _ in _written(node)):

@@ -46,6 +46,12 @@ def memory_order(tensor: torch.Tensor) -> tuple[int, ...]:
     return tuple(every if tensor.is_contiguous() else sorted(every, key=lambda axis: -strides[axis]))
 
 
+def _dense_order(x: Any) -> tuple[int, ...]:
+    if not isinstance(x, torch.Tensor):
+        return ()
+    return memory_order(x) if is_non_overlapping_and_dense_or_false(x) else tuple(range(x.ndim))
+
+
 class Builder:
     """`result` is the fake result of the ATen op that is being converted."""
 
@@ -99,6 +105,11 @@ class Builder:
             return node
         return self.graph.add(ir.Cast(dtype, (node,)))
 
+    def as_stored(self, node: ir.Node) -> ir.Node:
+        """A 16-bit value without the further bits that a kernel computes it with."""
+        is_computed = isinstance(self.root(node), ir.Pointwise | ir.Matmul | ir.Reduction)
+        return self.graph.add(ir.Cast(node.dtype, (node,))) if is_computed and node.dtype in HALF_TYPES else node
+
     def view(self, x: ir.Node, axes: Sequence[int | None], shape: Sequence[int] | None = None) -> ir.Node:
         kept = [1 if axis is None else x.shape[axis] for axis in axes]
         sizes = tuple(ir.DYNAMIC if new == old else new for old, new in zip(kept, shape or kept, strict=True))
@@ -141,6 +152,9 @@ class Builder:
     def foreign(self, op: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """The op as PyTorch runs it: a node, or for several results a list of them."""
         values: list[Value] = []
+        is_single = isinstance(self.result, torch.Tensor)
+        # A step leaves its result contiguous, so it gives the axes in eager's order, and a view turns them back.
+        orders = [_dense_order(part) for part in ([self.result] if is_single else self.result)]
 
         def marked(arg: Any) -> Any:
             if not isinstance(arg, Value):
@@ -152,25 +166,33 @@ class Builder:
 
         def function(*given: torch.Tensor) -> Any:
             filled: Any = map_aggregate(template, lambda arg: arg.take(given) if isinstance(arg, _Slot) else arg)
-            return op(*filled[0], **filled[1])
+            result = op(*filled[0], **filled[1])
+            if is_single:
+                return result.permute(orders[0])
+            return [part.permute(order) if order else part for part, order in zip(result, orders, strict=True)]
 
         label = getattr(op, "overloadpacket", op).__name__
         nodes = tuple(x.node if x.node.is_scalar else self.as_in_eager(x) for x in values)
-        if isinstance(self.result, torch.Tensor):
-            node = self.graph.add(ir.Foreign(self.dtype, nodes, label, function, tuple(self.result.shape)))
+        if is_single:
+            shape = tuple(self.result.shape[axis] for axis in orders[0])
+            node = self.graph.add(ir.Foreign(self.dtype, nodes, label, function, shape))
         else:
             node = self.graph.add(ir.Foreign(DataType.Float, nodes, label, function, None))
         if getattr(op, "is_view", False):
             self._viewed[node] = nodes[0]
-        if isinstance(self.result, torch.Tensor):
-            return node
-        return [self._pick(node, index, part) for index, part in enumerate(self.result)]
+        if is_single:
+            return self._turned_back(node, orders[0])
+        return [self._pick(node, index, part, orders[index]) for index, part in enumerate(self.result)]
 
-    def _pick(self, node: ir.Node, index: int, part: Any) -> ir.Node | None:
+    def _turned_back(self, node: ir.Node, order: tuple[int, ...]) -> ir.Node:
+        return self.view(node, [order.index(axis) for axis in range(len(order))])
+
+    def _pick(self, node: ir.Node, index: int, part: Any, order: tuple[int, ...]) -> ir.Node | None:
         """Some ops return more than a fusion can hold, such as a random state. Using such a part is an error."""
         if not isinstance(part, torch.Tensor) or part.dtype not in [dtype.value for dtype in DataType]:
             return None
-        return self.graph.add(ir.Pick(data_type(part.dtype), (node,), index, tuple(part.shape)))
+        shape = tuple(part.shape[axis] for axis in order)
+        return self._turned_back(self.graph.add(ir.Pick(data_type(part.dtype), (node,), index, shape)), order)
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ import itertools
 import re
 import types
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 from unittest import mock
@@ -22,7 +22,7 @@ import torch.fx.experimental._config as shape_config
 from torch import fx
 from torch._dynamo import convert_frame, exc, output_graph, utils
 from torch._dynamo.graph_bytecode_inputs import get_external_object_by_index
-from torch._dynamo.guards import GuardBuilder
+from torch._dynamo.guards import CheckFunctionManager, GuardBuilder
 from torch._dynamo.hooks import Hooks
 from torch._dynamo.source import TensorProperty, TensorPropertySource
 from torch._dynamo.symbolic_convert import InstructionTranslator
@@ -113,8 +113,10 @@ def capture(
         with function_modes:
             names = vars(builtins)
             output = convert_frame.compile_frame(code, scope, dict(call), names, (), compile_graph, True, set())  # type: ignore[arg-type]
-        guards = output.build_guards(code)
-        with _no_guards_on_sizes(sized):
+        with _known_by_address() as known:
+            guards = output.build_guards(code)
+        # A guard's record of its first build serves only export, and on a NumPy array it makes a second build raise.
+        with _no_guards_on_sizes(sized), mock.patch.object(GuardBuilder, "_set_guard_export_info"):
             quick = output.build_guards(code, Hooks(guard_filter_fn=_matter_without_gradients))
 
     graph = output.tracer_output.output_graph
@@ -123,9 +125,33 @@ def capture(
     utils.CleanupManager.instance[output.bytecode] = graph.cleanups
     replay = types.FunctionType(output.bytecode, scope)
     trace = Trace(guards.guard_manager.root.check, quick.guard_manager.root.check if sized else _never, replay, [])
-    known = [reference() for reference in guards._weakrefs.values()]
-    trace.watched += [weakref.ref(value, lambda _: expire(trace)) for value in known if value is not None]
+    trace.watched += [weakref.ref(value, lambda _: expire(trace)) for value in known]
+    if classes := [value for value in known if isinstance(value, type) and issubclass(value, torch.nn.Module)]:
+        state = _module_state(classes)
+        for manager in (guards.guard_manager, quick.guard_manager):
+            manager.root.add_lambda_guard(lambda _: _module_state(classes) == state, ["forward and global hooks"], None)
     return trace
+
+
+@contextlib.contextmanager
+def _known_by_address() -> Iterator[Iterable[Any]]:
+    """Lists the objects whose address the guards hold, of those that can be watched."""
+    id_ref, known = CheckFunctionManager.id_ref, {}
+
+    def noting(manager: CheckFunctionManager, value: object, *args: Any, **kwargs: Any) -> int:
+        address = id_ref(manager, value, *args, **kwargs)
+        if address in manager._weakrefs:
+            known[address] = value
+        return address
+
+    with mock.patch.object(CheckFunctionManager, "id_ref", noting):
+        yield known.values()
+
+
+def _module_state(classes: list[type[torch.nn.Module]]) -> list[Any]:
+    """What a module's call depends on, and Dynamo does not guard."""
+    hooks = torch.nn.modules.module._global_forward_pre_hooks, torch.nn.modules.module._global_forward_hooks
+    return [*(each.forward for each in classes), *hooks[0], *hooks[1]]
 
 
 def needs_gradient(module: fx.GraphModule) -> bool:

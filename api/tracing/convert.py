@@ -79,6 +79,9 @@ class _Converter(Builder):
         return [Value(node, part) if node else _Unusable(op) for node, part in zip(nodes, result, strict=True)]
 
     def output(self, value: Value) -> ir.Node:
+        if value.example.device != self.device:
+            places = f"a result is on {value.example.device} and the inputs on {self.device}"
+            raise DefinitionError(f"{places}; move it outside the fused function")
         own = storage(value.example)
         if self.owners.setdefault(self.root(value.node), own) != own:  # eager made a copy that the IR does not hold
             self.result = value.example
@@ -113,6 +116,7 @@ class _Converter(Builder):
 
     def _pointwise(self, op: Any, args: Any, kwargs: Any) -> ir.Node | None:
         is_float = self.result.is_floating_point()
+        op = aten.logical_and.default if op is aten.mul.Tensor and self.dtype is DataType.Bool else op
         rule = rules.LOGIC.get(op) if is_float or self.dtype is DataType.Bool else None
         rule = rule or (rules.ARITHMETIC.get(op) if is_float else None)
         if rule and all(x.fill or x.example.device == self.device for x in _tensors(args, kwargs)):

@@ -229,7 +229,10 @@ def _comparison(name: str) -> Rule:
         common = data_type(torch.result_type(*examples((x, y))))
         if not common.value.is_floating_point and common is not DataType.Bool:
             return None
-        return b.op(name, b.rounded(x, common), b.rounded(y, common))
+        sides = [b.rounded(x, common), b.rounded(y, common)]
+        if name in ("eq", "ne"):  # fp32 would part values that are equal in 16 bits, and hide overflow from `isfinite`
+            sides = list(map(b.as_stored, sides))
+        return b.op(name, *sides)
 
     return rule
 
