@@ -1,6 +1,7 @@
 """Times a fusion beside its peers. docs/benchmarks.md gives the method."""
 
 import functools
+import gc
 import itertools
 import math
 import statistics
@@ -53,7 +54,7 @@ class Replay:
         self.graph, self.calls = torch.cuda.CUDAGraph(), len(sets)
         torch.cuda.synchronize()
         with torch.cuda.stream(_capture_stream()):
-            function(*sets[0])
+            function(*sets[-1])
             self.graph.capture_begin(pool)
             for inputs in sets:
                 function(*inputs)
@@ -77,6 +78,7 @@ class Replay:
 def rotation(inputs: Sequence[Any]) -> list[Sequence[Any]]:
     """Copies of the inputs, enough that no call finds its own in L2 from the last replay."""
     size = sum(x.nbytes for x in inputs if isinstance(x, torch.Tensor))
+    gc.collect()  # freeing an old graph during a capture would break that
     torch.cuda.empty_cache()  # what earlier graphs held
     count = min(MAX_SETS, max(2, math.ceil(ROTATED_BYTES / max(size, 1))))
     return [inputs, *([_copy(x) for x in inputs] for _ in range(count - 1))]

@@ -52,6 +52,11 @@ def _dense_order(x: Any) -> tuple[int, ...]:
     return memory_order(x) if is_non_overlapping_and_dense_or_false(x) else tuple(range(x.ndim))
 
 
+def _turned(part: Any, order: tuple[int, ...]) -> Any:
+    """An op may give None for a part that it was told not to compute."""
+    return part if part is None or list(order) == sorted(order) else part.permute(order)
+
+
 class Builder:
     """`result` is the fake result of the ATen op that is being converted."""
 
@@ -167,9 +172,7 @@ class Builder:
         def function(*given: torch.Tensor) -> Any:
             filled: Any = map_aggregate(template, lambda arg: arg.take(given) if isinstance(arg, _Slot) else arg)
             result = op(*filled[0], **filled[1])
-            if is_single:
-                return result.permute(orders[0])
-            return [part.permute(order) if order else part for part, order in zip(result, orders, strict=True)]
+            return _turned(result, orders[0]) if is_single else list(map(_turned, result, orders))
 
         label = getattr(op, "overloadpacket", op).__name__
         nodes = tuple(x.node if x.node.is_scalar else self.as_in_eager(x) for x in values)
