@@ -54,7 +54,8 @@ class Replay:
         self.graph, self.calls = torch.cuda.CUDAGraph(), len(sets)
         torch.cuda.synchronize()
         with torch.cuda.stream(_capture_stream()):
-            function(*sets[-1])
+            for inputs in (sets[0], sets[-1]):  # a copy is no view, and may be traced anew
+                function(*inputs)
             self.graph.capture_begin(pool)
             for inputs in sets:
                 function(*inputs)
