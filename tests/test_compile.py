@@ -1,6 +1,7 @@
 """NVRTC and the cache. None of this needs a GPU."""
 
 import concurrent.futures
+import dataclasses
 import gc
 import shutil
 import subprocess
@@ -12,6 +13,7 @@ import torch
 from helpers import workload
 
 from matweld import CudaError, MatmulParams
+from matweld.codegen.target import SM_90A
 from matweld.runtime import cache, nvrtc
 from matweld.workloads import read_workloads
 
@@ -34,6 +36,12 @@ def test_what_the_heuristic_chose_is_clean(work):
         assert (kernel.resources.spill_bytes, kernel.resources.warnings) == (0, ()) and kernel.bank_conflicts().is_clean
         assert kernel.ir.launch_registers in (0, kernel.resources.registers)
         assert kernel.cubin.startswith(b"\x7fELF") and "#include" not in kernel.cuda
+
+
+@pytest.mark.parametrize("gb_per_s", [3000, 4300], ids=["h100", "h200"])
+def test_a_small_gain_does_not_buy_a_buffer_larger_than_the_output(gb_per_s):
+    work, card = workload(16384, 768, 3072, "gelu_a"), dataclasses.replace(SM_90A, dram_gb_per_s=gb_per_s)
+    assert len(work.definition().compile(work.inputs("meta"), arch=card).kernels) == 1
 
 
 @pytest.mark.parametrize(

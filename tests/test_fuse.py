@@ -510,8 +510,8 @@ def test_a_patched_forward_and_a_hook_on_all_modules(graphs, monkeypatch):
 
 def test_a_trace_goes_with_an_object_that_it_knows_by_address(graphs):
     """Another object could take that address."""
-    fused = matweld.fuse(lambda x, w, options: x @ w * options.scale)
-    same(fused, *operands()[:2], type("Options", (), {"scale": 2})())
+    fused = matweld.fuse(lambda x, w, options: x @ w * options.__name__.count("o"))
+    same(fused, *operands()[:2], types.ModuleType("options"))
     gc.collect()
     assert not fused._traces
 

@@ -23,6 +23,7 @@ from matweld.scheduler.problem import MAX_SIZE, Problem, Prologue, Reduce, Resca
 
 PASS_MICROSECONDS = 2.0  # of a copy or a prologue's kernel, before it moves anything
 APART_MARGIN = 1.1  # a prologue leaves the main loop only for a clear gain, since it then needs a buffer
+LARGE_BUFFER_MARGIN = 1.25  # in its place, for a buffer of the product's size or more
 MAX_PADDING = 1.25  # of M to whole tiles, if its outer part is to become a batch axis
 
 
@@ -171,7 +172,8 @@ class _Variant:
         steps, target = self.operands.steps, self.gemm.options.target
         moved = self.operands.moved_bytes + sum(step.bytes for step in steps if isinstance(step, CopyStep))
         total = self.decision.best.time + PASS_MICROSECONDS * len(steps) + moved / (1000 * target.dram_gb_per_s)
-        return total * (1 if self.prologue else APART_MARGIN)
+        is_large = self.operands.buffered >= math.prod(map(size_of, (self.rows, self.columns, *self.gemm.batch)))
+        return total * (1 if self.prologue else LARGE_BUFFER_MARGIN if is_large else APART_MARGIN)
 
     def steps(self, partials: Partials) -> list[Step]:
         gemm, plan, problem = self.gemm, self.decision.best.plan, self.decision.problem

@@ -31,7 +31,7 @@ class Operands:
     def __init__(self, space: Space, placements: Placements, options: Options) -> None:
         self.space, self.placements, self.options = space, placements, options
         self.steps: list[Step] = []
-        self.moved_bytes = 0  # by prologues' kernels
+        self.moved_bytes = self.buffered = 0  # by prologues' kernels; the second counts elements
 
     def load(self, operand: Operand, groups: list[Index], inner: int | None, why_apart: str) -> Argument:
         """With `inner`, that axis must be the contiguous one."""
@@ -47,6 +47,7 @@ class Operands:
             note = f"It computes the operand {name} ahead of its product, because {why_apart}."
             self.steps.append(prologue_step(operand.prologue, reads, tensor, note, self.options))
             self.moved_bytes += sum(_elements(x) * x.dtype.itemsize for x in (*reads, tensor))
+            self.buffered += _elements(tensor)
             return _loadable(tensor, groups, inner)
         tensor = Strided.of(operand.use, self.space, self.placements)
         own = _inner(tensor, groups)
