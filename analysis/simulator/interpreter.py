@@ -12,7 +12,7 @@ from matweld.analysis.simulator.faults import Fault
 from matweld.analysis.simulator.registers import RegisterFile, Span
 from matweld.analysis.simulator.semantics import HANDLERS
 from matweld.analysis.simulator.state import Wait, Warp
-from matweld.codegen.expr import Element, Expr, Values, Var, constant
+from matweld.codegen.expr import Binary, Element, Expr, Values, Var, constant
 from matweld.codegen.ir import Assign, Comment, Declare, For, If, Issue, Let, Operand, Statement
 
 Step = Callable[[Warp], Iterable[Wait] | None]
@@ -97,12 +97,28 @@ def _loop(loop: For) -> Step:
 
 
 def _is_elementwise(loop: For) -> bool:
-    """Whether it is maths on registers in which no iteration reads what another wrote."""
+    """Whether it is maths on registers in which no iteration reads or overwrites what another wrote."""
     maths = [s for s in loop.body if isinstance(s, Let | Assign)]
-    targets = [s.target for s in maths if isinstance(s, Assign)]
-    written = {target.array for target in targets if isinstance(target, Element) and target.index is loop.var}
+    if not loop.unrolled or len(maths) < len(loop.body):
+        return False
+    indices: dict[Expr, list[Expr]] = {}
+    for target in (s.target for s in maths if isinstance(s, Assign)):
+        if not isinstance(target, Element):
+            return False
+        indices.setdefault(target.array, []).append(target.index)
     read = {node for statement in maths for node in statement.value.walk()}
-    return loop.unrolled and len(maths) == len(loop.body) and len(written) == len(targets) and not written & read
+    return read.isdisjoint(indices) and all(_are_distinct(own, loop) for own in indices.values())
+
+
+def _are_distinct(indices: list[Expr], loop: For) -> bool:
+    """Whether they never repeat over the loop's iterations."""
+    match indices:
+        case [Binary("+", base, offset)] if offset is loop.var:
+            return {loop.var, *(s.var for s in loop.body if isinstance(s, Let))}.isdisjoint(base.walk())
+    if any({node for node in index.walk() if isinstance(node, Var)} != {loop.var} for index in indices):
+        return False
+    taken = [index.evaluator({loop.var: i}) for index in indices for i in range(constant(loop.stop))]
+    return len(set(taken)) == len(taken)
 
 
 def _all_at_once(loop: For) -> Step:
