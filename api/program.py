@@ -118,8 +118,7 @@ class Program:
 
     def simulate(self, *inputs: Any) -> list[torch.Tensor]:
         """Runs the kernels for this program's target in the simulator, on CPU tensors."""
-        if any(isinstance(x, torch.Tensor) and not x.is_cpu for x in inputs):
-            raise InputError("the simulator takes CPU tensors; pass x.cpu()")
+        require_cpu(inputs)
         request = replace(self._compiler.request, arch=self._target)
         return Program(Compiler(self._compiler.graph_for, request, self._compiler.static), inputs)._run(inputs)
 
@@ -141,6 +140,11 @@ class Program:
             )
         self._runner = runner(self._graph, self._steps, self._device)
         return self._runner
+
+
+def require_cpu(inputs: Inputs) -> None:
+    if any(isinstance(x, torch.Tensor) and not x.is_cpu for x in inputs):
+        raise InputError("the simulator takes CPU tensors; pass x.cpu()")
 
 
 def _geometry(x: Any) -> Any:

@@ -36,6 +36,13 @@ def obstacle(node: Node) -> str | None:
     return None
 
 
+def literal_of(node: Node) -> formula.Literal | None:
+    """A size is passed at run time, so that one kernel serves all sizes."""
+    if isinstance(node, Constant) and not isinstance(node, Size):
+        return formula.Literal(float(node.value).hex())
+    return None
+
+
 class Writer:
     """`given` holds the terms for the kernel's own totals. `members` are always computed, and `stored` never.
 
@@ -102,8 +109,8 @@ class Writer:
         node = use.node
         if node in self.given:
             return self._add(self.given[node])
-        if isinstance(node, Constant) and not isinstance(node, Size):
-            return self._add(formula.Literal(float(node.value).hex()))
+        if literal := literal_of(node):
+            return self._add(literal)
         if node.is_scalar:
             self.scalars.append(node)
             return self._add(formula.Argument(len(self.scalars) - 1))

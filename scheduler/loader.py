@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from matweld.codegen.expr import Expr, lift
+from matweld.codegen.expr import Expr, ceil_div, lift
 from matweld.codegen.instructions import sync, tma
 from matweld.fusion.dtypes import DataType
 from matweld.scheduler.context import Context
@@ -67,7 +67,7 @@ class TmaLoader:
         code, tile, sharers = self.code, operand.tile, operand.sharers
         pieces = tile.pieces(sharers)
         boxes = tile.chunks * pieces
-        with code.unrolled("i", -(-boxes // sharers)) as i:
+        with code.unrolled("i", ceil_div(boxes, sharers)) as i:
             box = i * sharers + operand.share
             with code.when(box < boxes):
                 row, k = tile.origin(box // pieces, box % pieces * (tile.lines // pieces))

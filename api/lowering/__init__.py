@@ -4,6 +4,7 @@ import math
 
 import torch
 
+from matweld.codegen.ir import Matrix
 from matweld.fusion.dtypes import DataType
 from matweld.fusion.ir import Alias, Graph, Matmul, Node, Sum, contiguous_strides
 from matweld.fusion.regions import GemmRegion, Leftover, ReductionRegion, segment
@@ -56,12 +57,11 @@ def _without_idle_views(steps: list[Step], outputs: list[Node]) -> list[Step]:
     for allocations in (step.outputs for step in steps if isinstance(step, KernelStep)):
         for i, output in enumerate(allocations):
             view = views.get(output.node)
-            if view and output.node not in needed and _covers(view, math.prod(output.shape)):
+            if view and output.node not in needed and _span(view) == math.prod(output.shape):
                 allocations[i] = output._replace(shape=view.shape, strides=view.placement.strides)
                 view.is_base = True
     return steps
 
 
-def _covers(view: ViewStep, elements: int) -> bool:
-    steps = zip(view.shape, view.placement.strides, strict=True)
-    return 1 + sum((size - 1) * stride for size, stride in steps) == elements
+def _span(view: ViewStep) -> int:
+    return Matrix(view.node.dtype, view.shape, view.placement.strides).span

@@ -9,10 +9,10 @@ from matweld.codegen.expr import round_up
 from matweld.codegen.ir import Matrix
 from matweld.fusion.dtypes import DataType
 from matweld.fusion.errors import InputError, ScheduleError
-from matweld.fusion.formula import Literal
-from matweld.fusion.ir import Constant, Node, Size, in_order
+from matweld.fusion.ir import Node, in_order
 from matweld.fusion.regions import MAX_BATCH_AXES, GemmRegion, ReductionRegion
 from matweld.fusion.space import RESULT_ROLES, Digit, Index, Shapes
+from matweld.fusion.writer import literal_of
 from matweld.kernel import GemmKernel
 from matweld.lowering.geometry import CACHE_LINE, Placements, Strided, access_of, dense, runs, size_of
 from matweld.lowering.operands import Argument, Operands
@@ -162,10 +162,11 @@ class _Variant:
 
     def _rescale(self) -> Rescale | None:
         scale, count = self.gemm.region.scale, self.gemm.region.scaled
-        if isinstance(scale, Constant) and not isinstance(scale, Size):
-            return Rescale(count, Literal(float(scale.value).hex()))
-        self.scalars += [scale] if scale else []
-        return Rescale(count, None) if scale else None
+        if scale is None:
+            return None
+        if (literal := literal_of(scale)) is None:
+            self.scalars.append(scale)
+        return Rescale(count, literal)
 
     @property
     def microseconds(self) -> float:

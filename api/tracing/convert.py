@@ -116,9 +116,8 @@ class _Converter(Builder):
 
     def _pointwise(self, op: Any, args: Any, kwargs: Any) -> ir.Node | None:
         is_float = self.result.is_floating_point()
-        op = aten.logical_and.default if op is aten.mul.Tensor and self.dtype is DataType.Bool else op
-        rule = rules.LOGIC.get(op) if is_float or self.dtype is DataType.Bool else None
-        rule = rule or (rules.ARITHMETIC.get(op) if is_float else None)
+        rule = rules.ARITHMETIC.get(op) if is_float else None
+        rule = rule or (rules.LOGIC.get(op) if is_float or self.dtype is DataType.Bool else None)
         if rule and all(x.fill or x.example.device == self.device for x in _tensors(args, kwargs)):
             return rule(self, *args, **kwargs)
         return None

@@ -21,7 +21,7 @@ from matweld.codegen.target import Target
 from matweld.definition import checked_request
 from matweld.fusion.errors import DefinitionError, InputError
 from matweld.fusion.ir import Graph
-from matweld.program import Compiler, Program, Request
+from matweld.program import Compiler, Program, Request, require_cpu
 from matweld.scheduler.params import MatmulParams
 
 if TYPE_CHECKING:
@@ -244,6 +244,5 @@ class _TracedProgram(Program):
 
 
 def _simulated(request: Request, launcher: _Launcher, inputs: Sequence[Any]) -> Program:
-    if any(isinstance(x, torch.Tensor) and not x.is_cpu for x in inputs):
-        raise InputError("the simulator takes CPU tensors; pass x.cpu()")
+    require_cpu(inputs)
     return launcher.program(inputs, request)

@@ -243,7 +243,7 @@ def _bitwise(name: str) -> Rule:
 
 for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
     _rule(LOGIC, f"{_name}.Tensor {_name}.Scalar")(_comparison(_name))
-_rule(LOGIC, "logical_and bitwise_and.Tensor")(_bitwise("logical_and"))
+_rule(LOGIC, "logical_and bitwise_and.Tensor mul.Tensor")(_bitwise("logical_and"))
 _rule(LOGIC, "logical_or bitwise_or.Tensor")(_bitwise("logical_or"))
 _rule(LOGIC, "logical_not bitwise_not")(_bitwise("logical_not"))
 _rule(LOGIC, "isnan")(lambda b, x: b.op("ne", x, x))
