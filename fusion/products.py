@@ -15,10 +15,15 @@ class Unfusable(Exception):
 
 @dataclass(frozen=True)
 class Operand:
-    """A tensor in memory, or with a `prologue` the value of `use` as computed from such tensors."""
+    """A tensor in memory, or with a `prologue` the value of `use` as computed from such tensors.
+
+    An FP8 operand may have a `scale` for each block. Only its leading axes have digits: those that count blocks (A's
+    last, and B's last two) are empty.
+    """
 
     use: Use
     prologue: Computation | None = None
+    scale: Use | None = None
 
     @property
     def uses(self) -> tuple[Use, ...]:

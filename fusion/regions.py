@@ -54,11 +54,21 @@ class Region:
     epilogue: Computation = field(init=False)
 
 
+@dataclass(frozen=True)
+class Quantization:
+    """The member `source`, whose last axis is all of N, leaves the kernel as e4m3 `values` with their `scales`."""
+
+    source: Use
+    values: Node
+    scales: Node
+
+
 @dataclass(eq=False)
 class GemmRegion(Region):
     """The products add up in one accumulator. If `is_dual` there are two, which share A and stay apart.
 
-    The first `scaled` products are multiplied by the scalar `scale` before the others are added.
+    The first `scaled` products are multiplied by the scalar `scale` before the others are added. The epilogue has a
+    result for each output, then for each reduction and then for each of `quantized`.
     """
 
     products: list[Product]
@@ -66,6 +76,7 @@ class GemmRegion(Region):
     scale: Node | None = None
     scaled: int = 0
     reductions: list["ReductionRegion"] = field(default_factory=list)
+    quantized: list[Quantization] = field(default_factory=list)
 
 
 @dataclass(eq=False)

@@ -27,6 +27,7 @@ class Options:
     target: Target
     watchdog: bool
     tf32: bool
+    batch_invariant: bool = False
 
 
 class Step:
