@@ -1,7 +1,7 @@
 """Every execution of one statement in a launch, as axes of an array, at a cost that does not grow with the sizes.
 
-Warps and lanes are the last two axes. A loop, a mutable variable or the CTA's index gets an axis only if something that
-is asked for depends on it. Any other loop multiplies the counts by its trips.
+Warps and lanes are the last two axes. A loop, a mutable variable, a CTA's index or its rank in the cluster gets an
+axis only if something that is asked for depends on it. Any other loop multiplies the counts by its trips.
 """
 
 import functools
@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from matweld.analysis.rules import Flags, Integers
-from matweld.codegen.expr import BLOCK, GRID, SMEM, THREAD, Binary, Expr, Var
+from matweld.codegen.expr import BLOCK, GRID, SMEM, THREAD, Binary, Expr, Var, constant
 from matweld.codegen.ir import For, KernelIR, Let, Matrix, PointerParam, walk
 
 MAX_WARP_EXECUTIONS = 1 << 15  # that differ, of one statement
@@ -29,16 +29,25 @@ class Launch:
         self.known[THREAD] = np.arange(kernel.threads).reshape(-1, 32)
         # Tensors are taken to start on a 128-byte line, which matters only to cp.async.cg.
         self.known |= {param.var: 0 for param in kernel.params if isinstance(param, PointerParam)}
+        self.cluster = kernel.cluster
+        ranks = (var for var, s in self.definitions.items() if isinstance(s, Let) and self._is_rank(s))
+        self.rank = next(ranks, Var("rank"))
         self.inputs = functools.cache(self._inputs)
         self._buffers = {buffer.name for buffer in kernel.buffers}
+
+    def _is_rank(self, let: Let) -> bool:
+        match let.value:
+            case Binary("%", left, right):
+                return left is BLOCK and constant(right) == self.cluster and not let.mutable
+        return False
 
     def buffers_of(self, address: Expr) -> list[str]:
         """Those from whose start the address is computed."""
         return sorted(self._buffers & {var.name for var in self.inputs(address)})
 
     def meaning(self, expr: Expr) -> Expr | None:
-        """What an immutable variable stands for."""
-        definition = self.definitions.get(expr) if isinstance(expr, Var) else None
+        """What an immutable variable stands for. The rank stands for itself, since all clusters are alike in it."""
+        definition = self.definitions.get(expr) if isinstance(expr, Var) and expr is not self.rank else None
         return definition.value if isinstance(definition, Let) and not definition.mutable else None
 
     def _inputs(self, expr: Expr) -> frozenset[Var]:
@@ -50,7 +59,7 @@ class Launch:
 
     def rises_with_cta(self, expr: Expr) -> bool:
         """Whether it can be seen never to fall from one CTA to the next."""
-        if expr is BLOCK or BLOCK not in self.inputs(expr):
+        if expr is BLOCK or self.inputs(expr).isdisjoint((BLOCK, self.rank)):
             return True
         if (meaning := self.meaning(expr)) is not None:
             return self.rises_with_cta(meaning)
@@ -74,6 +83,11 @@ class _Values(dict[Var, Any]):
         elif isinstance(definition, For):
             start, step = definition.start.evaluator(self), definition.step.evaluator(self)
             self[var] = start + step * self._axis(var, max(1, int(np.max(self.trips(definition)))))
+        elif var is BLOCK and self.launch.rank in self:
+            size = self.launch.cluster
+            self[var] = self._axis(var, self[GRID] // size) * size + self[self.launch.rank]
+        elif var is self.launch.rank and BLOCK in self:
+            self[var] = self[BLOCK] % self.launch.cluster
         elif var is BLOCK or (definition is not None and var.bound is not None):
             self[var] = self._axis(var, var.bound or self[GRID])
         else:
@@ -112,7 +126,7 @@ class Executions:
                 self._counted.append(loop)
             else:
                 active = active & (values[loop.var] < loop.stop.evaluator(values))
-        active = active & (self._repeats(0) > 0)  # no CTA has more trips than the first
+        active = active & (self._repeats(0) > 0)  # no cluster has more trips than the first
         self.active: Flags
         *self.results, self.active = np.broadcast_arrays(*results, active)
 
@@ -121,16 +135,16 @@ class Executions:
         values = self._values
         cost = cost.reshape((1,) * (len(values.axes) + 1 - cost.ndim) + cost.shape + (1,))
         for axis, var in enumerate(reversed(values.axes)):
-            if isinstance(self._launch.definitions.get(var), Let):
+            if isinstance(self._launch.definitions.get(var), Let) and var is not self._launch.rank:
                 if np.ptp(cost, axis).any():
                     raise Unanalysable(f"its cost changes with {var.name}, whose values are known only at run time")
                 cost = cost.max(axis, keepdims=True)
         exact = cost.astype(object)  # totals can pass 2^63
         if BLOCK in values:
             return int((exact * self._repeats(0)).sum())
-        return _sum_of_falling(
-            functools.cache(lambda cta: int((exact * self._repeats(cta)).sum())), 0, values[GRID] - 1
-        )
+        size = self._launch.cluster if self._launch.rank in values else 1
+        in_cluster = functools.cache(lambda number: int((exact * self._repeats(number * size)).sum()))
+        return _sum_of_falling(in_cluster, 0, values[GRID] // size - 1)
 
     def _can_count(self, loop: For) -> bool:
         """Whether its trips are the same for a warp's lanes. Gives an axis to whatever else they vary with."""
@@ -140,14 +154,17 @@ class Executions:
             definition = launch.definitions.get(var)
             if isinstance(definition, Let) and definition.mutable:
                 raise Unanalysable(f"the trips of its loop over {loop.var.name} depend on {var.name}")
-            if isinstance(definition, For) or (
-                var is BLOCK and (var in limits or not launch.rises_with_cta(loop.start))
+            if (
+                isinstance(definition, For)
+                or var is launch.rank
+                or (var is BLOCK and (var in limits or not launch.rises_with_cta(loop.start)))
             ):
                 values.__getitem__(var)
         return np.shape(self._in_cta(0).trips(loop))[-1:] != (32,)
 
     def _in_cta(self, cta: int) -> _Values:
-        return _Values(self._launch, {BLOCK: cta, **self._values})
+        """If the rank has an axis, `cta` is the first of a cluster."""
+        return _Values(self._launch, {BLOCK: cta + self._values.get(self._launch.rank, 0), **self._values})
 
     def _repeats(self, cta: int) -> Any:
         values = self._in_cta(cta)

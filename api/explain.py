@@ -139,7 +139,12 @@ def _reasons(decision: Decision) -> dict[str, str]:
         "evict_outputs": "what TMA stores leaves L2 first, and the operands stay."
         if plan.evict_outputs
         else "the outputs may stay in L2 for the next kernel.",
-        "split_k": "one CTA sums all of K.",
+        "evict_weights": "the weights pass through L2 once, and leave it first."
+        if plan.evict_weights
+        else "the weights stay in L2 as long as anything else.",
+        "split_k": f"{plan.split_k} CTAs share a tile's K, and add up in order through shared memory."
+        if plan.split_k > 1
+        else "one CTA sums all of K.",
         "swap_ab": f"{'AB'[plan.signature.swapped]} lies along the MMA's M.",
         "fuse_prologue": f"its maths adds about {counts.prologue_clocks:.0f} clocks to a step."
         if plan.signature.prologue

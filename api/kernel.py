@@ -35,7 +35,7 @@ class _Code:
 
     @functools.cached_property
     def binary(self) -> nvrtc.Binary:
-        return cache.compiled(self.source.text, self.target.arch)
+        return cache.compiled(self.source.text, self.target.arch, self.ir.contracts)
 
     def report(self, matrices: Sequence[Matrix]) -> BankReport:
         return kernel_report(self.ir, matrices, self.source.lines)

@@ -7,12 +7,14 @@ import torch
 
 from matweld.analysis.simulator import simulate
 from matweld.codegen.cuda import Source
-from matweld.codegen.expr import lift
+from matweld.codegen.expr import ceil_div, lift
 from matweld.codegen.ir import KernelIR, Matrix
+from matweld.fusion.dtypes import SCALE_BLOCK
 from matweld.scheduler.plain import FINISHING_WARPS, PlainSignature
 from matweld.scheduler.plan import Plan
 
 RAGGED = 8  # elements short of whole tiles, which keeps every pitch aligned
+RAGGED_BYTES = 16  # the same for 8-bit elements
 
 
 def check_protocol(plan: Plan, kernel: KernelIR, source: Source) -> None:
@@ -36,16 +38,25 @@ def _sizes(plan: Plan) -> Iterator[tuple[int, int, int]]:
     """First K wraps the ring within a tile. Then it is one step, so that the loads run whole tiles ahead."""
     tiles = 3 if plan.persistent or plan.pingpong else 1  # odd, so that ping-pong's warpgroups end unevenly
     columns = max(RAGGED, plan.tile_columns * plan.cluster_n - RAGGED)
-    for count, steps in ((tiles, plan.stages + 1), (tiles + plan.pingpong, 1)):
-        yield count * plan.tile_m * plan.cluster_m - RAGGED, columns, max(RAGGED, steps * plan.tile_k - RAGGED)
+    short = RAGGED_BYTES if plan.a.itemsize == 1 else RAGGED
+    for count, steps in ((tiles, plan.split_k * (plan.stages + 1)), (tiles + plan.pingpong, 1)):
+        yield count * plan.tile_rows * plan.cluster_m - short, columns, max(short, steps * plan.tile_k - short)
 
 
 def _matrices(plan: Plan, m: int, n: int, k: int) -> Iterator[Matrix]:
     """Each batch axis has one matrix."""
     signature = plan.signature
-    shapes = [(n if slot > slots[0] else m, k) for slots in signature.product_slots for slot in slots]
-    shapes += [(m, k)] * len(signature.vector_slots) + [(m, n)] * len(signature.reads + signature.writes)
+    shapes = [
+        (m if slot in signature.sides(i)[0] else n, k) for i, x in enumerate(signature.product_slots) for slot in x
+    ]
+    shapes += [(m, k)] * len(signature.vector_slots)
+    for operand in signature.scale_slots:
+        rows = signature.scaled_rows(plan.scales[operand].side)
+        shapes.append((ceil_div(shapes[operand][0], rows), ceil_div(k, SCALE_BLOCK)))
+    shapes += [(m, n)] * len(signature.reads + signature.writes)
     shapes += [(plan.parts(axis, (m, n)[axis]), (n, m)[axis]) for _, axis in signature.reductions]
+    rows, features = (n, m) if signature.swapped else (m, n)
+    shapes += [(m, n), (rows, ceil_div(features, SCALE_BLOCK))] * len(signature.quantized)
     for access, (rows, columns) in zip(signature.slots, shapes, strict=True):
         whole = (1, rows) if access.inner == 0 else (columns, 1)
         strides, batch = {"row": (0, 1), "column": (1, 0), "whole": whole}[access.kind], signature.batch_rank

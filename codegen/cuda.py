@@ -45,7 +45,7 @@ def print_cuda(kernel: KernelIR) -> Source:
     cluster = f" __cluster_dims__({kernel.cluster}, 1, 1)" * (kernel.cluster > 1)
     launch = (
         f"Launch {c_text(kernel.grid)} CTAs of {kernel.threads} threads, with {kernel.smem_bytes} bytes of dynamic"
-        " shared memory."
+        " shared memory." + " Compile with --fmad=false." * (not kernel.contracts)
     )
     head = [
         *(line for text in (*kernel.summary, launch) for line in _wrapped(text, "// ")),

@@ -198,6 +198,7 @@ class KernelIR:
     cluster: int
     dependent_launch: bool
     launch_registers: int  # what setmaxnreg assumes that each thread starts with; 0 without it
+    contracts: bool = True  # the compiler may join a multiplication and an addition, wherever it sees fit
 
     @property
     def smem_bytes(self) -> int:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from matweld.codegen.expr import THREAD, Binary, Call, Expr, Function, Primitive, Type, Value, Var
-from matweld.fusion.dtypes import DataType
+from matweld.fusion.dtypes import E4M3_MAX, DataType
 from matweld.fusion.pointwise import PointwiseOp
 
 
@@ -42,6 +42,16 @@ def _bits_f16(bits: Any) -> Any:
     return np.asarray(bits).astype(np.uint16).view(np.float16).astype(np.float32)
 
 
+def _e4m3_bits(x: Any) -> Any:
+    """The conversion saturates."""
+    clamped = torch.tensor(np.clip(x, -E4M3_MAX, E4M3_MAX))
+    return clamped.to(torch.float8_e4m3fn).view(torch.uint8).numpy().astype(np.int64)
+
+
+def _fused(x: Any, y: Any, z: Any) -> Any:
+    return (np.float64(x) * y + z).astype(np.float32)
+
+
 def _flushed(x: Any) -> Any:
     return np.where(np.abs(x) < np.finfo(np.float32).tiny, x * np.float32(0), x)
 
@@ -73,6 +83,7 @@ in_cta = _primitive(
 )
 as_bits = _primitive("as_bits", "u32", float_bits, "float x", c="__float_as_uint($x)")
 as_float = _math("as_float", bits_float, "u32 bits", c="__uint_as_float($bits)")
+fma = _math("fma", _fused, "float x, float y, float z", c="__fmaf_rn($x, $y, $z)")
 
 _PACK = {
     dtype: _primitive(
@@ -84,6 +95,13 @@ _PACK = {
     )
     for dtype, kind, bits in ((DataType.Half, "f16", _f16_bits), (DataType.BFloat16, "bf16", _bf16_bits))
 }
+_PACK[DataType.Float8_e4m3fn] = _primitive(
+    "pack_e4m3",
+    "u32",
+    lambda low, high: _e4m3_bits(low) | _e4m3_bits(high) << 8,
+    "float low, float high",
+    ptx="{ .reg .b16 pair; cvt.rn.satfinite.e4m3x2.f32 pair, $high, $low; cvt.u32.u16 $result, pair; }",
+)
 _f16_to_float = _math("f16_to_float", _bits_f16, "u16 bits", ptx="cvt.f32.f16 $result, $bits;")
 # ptxas 13.0 joins lone conversions to Half into pairs, and may then read an accumulator before the wait for its wgmma.
 # Adding -0 changes no value, and ptxas does keep that behind the wait.
@@ -97,7 +115,7 @@ _float_to_f16 = _primitive(
 
 
 def pack(dtype: DataType, low: Value, high: Value | None = None) -> Expr:
-    """One or two floats rounded to 16 bits each, in one word."""
+    """One or two floats, each rounded to `dtype`, from the low end of one word."""
     if high is None and dtype is DataType.Half:
         return _float_to_f16(low)
     return _PACK[dtype](low, 0.0 if high is None else high)

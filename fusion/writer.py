@@ -4,13 +4,14 @@ from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
 
 from matweld.fusion import formula
-from matweld.fusion.dtypes import KERNEL_TYPES, READ_TYPES, DataType
+from matweld.fusion.dtypes import HALF_TYPES, KERNEL_TYPES, READ_TYPES, DataType
 from matweld.fusion.ir import Cast, Constant, Node, Pointwise, Size
 from matweld.fusion.pointwise import POINTWISE
 from matweld.fusion.space import Shapes, Space, Use, arguments, is_transparent
 
 WHOLE_POWERS = (2, 3, 4)  # constant exponents that become multiplications
 MAX_FUSED = 200  # ops that follow one product in its kernel, and again ops on its other inputs
+BYTE_TYPES = (DataType.Char, DataType.Byte)  # which 16 bits hold exactly
 NOTHING = formula.Literal((-0.0).hex())  # stands for a product that is counted in the accumulator of another
 
 
@@ -119,7 +120,8 @@ class Writer:
             return self._add(formula.Read(len(self.reads) - 1))
         if isinstance(node, Pointwise):
             return self._apply(node, args)
-        if isinstance(node, Cast) and node.dtype is not DataType.Float:
+        keeps_bytes = node.dtype in HALF_TYPES and node.args[0].dtype in BYTE_TYPES and not node.args[0].is_scalar
+        if isinstance(node, Cast) and node.dtype is not DataType.Float and not keeps_bytes:
             return self._add(formula.Round(node.dtype, args[0]))
         return args[0]
 

@@ -19,12 +19,12 @@ def folder() -> Path:
     return Path(os.environ.get("MATWELD_CACHE_DIR") or Path(base, "matweld"))
 
 
-def compiled(source: str, arch: str) -> nvrtc.Binary:
-    key = hashlib.sha256(repr((source, nvrtc.VERSION, nvrtc.options(arch))).encode()).hexdigest()
+def compiled(source: str, arch: str, contracts: bool = True) -> nvrtc.Binary:
+    key = hashlib.sha256(repr((source, nvrtc.VERSION, nvrtc.options(arch, contracts))).encode()).hexdigest()
     path = folder() / f"{key}.zip"
     with contextlib.suppress(Exception), zipfile.ZipFile(path) as entry:  # damage shows as many kinds of error
         return nvrtc.Binary(entry.read("cubin"), entry.read("ptx").decode(), entry.read("log").decode())
-    binary = nvrtc.compile_source(source, arch)
+    binary = nvrtc.compile_source(source, arch, contracts)
     draft = path.with_name(f"{uuid.uuid4().hex}.tmp")
     with contextlib.suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)

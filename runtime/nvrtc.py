@@ -26,12 +26,13 @@ class Resources:
     warnings: tuple[str, ...]  # ptxas's C75xx messages, each a loss of speed
 
 
-def options(arch: str) -> tuple[str, ...]:
+def options(arch: str, contracts: bool) -> tuple[str, ...]:
     # A hit in NVRTC's own cache would come back without ptxas's log.
-    return f"--gpu-architecture={arch}", "--std=c++17", "--ptxas-options=--verbose", "--no-cache"
+    usual = f"--gpu-architecture={arch}", "--std=c++17", "--ptxas-options=--verbose", "--no-cache"
+    return usual if contracts else (*usual, "--fmad=false")
 
 
-def compile_source(source: str, arch: str) -> Binary:
+def compile_source(source: str, arch: str, contracts: bool = True) -> Binary:
     _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"matweld.cu", 0, [], [])
 
     def fetch(part: str) -> bytes:
@@ -40,7 +41,7 @@ def compile_source(source: str, arch: str) -> Binary:
         return bytes(buffer)
 
     try:
-        flags = [flag.encode() for flag in options(arch)]
+        flags = [flag.encode() for flag in options(arch, contracts)]
         (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), flags)
         log = fetch("ProgramLog").rstrip(b"\0").decode()
         if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:

@@ -16,7 +16,7 @@ class Context:
         self.code = code = Builder(plan.target)
         self.names, self.slots = signature.names, signature.slots
         self.buffers = plan.buffers()
-        self.wait = sync.barrier_wait(watchdog)
+        self.wait, self.wait_for_cluster = sync.barrier_wait(watchdog), sync.barrier_wait(watchdog, for_cluster=True)
         self.m, self.n = self.size("M", 0, 0), self.size("N", 1, 0)
         several = len(signature.products) > 1
         self.depths = [
@@ -29,7 +29,9 @@ class Context:
         self.shared = {name: code.shared(buffer) for name, buffer in self.buffers.items()}
         self.warp = code.let("warp", uniform(THREAD // 32))  # the shuffle tells ptxas that it is the same in a warp
         self.lane = code.let("lane", THREAD % 32)
-        self.rank = code.let("rank", BLOCK % plan.cluster)
+        rank = code.let("rank", BLOCK % plan.cluster)
+        self.rank = code.let("tile_rank", rank % plan.sharers)  # among the CTAs that share their loads
+        self.k_rank = code.let("k_rank", rank // plan.sharers)
 
     def size(self, name: str, slot: int, axis: int) -> Var:
         return self.code.param(SizeParam(Var(name), slot, axis)).var

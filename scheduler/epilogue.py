@@ -1,19 +1,20 @@
 """The epilogue: for each slab, read the inputs, run the fusion's maths on the accumulators, and store the outputs."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 
 from matweld.codegen.expr import Expr, Registers, Value
 from matweld.codegen.instructions import sync, tma
-from matweld.codegen.instructions.wgmma import MACRO_M
 from matweld.codegen.primitives import elect_one
 from matweld.scheduler.context import Context
 from matweld.scheduler.direct import GlobalTensor, PrefetchedVector
-from matweld.scheduler.fragments import Fragment, Slab
+from matweld.scheduler.fragments import Fragment, Slab, slabs
 from matweld.scheduler.maths import compute
 from matweld.scheduler.order import Tile
+from matweld.scheduler.quantize import BlocksAlongM, BlocksAlongN
 from matweld.scheduler.reductions import AlongM, AlongN
 from matweld.scheduler.staging import CopiedTensor, StagedTensor, TmaTensor
+
+Accumulator = Callable[[Value, Value], Expr]  # from a macro row and a register
 
 
 class Epilogue:
@@ -33,6 +34,8 @@ class Epilogue:
             slot: (AlongM, AlongN)[reduce.axis](context, slot, reduce.op)
             for slot, reduce in zip(signature.partial_slots, signature.reductions, strict=True)
         }
+        blocks = BlocksAlongM if signature.swapped else BlocksAlongN
+        self.quantized = {slot: blocks(context, slot) for slot in signature.quantized_slots}
 
     def initialise(self) -> None:
         if self.plan.staged_inputs:
@@ -62,12 +65,12 @@ class Epilogue:
             with self.code.when(elect_one()):
                 size = self.plan.slabs * sum(tensor.shape.bytes for tensor in inputs)
                 self.code.emit(tma.wait_until_read(0)(), sync.barrier_expect(self.loaded, size))
-                with self._slabs(part) as slab:
+                with slabs(self.code, self.plan, part) as slab:
                     for tensor in inputs:
                         tensor.fetch(tensor.slab_address(self.warp, slab.number), slab, self.loaded)
             self.code.emit(sync.sync_warp())
 
-    def run(self, part: Tile, accumulator: Callable[[Value, Value], Expr]) -> None:
+    def run(self, part: Tile, accumulator: Accumulator) -> None:
         code, plan = self.code, self.plan
         code.comment(f"Epilogue, 16 rows by {plan.slab_columns} columns at a time.")
         if plan.staged_inputs:
@@ -75,25 +78,28 @@ class Epilogue:
             code.assign(self.phase, self.phase ^ 1)
         elif self.sent and (plan.persistent or plan.pingpong):
             self._wait_for_stores(0)
-        for reduction in self.reductions.values():
-            reduction.start()
-        with self._slabs(part) as slab:
+        gatherers = self.reductions | self.quantized
+        for gatherer in gatherers.values():
+            gatherer.start()
+        with slabs(code, plan, part) as slab:
             addresses = {
                 slot: code.let(f"{tensor.name}_slab", tensor.slab_address(self.warp, slab.number))
                 for slot, tensor in self.staged.items()
             }
             reads = [self._read(slot, slab, addresses) for slot in plan.signature.read_slots]
-            results = self._compute(lambda i: accumulator(slab.macro_row, slab.first_column // 2 + i), reads)
+            results = self._compute(accumulator, slab, reads)
             if plan.smem_epilogue:
                 self._store_staged(slab, addresses, results)
             for slot, values in results.items():
                 if slot in self.direct:
                     self.direct[slot].write(slab, values)
-                elif slot in self.reductions:
-                    self.reductions[slot].take(slab, values)
+                elif slot in gatherers:
+                    gatherers[slot].take(slab, values)
         for reduction in self.reductions.values():
             code.comment("This warp's part of a reduction, which a second kernel finishes.")
             reduction.store(part)
+        for output in self.quantized.values():
+            output.store(part, self.warp)
 
     def leave(self) -> None:
         if self.sent:
@@ -106,12 +112,16 @@ class Epilogue:
             return self.vectors[slot].spread(self.bits[slot], slab.macro_row, slab.first_column, self.plan.slab_columns)
         return self.staged[slot].read(addresses[slot]) if slot in self.staged else self.direct[slot].read(slab)
 
-    def _compute(self, product: Fragment, reads: list[Fragment]) -> dict[int, Registers]:
-        code, signature, size = self.code, self.plan.signature, self.plan.slab_columns // 2
-        slots = *signature.write_slots, *signature.partial_slots
+    def _compute(self, accumulator: Accumulator, slab: Slab, reads: list[Fragment]) -> dict[int, Registers]:
+        code, plan, signature, size = self.code, self.plan, self.plan.signature, self.plan.slab_columns // 2
+        slots = *signature.write_slots, *signature.partial_slots, *signature.quantized_slots
+        second = (plan.output_macros, 0) if signature.swapped else (0, plan.warp_columns // 2)  # weight's place
         results = {slot: code.registers(f"{self.context.names[slot]}_values", "float", size) for slot in slots}
         with code.unrolled("i", size) as i:
-            totals = [product(i + weight * self.plan.warp_columns // 2) for weight in range(signature.weights)]
+            places = [(0, 0), second][: signature.weights]
+            totals = [
+                accumulator(slab.macro_row + down, slab.first_column // 2 + (i + right)) for down, right in places
+            ]
             values = compute(code, signature.epilogue, totals, [read(i) for read in reads], self.context.scalars)
             for array, value in zip(results.values(), values, strict=True):
                 code.assign(array[i], value)
@@ -141,11 +151,3 @@ class Epilogue:
         with self.code.when(elect_one()):
             self.code.emit(tma.wait_until_read(pending)())
         self.code.emit(sync.sync_warp())
-
-    @contextmanager
-    def _slabs(self, part: Tile) -> Iterator[Slab]:
-        code, plan = self.code, self.plan
-        across = plan.warp_columns // plan.slab_columns
-        with code.unrolled("macro_row", plan.macros_m) as macro_row, code.unrolled("slab", across) as slab:
-            first, m = slab * plan.slab_columns, part.m + macro_row * MACRO_M
-            yield Slab(macro_row * across + slab, macro_row, first, m, part.n + first, part.batch)

@@ -6,13 +6,15 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from matweld.codegen.builder import Builder
-from matweld.codegen.expr import Expr, Registers, Value
+from matweld.codegen.expr import Expr, Registers, Value, ceil_div
 from matweld.codegen.instructions import memory
-from matweld.codegen.instructions.wgmma import FRAGMENT_COLUMN, FRAGMENT_ROW
+from matweld.codegen.instructions.wgmma import FRAGMENT_COLUMN, FRAGMENT_ROW, MACRO_M
 from matweld.codegen.layout import swizzled
 from matweld.codegen.primitives import as_bits, as_float, choose
 from matweld.fusion.dtypes import DataType
 from matweld.scheduler.maths import element, words_of
+from matweld.scheduler.order import Tile
+from matweld.scheduler.plan import Plan
 
 Fragment = Callable[[Expr], Expr]  # a thread's float value number `i` of a slab
 
@@ -25,6 +27,15 @@ class Slab:
     m: Expr  # of the whole output
     n: Expr
     batch: tuple[Expr, ...]
+
+
+@contextmanager
+def slabs(code: Builder, plan: Plan, part: Tile) -> Iterator[Slab]:
+    """Loops over a warp's part of the tile."""
+    across = plan.warp_columns // plan.slab_columns
+    with code.unrolled("macro_row", plan.output_macros) as macro_row, code.unrolled("slab", across) as slab:
+        first, m = slab * plan.slab_columns, part.m + macro_row * MACRO_M
+        yield Slab(macro_row * across + slab, macro_row, first, m, part.n + first, part.batch)
 
 
 def words_of_pair(dtype: DataType, values: Registers, pair: Value) -> list[Expr]:
@@ -57,8 +68,15 @@ class SharedSlab:
     def read(self, name: str, address: Expr) -> Fragment:
         code = self.code
         values = code.registers(f"{name}_values", "float", self.columns // 2)
+        if self.transposed and not self.matrices:  # neighbouring columns lie apart
+            with code.unrolled("i", values.size) as i:
+                at = self._address(address, FRAGMENT_ROW(self.lane, i), FRAGMENT_COLUMN(self.lane, i))
+                word = code.registers("word", "u32", 1)[0]
+                code.emit(memory.load("shared", 8 * self.dtype.itemsize)(word, at))
+                code.assign(values[i], element(self.dtype, word))
+            return values.__getitem__
         with self._accesses(address) as (pair, at):
-            words = code.registers("words", "u32", self.matrices or self.dtype.itemsize // 2)
+            words = code.registers("words", "u32", self.matrices or ceil_div(self.dtype.itemsize, 2))
             if self.matrices:
                 code.emit(memory.ldmatrix(self.matrices, self.transposed)(words[0], at))
                 with code.unrolled("j", self.matrices) as j:
@@ -113,5 +131,8 @@ class SharedSlab:
                 row, column = lane % 16, i * 4 * pairs + (lane // 16 * 8 if pairs == 4 else 0)
             if self.transposed:
                 row, column = lane // 8 % 2 * 8, column + lane % 8
-            offset = self.code.let("offset", self.offset(row, column))
-            yield i * pairs, self.code.let("address", address + swizzled(offset, self.swizzle))
+            yield i * pairs, self._address(address, row, column)
+
+    def _address(self, slab: Expr, row: Value, column: Value) -> Expr:
+        offset = self.code.let("offset", self.offset(row, column))
+        return self.code.let("address", slab + swizzled(offset, self.swizzle))

@@ -15,10 +15,11 @@ from typing import Any, NamedTuple
 from matweld.codegen.expr import round_up
 from matweld.codegen.instructions.wgmma import MACRO_M, macro_k
 from matweld.codegen.target import Target
+from matweld.fusion.dtypes import SCALE_BLOCK
 from matweld.fusion.errors import ScheduleError
 from matweld.scheduler import cost
 from matweld.scheduler.params import DIRECT_STORE, MACRO_WIDTHS, SWIZZLES, MatmulParams, macro_named, macro_width
-from matweld.scheduler.plan import BrokenRule, Plan, can_stage, widest_swizzles
+from matweld.scheduler.plan import MAX_CLUSTER, BrokenRule, Plan, can_stage, widest_swizzles
 from matweld.scheduler.problem import Problem
 
 Choices = Mapping[str, Any]
@@ -118,9 +119,12 @@ class _Search:
         self.nearest, self.progress = "", -1
         signature = problem.signature
         self.accepts_spills, self.usual_k = False, LINE_BYTES // signature.dtype.itemsize
+        splits = given.get("split_k", 1) > 1
         self.usual = {
             **USUAL,
+            "persistent": not splits,
             "evict_outputs": problem.bytes_of(signature.writes) > target.l2_bytes,
+            "evict_weights": False,
             "swap_ab": signature.swapped,
             "fuse_prologue": signature.prologue is not None,
         }
@@ -154,7 +158,10 @@ class _Search:
         """The best value of `cluster` or `tile_group`, which need no new plan."""
         order = _order(first.plan)
         values = [] if name in self.given else [value for value in ALTERNATIVES[name] if value != order[name]]
-        plans = (first.plan.reordered(**order | {name: value}) for value in values)
+        orders = (order | {name: value} for value in values)
+        plans = (
+            first.plan.reordered(**x) for x in orders if math.prod(x["cluster"]) * first.plan.split_k <= MAX_CLUSTER
+        )
         others = (Candidate(first.tiling, plan, cost.estimate(self.problem, plan)) for plan in plans)
         return min([first, *others], key=BY_TIME)
 
@@ -199,12 +206,12 @@ class _Search:
     def _usual_swizzle(self, tiling: Tiling, k: int) -> tuple[int, ...]:
         signature = self.problem.signature
         a, b, *_ = signature.products[-1]
-        return widest_swizzles(a, b, k, math.gcd(tiling.macro_n, tiling.warp[1] // signature.weights))
+        return widest_swizzles(a, b, k, math.gcd(tiling.macro_n, tiling.warp[1] // signature.b_parts))
 
     def _stores(self, tiling: Tiling, fixed: Choices) -> Iterator[Choices]:
         """Ways to store the outputs, the usually fastest first. Unless forced, each is free of bank conflicts."""
         signature = self.problem.signature
-        width, outputs = tiling.warp[1] // signature.weights, [x for x in signature.writes if can_stage(x, True)]
+        width, outputs = tiling.warp[1] // signature.b_parts, [x for x in signature.writes if can_stage(x, True)]
         inputs = [read for read in signature.reads if read.tma and can_stage(read, True)]
         has_halves = any(access.dtype.itemsize == 2 for access in outputs or inputs)
         staged: dict[str, Sequence[Any]] = {
@@ -237,9 +244,9 @@ class _Search:
             either = (False, True) if cta == warp else (False,)
             yield from ((cta[:2], warp[:2], turns) for turns in (either if pingpong is None else [pingpong]))
             return
-        useful = [
-            width for width in MACRO_WIDTHS if width <= round_up(self.problem.n, 64) * self.problem.signature.weights
-        ]
+        signature = self.problem.signature
+        widest = round_up(self.problem.n, SCALE_BLOCK if signature.quantized or signature.batch_invariant else 64)
+        useful = [width for width in MACRO_WIDTHS if width <= widest * signature.b_parts]
         widths = [macro * count for count in (1, 2, 3, 4)] if macro else useful
         for along_m, along_n, turns in ARRANGEMENTS:
             if pingpong not in (None, turns):
@@ -248,6 +255,6 @@ class _Search:
                 if cta[0] % (along_m * MACRO_M) == 0 == cta[1] % (along_n * 8) or along_m == along_n == 1:
                     yield cta[:2], (cta[0] // along_m, cta[1] // along_n), turns
                 continue
-            for m, n in [warp[:2]] if warp else itertools.product((64, 128), widths):
+            for m, n in [warp[:2]] if warp else itertools.product((64, 128, 256)[: 1 + signature.a_parts], widths):
                 if warp or m * n <= 128 * 208:
                     yield (m * along_m, n * along_n), (m, n), turns

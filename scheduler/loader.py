@@ -7,6 +7,7 @@ from matweld.codegen.instructions import sync, tma
 from matweld.fusion.dtypes import DataType
 from matweld.scheduler.context import Context
 from matweld.scheduler.order import Tile
+from matweld.scheduler.splits import Share
 from matweld.scheduler.tiles import OperandTile
 
 
@@ -15,48 +16,50 @@ class _Operand:
     tile: OperandTile
     ring: Expr
     stride: int
-    maps: dict[int, Expr]  # by slot; a dual GEMM's B has two
+    maps: dict[int, Expr]  # by slot; a dual GEMM's weights are two
     sharers: int
     share: Expr  # which of the sharers this CTA is
     mask: Expr
+    is_weights: bool
 
 
 class TmaLoader:
-    def __init__(self, context: Context, steps: list[Expr]) -> None:
-        """`steps` holds each product's count."""
-        self.context, self.code, self.plan, self.steps = context, context.code, context.plan, steps
-        plan = self.plan
+    def __init__(self, context: Context, shares: list[Share]) -> None:
+        """`shares` has one for each product."""
+        self.context, self.code, self.plan, self.shares = context, context.code, context.plan, shares
+        plan, first = self.plan, context.k_rank * self.plan.sharers
         row, column = context.rank % plan.cluster_m, context.rank // plan.cluster_m
-        same_row = sum(1 << i * plan.cluster_m for i in range(plan.cluster_n)) << row
-        same_column = (1 << plan.cluster_m) - 1 << column * plan.cluster_m
+        same_row = sum(1 << i * plan.cluster_m for i in range(plan.cluster_n)) << row + first
+        same_column = (1 << plan.cluster_m) - 1 << column * plan.cluster_m + first
         self.products = [
             (
-                self._operand("a", a, plan.a_stride, slots[:1], plan.cluster_n, column, same_row),
-                self._operand("b", b, plan.b_stride, slots[1:], plan.cluster_m, row, same_column),
+                self._operand(product, 0, plan.a_stride, plan.cluster_n, column, same_row),
+                self._operand(product, 1, plan.b_stride, plan.cluster_m, row, same_column),
             )
-            for (a, b), slots in zip(plan.tiles, plan.signature.product_slots, strict=True)
+            for product in range(len(shares))
         ]
 
-    def _operand(
-        self, name: str, tile: OperandTile, stride: int, slots: range, sharers: int, share: Expr, mask: Expr
-    ) -> _Operand:
-        box, rounds = (tile.line, tile.lines // tile.pieces(sharers)), self.plan.signature.dtype is DataType.Float
-        maps = {slot: self.context.tensor_map(slot, box, tile.swizzle, rounds) for slot in slots}
-        return _Operand(tile, self.context.shared[f"{name}_ring"], stride, maps, sharers, share, mask)
+    def _operand(self, product: int, side: int, stride: int, sharers: int, share: Expr, mask: Expr) -> _Operand:
+        signature, tile = self.plan.signature, self.plan.tiles[product][side]
+        box, rounds = (tile.line, tile.lines // tile.pieces(sharers)), signature.dtype is DataType.Float
+        maps = {x: self.context.tensor_map(x, box, tile.swizzle, rounds) for x in signature.sides(product)[side]}
+        ring = self.context.shared[f"{'ab'[side]}_ring"]
+        return _Operand(tile, ring, stride, maps, sharers, share, mask, side != signature.swapped)
 
     def load(self, tile: Tile, step: Expr, stage: Expr, barrier: Expr, product: int = 0) -> None:
         """For one thread. `step` counts on through the products, from the start of `product`."""
         if product == len(self.products) - 1:
             self._load_stage(product, tile, step, stage, barrier)
             return
-        with self.code.when(step < self.steps[product]):
+        with self.code.when(step < self.shares[product].steps):
             self._load_stage(product, tile, step, stage, barrier)
         with self.code.otherwise():
-            self.load(tile, step - self.steps[product], stage, barrier, product + 1)
+            self.load(tile, step - self.shares[product].steps, stage, barrier, product + 1)
 
     def _load_stage(self, product: int, tile: Tile, step: Expr, stage: Expr, barrier: Expr) -> None:
         """Boxes past a tensor's edge are filled with zeros, and count in full."""
-        barrier, k = self.code.let("barrier", barrier), self.code.let("k0", step * self.plan.tile_k)
+        barrier = self.code.let("barrier", barrier)
+        k = self.code.let("k0", (self.shares[product].first + step) * self.plan.tile_k)
         self.code.emit(sync.barrier_expect(barrier, sum(operand.tile.bytes for operand in self.products[product])))
         for operand, first_row in zip(self.products[product], (tile.m, tile.n), strict=True):
             self._load_operand(operand, first_row, k, tile.batch, stage, barrier)
@@ -73,10 +76,10 @@ class TmaLoader:
                 row, k = tile.origin(box // pieces, box % pieces * (tile.lines // pieces))
                 to, weight = operand.ring + stage * operand.stride + box * (tile.bytes // boxes), lift(0)
                 if len(operand.maps) > 1:  # a warpgroup's rows come half from each weight
-                    half, row = self.plan.warp_columns, code.let("row", row)
+                    half, row = tile.rows // tile.parts, code.let("row", row)
                     weight, row = row // half % 2, row // (2 * half) * half + row % half
                 for number, (slot, tensor_map) in enumerate(operand.maps.items()):
                     at = self.context.coordinates(slot, first_row + row, first_k + k, batch)
-                    load = tma.load(len(at), multicast=sharers > 1)
+                    load = tma.load(len(at), sharers > 1, operand.is_weights and self.plan.evict_weights)
                     with code.when(weight.equals(number)):
                         code.emit(load(to, tensor_map, *at, barrier, *[operand.mask] * (sharers > 1)))

@@ -2,9 +2,14 @@
 
 from collections.abc import Callable
 
-from matweld.codegen.expr import Expr, Value, lift
+from matweld.codegen.expr import Element, Expr, Registers, Value, lift
 from matweld.codegen.instructions import wgmma
+from matweld.codegen.ir import Instruction
+from matweld.codegen.primitives import fma
 from matweld.scheduler.context import Context
+from matweld.scheduler.fragments import Fragment
+
+Factors = Callable[[Expr, Expr, Expr], Fragment]  # from a stage and a macro's row and column to its registers' scales
 
 
 class WarpgroupMma:
@@ -13,10 +18,12 @@ class WarpgroupMma:
         plan = self.plan
         self.first_macros = group_m * plan.macros_m, group_n * plan.macros_n
         self.accumulators = self.code.registers("acc", "float", plan.accumulators)
-        if plan.clears_accumulators:
+        self.starts_at_zero = plan.split_k > 1 or plan.signature.promotes  # a CTA's share of K may be empty
+        if plan.clears_accumulators and not self.starts_at_zero:
             self.code.comment(
                 "Cleared only so that ptxas knows the last tile's are dead, and lends them to the epilogue."
             )
+        if plan.clears_accumulators or self.starts_at_zero:
             with self.code.unrolled("i", plan.accumulators) as i:
                 self.code.assign(self.accumulators[i], 0.0)
 
@@ -28,7 +35,7 @@ class WarpgroupMma:
         code, plan, (a_tile, b_tile) = self.code, self.plan, self.plan.tiles[product]
         first_a = lift(0) if words else self._descriptor(product, 0, stage)
         first_b = self._descriptor(product, 1, stage)
-        macro = wgmma.mma(plan.macro_n, plan.signature.dtype, None if words else a_tile.k_major, b_tile.k_major)
+        macro, adds = self._macro(product, words is not None), adds | lift(self.starts_at_zero)
         code.emit(wgmma.fence())
         with (
             code.unrolled("k", plan.k_steps) as k,
@@ -39,13 +46,38 @@ class WarpgroupMma:
             code.emit(macro(self.at(i, j * (plan.macro_n // 2)), a, b, adds | (k > 0)))
         code.emit(wgmma.commit())
 
+    def promote(self, stage: Expr, factors: Factors | None, release: Callable[[], None]) -> None:
+        """An FP8 step. Each macro in turn sums its 128 of K apart, and that is added to the accumulators in fp32.
+
+        The tensor cores run another warpgroup's macro meanwhile.
+        """
+        code, plan, size = self.code, self.plan, self.plan.macro_n // 2
+        first_a, first_b = self._descriptor(0, 0, stage), self._descriptor(0, 1, stage)
+        with code.unrolled("i", plan.macros_m) as i, code.unrolled("j", plan.macros_n) as j:
+            partial = code.registers("partial", "float", size)
+            code.emit(wgmma.fence())
+            with code.unrolled("k", plan.k_steps) as k:
+                a, b = first_a + plan.a.macro_offset(i, k), first_b + plan.b.macro_offset(j, k)
+                code.emit(self._macro(0, False)(partial[0], a, b, k > 0))
+            code.emit(wgmma.commit())
+            factor = factors(stage, i, j) if factors else None
+            self._finish(partial)
+            with code.when((i * plan.macros_n + j + 1).equals(plan.macros_m * plan.macros_n)):
+                release()
+            with code.unrolled("r", size) as r:
+                total = self.at(i, j * size + r)
+                code.assign(total, fma(partial[r], factor(r), total) if factor else total + partial[r])
+
     def wait(self, pending: int) -> None:
         self.code.emit(wgmma.wait(pending)())
 
     def finish(self) -> None:
+        self._finish(self.accumulators)
+
+    def _finish(self, registers: Registers) -> None:
         self.wait(0)
-        with self.code.unrolled("i", self.plan.accumulators) as i:
-            self.code.emit(wgmma.pin(self.accumulators[i]))
+        with self.code.unrolled("i", registers.size) as i:
+            self.code.emit(wgmma.pin(registers[i]))
 
     def rescale(self, factor: Expr) -> None:
         self.code.comment("Scale what has been summed so far.")
@@ -53,9 +85,14 @@ class WarpgroupMma:
         with self.code.unrolled("i", self.plan.accumulators) as i:
             self.code.assign(self.accumulators[i], self.accumulators[i] * factor)
 
-    def at(self, macro_row: Value, register: Value) -> Expr:
+    def at(self, macro_row: Value, register: Value) -> Element:
         """Macros along N continue each other's registers, so a row of them is one wide fragment."""
         return self.accumulators[macro_row * (self.plan.warp_n // 2) + register]
+
+    def _macro(self, product: int, from_registers: bool) -> Instruction:
+        signature, (a, b) = self.plan.signature, self.plan.tiles[product]
+        dtypes = signature.dtype, signature.products[product][1].dtype
+        return wgmma.mma(self.plan.macro_n, *dtypes, None if from_registers else a.k_major, b.k_major)
 
     def _descriptor(self, product: int, side: int, stage: Expr) -> Expr:
         plan, name = self.plan, "ab"[side]

@@ -68,7 +68,7 @@ class TileOrder:
         row = band * group + within % height
         swept = choose((band % 2).equals(0), column, self.columns - 1 - column)
         return Tile(
-            code.let("m0", (row * plan.cluster_m + rank % plan.cluster_m) * plan.tile_m),
+            code.let("m0", (row * plan.cluster_m + rank % plan.cluster_m) * plan.tile_rows),
             code.let("n0", (swept * plan.cluster_n + rank // plan.cluster_m) * plan.tile_columns),
             batch,
         )

@@ -18,7 +18,7 @@ def _is_count(value: Any) -> bool:
 
 
 def _is_macro(value: Any) -> bool:
-    found = isinstance(value, str) and re.fullmatch("Hopper_64_([1-9][0-9]{0,2})_(8|16)", value)
+    found = isinstance(value, str) and re.fullmatch("Hopper_64_([1-9][0-9]{0,2})_(8|16|32)", value)
     return bool(found and int(found[1]) in MACRO_WIDTHS)
 
 
@@ -53,7 +53,7 @@ class MatmulParams:
     mma_macro: str | None = _param(
         "The wgmma instruction.",
         _is_macro,
-        "Hopper_64_N_16, or Hopper_64_N_8 for TF32, with N from 8 to 256 in steps of 8",
+        "Hopper_64_N_16, Hopper_64_N_8 for TF32 or Hopper_64_N_32 for FP8, with N from 8 to 256 in steps of 8",
     )
     cta_tile: tuple[int, int, int] | None = _tile("What one CTA computes, and the K of one stage.")
     warp_tile: tuple[int, int, int] | None = _tile("What one warpgroup computes.")
@@ -82,7 +82,8 @@ class MatmulParams:
     )
     smem_inputs: bool | None = _switch("Whole-tensor epilogue inputs arrive by TMA during the main loop.")
     evict_outputs: bool | None = _switch("What TMA stores is the first to leave L2.")
-    split_k: int | None = _count("CTAs that divide K. Only 1 is supported.")
+    evict_weights: bool | None = _switch("What TMA loads of B is the first to leave L2.")
+    split_k: int | None = _count("CTAs of a cluster that divide K, and add up through shared memory.")
     swap_ab: bool | None = _switch("B lies along the MMA's M, so the kernel computes the transposed product.")
     fuse_prologue: bool | None = _switch("A prologue runs inside the main loop, not in a kernel before it.")
 

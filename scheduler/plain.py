@@ -43,6 +43,7 @@ class PlainSignature:
     writes: tuple[Run, ...]
     outer_rank: int
     reduce: PointwiseOp | None = None
+    batch_invariant: bool = False
 
     @property
     def slots(self) -> tuple[Run, ...]:
@@ -182,4 +183,5 @@ class _Plain:
             cluster=1,
             dependent_launch=True,
             launch_registers=0,
+            contracts=not self.signature.batch_invariant,
         )

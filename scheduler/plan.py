@@ -9,10 +9,11 @@ from matweld.codegen.expr import ceil_div, round_up
 from matweld.codegen.instructions.wgmma import MACRO_M, macro_k
 from matweld.codegen.ir import SharedBuffer
 from matweld.codegen.target import Target
+from matweld.fusion.dtypes import SCALE_BLOCK
 from matweld.fusion.errors import ScheduleError
 from matweld.scheduler.params import MatmulParams, macro_named, macro_width
 from matweld.scheduler.problem import PREFETCHED_VECTORS, Access, Signature
-from matweld.scheduler.tiles import MAX_BOX, OperandTile, StagedSlab
+from matweld.scheduler.tiles import MAX_BOX, OperandTile, ScaleTile, StagedSlab
 
 WARPGROUP = 128
 MAX_WARPGROUPS = 4
@@ -32,7 +33,7 @@ class BrokenRule(ScheduleError):
 
 
 class Plan:
-    STORE_RULES = 5  # rules from this one on depend on how the outputs are stored
+    STORE_RULES = 6  # rules from this one on depend on how the outputs are stored
 
     def __init__(self, signature: Signature, choices: Mapping[str, Any], target: Target) -> None:
         """`choices` has a value for every field of MatmulParams. None for `stages` means as many as fit."""
@@ -43,15 +44,18 @@ class Plan:
         self.warp_specialized: bool = choices["warp_specialized"]
         self.pingpong: bool = choices["pingpong"]
         self.persistent: bool = choices["persistent"]
+        self.split_k: int = choices["split_k"]
         self._set_order(choices["cluster"], choices["tile_group"])
         self.dependent_launch: bool = choices["dependent_launch"]
         self.smem_epilogue: bool = choices["smem_epilogue"]
         self.evict_outputs: bool = choices["evict_outputs"]
+        self.evict_weights: bool = choices["evict_weights"]
         self.matrices = {"x4": 4, "x2": 2, False: 0}[choices["stmatrix"]]
         self.epilogue_swizzle: int = choices["epilogue_swizzle"]
         parts = (
             self._modes,
             self._tiling,
+            self._outputs,
             self._warpgroups,
             self._registers,
             self._operands,
@@ -78,11 +82,10 @@ class Plan:
 
     def _set_order(self, cluster: tuple[int, int], tile_group: int) -> None:
         self.cluster_m, self.cluster_n = cluster
-        self.cluster, self.tile_group = math.prod(cluster), tile_group
+        self.sharers, self.tile_group = math.prod(cluster), tile_group  # CTAs that load the same part of K
+        self.cluster = self.sharers * self.split_k
 
     def _modes(self) -> None:
-        if self.choices["split_k"] != 1:
-            raise BrokenRule(f"split_k={self.choices['split_k']}: the Hopper scheduler keeps K in one CTA; use 1")
         self.macro_k = macro_k(self.signature.dtype)
         if self.choices["mma_macro"] != (fitting := macro_named(self.macro_n, self.macro_k)):
             raise BrokenRule(
@@ -91,9 +94,14 @@ class Plan:
             )
         if self.cluster > MAX_CLUSTER:
             raise BrokenRule(
-                f"a cluster holds at most {MAX_CLUSTER} CTAs, and cluster={self.choices['cluster']} has {self.cluster};"
-                " try (2, 1)"
+                f"a cluster holds at most {MAX_CLUSTER} CTAs, and cluster={self.choices['cluster']} with"
+                f" split_k={self.split_k} has {self.cluster}; try cluster=(2, 1) or split_k=2"
             )
+        if self.split_k > 1 and (self.persistent or self.pingpong):
+            name = "pingpong" if self.pingpong else "persistent"
+            raise BrokenRule(f"with split_k={self.split_k} a cluster computes one tile, so {name} must be False")
+        if self.signature.scale_slots and not self.warp_specialized:
+            raise BrokenRule("the producer's warps load the scales of blocks, so warp_specialized must be True")
         if self.pingpong and not self.warp_specialized:
             raise BrokenRule("pingpong needs a producer warp, but warp_specialized is False; set it to True")
 
@@ -112,19 +120,42 @@ class Plan:
             raise BrokenRule(f"warpgroups do not divide K, so warp_tile's k must be {self.tile_k}, not {warp[2]}")
         if self.tile_k > MAX_BOX:
             raise BrokenRule(f"cta_tile's k is at most {MAX_BOX}, not {self.tile_k}; try 64")
-        self.macros_m, self.macros_n = self.warp_m // MACRO_M, self.warp_n // self.macro_n
-        self.k_steps, weights = self.tile_k // self.macro_k, self.signature.weights
-        if self.warp_n % (8 * weights):
+        if self.signature.promotes and self.tile_k != SCALE_BLOCK:
             raise BrokenRule(
-                f"a dual GEMM takes half of warp_tile's n from each weight, so 16 must divide it, and not {self.warp_n}"
+                f"an FP8 step sums one block of K, so cta_tile's k must be {SCALE_BLOCK}, not {self.tile_k}"
             )
-        self.tile_columns, self.warp_columns = self.tile_n // weights, self.warp_n // weights  # of the output
+        self.macros_m, self.macros_n = self.warp_m // MACRO_M, self.warp_n // self.macro_n
+        self.k_steps = self.tile_k // self.macro_k
         macros = self.macros_m * self.macros_n * self.k_steps
         if macros > MAX_MACROS:
             raise BrokenRule(
                 f"a warpgroup issues at most {MAX_MACROS} macros a stage, and warp_tile {warp} takes {macros};"
                 " use a wider mma_macro or a smaller tile"
             )
+
+    def _outputs(self) -> None:
+        """The rows and columns of the output that a tile covers. Its features are those that come from the weights."""
+        signature = self.signature
+        a_parts, b_parts = signature.a_parts, signature.b_parts
+        axis, size, unit = ("m", self.warp_m, MACRO_M) if signature.swapped else ("n", self.warp_n, 8)
+        if size % (unit * signature.weights):
+            raise BrokenRule(
+                f"a dual GEMM takes half of warp_tile's {axis} from each weight, so {2 * unit} must divide it, and not"
+                f" {size}"
+            )
+        self.tile_rows, self.warp_rows = self.tile_m // a_parts, self.warp_m // a_parts
+        self.tile_columns, self.warp_columns = self.tile_n // b_parts, self.warp_n // b_parts
+        self.output_macros, block = self.macros_m // a_parts, SCALE_BLOCK * signature.weights
+        if signature.quantized and size % block:
+            raise BrokenRule(
+                f"a warpgroup quantises whole blocks, so {block} must divide warp_tile's {axis}, and not {size}"
+            )
+        sums_rows = any(op.name == "add" and along != signature.swapped for op, along in signature.reductions)
+        if signature.batch_invariant and sums_rows and size != block:
+            raise BrokenRule(
+                f"batch_invariant fixes the order of a row's sum, so warp_tile's {axis} must be {block}, not {size}"
+            )
+        self.meets_in_warpgroup = signature.swapped and bool(signature.quantized)  # a block's rows are in four warps
 
     def _warpgroups(self) -> None:
         self.groups_m, self.groups_n = self.tile_m // self.warp_m, self.tile_n // self.warp_n
@@ -145,16 +176,17 @@ class Plan:
 
     def _registers(self) -> None:
         self.accumulators = self.macros_m * self.warp_n // 2
+        self.held = self.accumulators + self.macro_n // 2 * self.signature.promotes  # with one macro's partial sums
         self.launch_registers = min(255, SM_REGISTERS // self.threads // 8 * 8)
         self.producer_registers, self.registers = 0, self.launch_registers
-        if self.warp_specialized and self.groups > 1 and self.accumulators + 96 > self.launch_registers:
+        if self.warp_specialized and self.groups > 1 and self.held + 96 > self.launch_registers:
             # The producer hands its registers over. 40 spares it spills, but 192 accumulators then spill.
             self.producer_registers = 32 if self.groups > 2 else 24 if self.accumulators > 160 else 40
             pool = self.launch_registers * (self.groups + 1) - self.producer_registers
             self.registers = pool // self.groups // 8 * 8
-        if self.accumulators + WORKING_REGISTERS > self.registers:
+        if self.held + WORKING_REGISTERS > self.registers:
             raise BrokenRule(
-                f"warp_tile {self.choices['warp_tile']} takes {self.accumulators} accumulator registers a thread, and"
+                f"warp_tile {self.choices['warp_tile']} takes {self.held} accumulator registers a thread, and"
                 f" a CTA of {self.threads} threads has room for {self.registers - WORKING_REGISTERS};"
                 " use a smaller tile"
             )
@@ -172,15 +204,16 @@ class Plan:
 
     def _operands(self) -> None:
         """`operand_swizzle` is for the last product, which is the longest."""
-        products, parts = self.signature.products, self.signature.weights
+        signature = self.signature
+        products, parts = signature.products, signature.b_parts
+        a_runs, b_runs = (2 * groups if count > 1 else 1 for count, groups in self._sides)
         self.tiles = []
         for number, (a, b, *_) in enumerate(products, start=1):
             usual = widest_swizzles(a, b, self.tile_k, self.macro_n)
             a_swizzle, b_swizzle = self.choices["operand_swizzle"] if number == len(products) else usual
-            runs = parts * self.groups_n if parts > 1 else 1
-            self.a = OperandTile(self.tile_m, self.tile_k, MACRO_M, a.inner == 1, a_swizzle, a.dtype.itemsize)
+            self.a = OperandTile(self.tile_m, self.tile_k, MACRO_M, a.inner == 1, a_swizzle, a.dtype.itemsize, a_runs)
             self.b = OperandTile(
-                self.tile_n, self.tile_k, self.macro_n, b.inner == 1, b_swizzle, b.dtype.itemsize, runs
+                self.tile_n, self.tile_k, self.macro_n, b.inner == 1, b_swizzle, b.dtype.itemsize, b_runs
             )
             self.tiles.append((self.a, self.b))
         for name, tile in (("A", self.a), ("B", self.b)):
@@ -190,6 +223,8 @@ class Plan:
                     f"{name} is K-major, so its operand_swizzle must divide the {size} bytes of a stage's K,"
                     f" and {tile.swizzle} does not; try {math.gcd(size, 128)}"
                 )
+        if not self.a.k_major and MACRO_M % self.a.line:
+            raise BrokenRule(f"A is M-major, so its operand_swizzle is at most {MACRO_M * self.a.itemsize} bytes")
         if parts > 1 and not self.b.k_major and math.gcd(self.warp_columns, self.macro_n) % self.b.line:
             raise BrokenRule(
                 f"the weights of this dual GEMM are N-major, so the {self.b.line} elements of their operand_swizzle"
@@ -199,7 +234,21 @@ class Plan:
             round_up(max(tile.bytes for tile in tiles), 8 * max(tile.swizzle for tile in tiles))
             for tiles in zip(*self.tiles, strict=True)
         )
-        self.stage_bytes = self.a_stride + self.b_stride
+        self.scales: dict[int, ScaleTile] = {}  # by the operand's slot
+        self.scale_stride = 0
+        for side, (rows, extents) in enumerate(
+            [(self.tile_rows, [self.warp_rows]), (self.tile_columns, [self.warp_columns, self.macro_n])]
+        ):
+            for slot in filter(signature.scale_slots.__contains__, signature.sides(0)[side]):
+                self.scales[slot] = ScaleTile(
+                    side, rows, math.gcd(signature.scaled_rows(side), *extents), self.scale_stride
+                )
+                self.scale_stride += self.scales[slot].bytes
+        self.stage_bytes = self.a_stride + self.b_stride + self.scale_stride
+
+    @property
+    def _sides(self) -> list[tuple[int, int]]:
+        return [(self.signature.a_parts, self.groups_m), (self.signature.b_parts, self.groups_n)]
 
     def _store(self) -> None:
         """Decides which tensors pass through shared memory, and how many columns the epilogue takes at a time."""
@@ -222,7 +271,7 @@ class Plan:
                     )
         sizes = {slot: slots[slot].dtype.itemsize for slot in self.staged_inputs + self.staged_outputs}
         self.slab_columns = columns = self._slab_columns(min(sizes.values(), default=0))
-        self.slabs = self.macros_m * self.warp_columns // columns
+        self.slabs = self.output_macros * self.warp_columns // columns
         self.staged = {
             slot: StagedSlab(columns, size, self.epilogue_swizzle)
             if slots[slot].inner
@@ -243,7 +292,7 @@ class Plan:
     def _check_staging(self) -> None:
         staged = [self.signature.slots[slot] for slot in self.staged_outputs or self.staged_inputs]
         if not self.signature.writes and not staged:
-            raise BrokenRule("only reductions leave this kernel, so nothing is staged; use smem_epilogue=False")
+            raise BrokenRule("only reductions and FP8 leave this kernel, so nothing is staged; use smem_epilogue=False")
         if not staged:
             raise BrokenRule(
                 "no output can be staged: it must be row-major and no Bool, or 16-bit and column-major with stmatrix"
@@ -280,6 +329,7 @@ class Plan:
         whole = sum(round_up(warps * self.slabs * self.staged[slot].bytes, 1024) for slot in self.staged_inputs)
         self.rotating = [slot for slot in self.staged_outputs if slot not in self.in_place]
         layer = sum(round_up(warps * self.staged[slot].bytes, 1024) for slot in self.rotating)
+        whole += sum(self._exchanges.values())
         room = self.target.smem_bytes - whole - 1024  # the barriers, and padding up to B's end
         if self.choices["stages"] is None:
             most = (room - layer * min(2, self.slabs)) // self.stage_bytes
@@ -297,20 +347,35 @@ class Plan:
             )
         self.depth = min(self.slabs, spare // layer) if layer else self.slabs
 
+    @property
+    def summing_warps(self) -> int:
+        """The most warps of one CTA that add up split K. Each CTA in turn takes a warp, or a whole warpgroup."""
+        together = 4 if self.meets_in_warpgroup else 1
+        return together * ceil_div(4 * self.groups // together, self.split_k)
+
+    @property
+    def _exchanges(self) -> dict[str, int]:
+        """The bytes through which CTAs pass their sums, and warps the largest magnitudes of their blocks."""
+        sizes = {"sums": self.summing_warps * (self.split_k - 1) * 32 * self.accumulators * 4}
+        for slot in self.signature.quantized_slots if self.meets_in_warpgroup else ():
+            blocks = self.warp_rows // SCALE_BLOCK * self.warp_columns
+            sizes[f"{self.signature.names[slot]}_largest"] = 4 * self.groups * blocks * 4
+        return {name: round_up(size, 128) for name, size in sizes.items() if size}
+
     def vector_registers(self, slot: int) -> int:
         """What a prefetched row, spread over the warp, or column takes."""
         width = self.tile_k if slot in self.signature.vector_slots else self.warp_columns
-        return ceil_div(width, 32) if self.signature.slots[slot].kind == "row" else 2 * self.macros_m
+        return ceil_div(width, 32) if self.signature.slots[slot].kind == "row" else 2 * self.output_macros
 
     def totals(self, slot: int) -> int:
         """The registers in which a thread keeps a reduction."""
         if self.signature.reductions[slot - self.signature.partial_slots.start].axis:
-            return 2 * self.macros_m
+            return 2 * self.output_macros
         return self.warp_columns // self.slab_columns * ceil_div(self.slab_columns, 32)
 
     def parts(self, axis: int, size: int) -> int:
         """How many warps leave a partial result when they reduce along M or N, of this size."""
-        return ceil_div(size, self.warp_columns) if axis else 4 * ceil_div(size, self.warp_m)
+        return ceil_div(size, self.warp_columns) if axis else 4 * ceil_div(size, self.warp_rows)
 
     @property
     def may_spill(self) -> bool:
@@ -320,6 +385,8 @@ class Plan:
         if self.producer_registers and boxes > self.producer_registers // 3:
             return True
         needed = self.accumulators + sum(map(self.vector_registers, self.prefetched)) + WORKING_REGISTERS
+        if signature.promotes and needed + self.macro_n // 2 + self._scale_registers > self.registers:
+            return True
         if signature.prologue:
             vectors = sum(map(self.vector_registers, signature.vector_slots))
             words = 4 * self.macros_m * (self.k_steps + 2)
@@ -336,14 +403,24 @@ class Plan:
                 needed += slab * min(6, int(signature.maths_slots) // 7)
         return needed > self.registers
 
+    @property
+    def _scale_registers(self) -> int:
+        """What one macro's factors take in a thread."""
+        granules = {tile.side: tile.granule for tile in self.scales.values()}
+        columns = self.macro_n // max(4, granules[1]) if 1 in granules else 1
+        return columns * (1 + (granules.get(0) == 1)) if granules else 0
+
     def buffers(self) -> dict[str, SharedBuffer]:
         warps, names = 4 * self.groups, self.signature.names
         wanted = [("a_ring", self.stages * self.a_stride, 1024), ("b_ring", self.stages * self.b_stride, 1024)]
         for slot in self.staged_inputs + self.rotating:
             slabs = self.depth if slot in self.rotating else self.slabs
             wanted.append((f"{names[slot]}_staging", warps * slabs * self.staged[slot].bytes, 1024))
+        wanted += [("scale_ring", self.stages * self.scale_stride, 16)] * bool(self.scales)
+        wanted += [(name, size, 16) for name, size in self._exchanges.items()]
         wanted += [("full", 8 * self.stages, 8), ("empty", 8 * self.stages, 8)]
         wanted += [("inputs_loaded", 8 * warps, 8)] * bool(self.staged_inputs)
+        wanted += [("summed", 8 * self.summing_warps, 8)] * (self.split_k > 1)
         buffers, end = {}, 0
         for name, size, alignment in wanted:
             buffers[name] = SharedBuffer(name, round_up(end, alignment), size)
@@ -352,7 +429,7 @@ class Plan:
 
     def cluster_tiles(self, m: Any, n: Any) -> tuple[Any, Any]:
         """Rows and columns in the grid of what one cluster computes at a time."""
-        return ceil_div(m, self.tile_m * self.cluster_m), ceil_div(n, self.tile_columns * self.cluster_n)
+        return ceil_div(m, self.tile_rows * self.cluster_m), ceil_div(n, self.tile_columns * self.cluster_n)
 
     @property
     def resident_clusters(self) -> int:

@@ -8,12 +8,12 @@ from typing import Literal, NamedTuple
 from matweld.codegen.expr import round_up
 from matweld.codegen.primitives import issue_slots
 from matweld.fusion import formula
-from matweld.fusion.dtypes import DataType
+from matweld.fusion.dtypes import FP8_TYPES, SCALE_BLOCK, DataType
 from matweld.fusion.formula import Apply, Formula, Round
 from matweld.fusion.pointwise import PointwiseOp
 
 MAX_SIZE = 2**31 - 2**16  # coordinates are 32-bit, and a tile may overhang the edge
-M_BUCKETS = (64, 128, 256, 384, 512, 768, 1024, 1536, 2048, 3072, 4096)
+M_BUCKETS = (16, 32, 64, 128, 192, 256, 384, 512, 768, 1024, 1536, 2048, 3072, 4096)
 FEW_BUCKETS = (128, 1024, 4096)
 PREFETCHED_VECTORS = 3  # row and column inputs that wait in registers, for the epilogue and again for a prologue
 
@@ -32,7 +32,10 @@ class Access:
 
 @dataclass(frozen=True)
 class Prologue:
-    """Maths between shared memory and the MMA. Its read number `whole` is A, and the others are `vectors`."""
+    """Maths between shared memory and the MMA. Its read number `whole` is A, and the others are `vectors`.
+
+    Where A is both weights of a dual GEMM, each has vectors of its own, which lie alike.
+    """
 
     maths: Formula
     whole: int
@@ -57,16 +60,18 @@ class Reduce(NamedTuple):
 class Signature:
     """All that a kernel is specialised on besides its params. It holds no size.
 
-    Each of `products` is an A and a B, and they add up. A dual GEMM is one product with a second B.
+    Each of `products` is an A and a B, and they add up. A dual GEMM is one product with a second weight, which is
+    another B or, if `swapped`, another A.
 
     A launch's arguments, by slot, are each A as [M, K] with its B as [N, K], the prologue's vectors as [M, K], the
-    reads and the writes as [M, N], each reduction's partial results as [parts, N or M], and then the scalars. Every
-    matrix has `batch_rank` more axes.
+    operands' scales as [rows or their blocks, blocks of K], the reads and the writes as [M, N], each reduction's
+    partial results as [parts, N or M], each quantised output as [M, N] with its scales as [rows, blocks], and then
+    the scalars. Every matrix has `batch_rank` more axes.
     """
 
-    dtype: DataType  # of the MMA
+    dtype: DataType  # of the MMA's A
     products: tuple[tuple[Access, ...], ...]
-    epilogue: Formula  # with a result for each write and then for each reduction
+    epilogue: Formula  # with a result for each write, each reduction and each quantised output
     reads: tuple[Access, ...]
     writes: tuple[Access, ...]
     reductions: tuple[Reduce, ...] = ()
@@ -74,6 +79,9 @@ class Signature:
     rescale: Rescale | None = None
     batch_rank: int = 0
     swapped: bool = False  # it computes the transpose of the graph's product, whose B is its A
+    scales: tuple[Access | None, ...] = ()  # of each FP8 operand's blocks
+    quantized: tuple[Access, ...] = ()
+    batch_invariant: bool = False
 
     @property
     def layout(self) -> str:
@@ -85,15 +93,43 @@ class Signature:
         return len(self.products[0]) - 1
 
     @property
+    def a_parts(self) -> int:
+        return self.weights if self.swapped else 1
+
+    @property
+    def b_parts(self) -> int:
+        return 1 if self.swapped else self.weights
+
+    @property
+    def promotes(self) -> bool:
+        """The tensor cores sum FP8 in about 14 bits, so each step's sum moves on to an fp32 accumulator."""
+        return self.dtype in FP8_TYPES
+
+    def sides(self, product: int) -> tuple[list[int], list[int]]:
+        """The slots of a product's A, and of its B."""
+        a, b, *second = self.product_slots[product]
+        return ([a, *second], [b]) if self.swapped else ([a], [b, *second])
+
+    def scaled_rows(self, side: int) -> int:
+        """The rows of A or B that share a scale: one of the activations, or a block of the weights."""
+        return 1 if side == self.swapped else SCALE_BLOCK
+
+    @property
     def is_bare(self) -> bool:
         """The kernel only stores the product."""
-        return len(self.epilogue.terms) == len(self.writes) == 1 and not self.reductions and not self.prologue
+        return len(self.epilogue.terms) == len(self.epilogue.results) == len(self.writes) == 1 and not self.prologue
 
     @cached_property
     def slots(self) -> tuple[Access, ...]:
-        partials = [Access(DataType.Float, batch=tuple(range(self.batch_rank)))] * len(self.reductions)
-        vectors = self.prologue.vectors if self.prologue else ()
-        return *itertools.chain(*self.products), *vectors, *self.reads, *self.writes, *partials
+        batch = tuple(range(self.batch_rank))
+        partials = [Access(DataType.Float, batch=batch)] * len(self.reductions)
+        quantized = itertools.chain(*((x, Access(DataType.Float, inner=None, batch=batch)) for x in self.quantized))
+        inputs = *itertools.chain(*self.products), *self._vectors, *filter(None, self.scales), *self.reads
+        return *inputs, *self.writes, *partials, *quantized
+
+    @property
+    def _vectors(self) -> tuple[Access, ...]:
+        return self.prologue.vectors * self.a_parts if self.prologue else ()
 
     @cached_property
     def product_slots(self) -> list[range]:
@@ -102,11 +138,17 @@ class Signature:
 
     @cached_property
     def vector_slots(self) -> range:
-        return _after(self.product_slots[-1], len(self.prologue.vectors) if self.prologue else 0)
+        return _after(self.product_slots[-1], len(self._vectors))
+
+    @cached_property
+    def scale_slots(self) -> dict[int, int]:
+        """By the slot of the operand."""
+        scaled = (slot for slot, access in enumerate(self.scales) if access)
+        return {operand: slot for slot, operand in enumerate(scaled, start=self.vector_slots.stop)}
 
     @cached_property
     def read_slots(self) -> range:
-        return _after(self.vector_slots, len(self.reads))
+        return _after(_after(self.vector_slots, len(self.scale_slots)), len(self.reads))
 
     @cached_property
     def write_slots(self) -> range:
@@ -117,16 +159,22 @@ class Signature:
         return _after(self.write_slots, len(self.reductions))
 
     @cached_property
+    def quantized_slots(self) -> range:
+        """Of the values. Their scales are in the next slot."""
+        return _after(self.partial_slots, 2 * len(self.quantized))[::2]
+
+    @cached_property
     def scalar_slots(self) -> range:
         """The epilogue's, the prologue's, and the rescaling factor."""
         factors = self.rescale is not None and self.rescale.constant is None
         before = self.prologue.maths.arguments if self.prologue else 0
-        return _after(self.partial_slots, self.epilogue.arguments + before + factors)
+        return _after(range(len(self.slots)), self.epilogue.arguments + before + factors)
 
     @cached_property
     def maths_slots(self) -> float:
         """Issue slots that the epilogue's maths takes for one element."""
-        return maths_slots(self.epilogue) + sum(2 if reduce.axis else 3.5 for reduce in self.reductions)
+        reductions = sum(2 if reduce.axis else 3.5 for reduce in self.reductions)
+        return maths_slots(self.epilogue) + reductions + 4 * len(self.quantized)
 
     @cached_property
     def prologue_slots(self) -> float:
@@ -136,10 +184,13 @@ class Signature:
     @cached_property
     def names(self) -> dict[int, str]:
         """Of a launch's arguments in the printed kernel."""
-        operands = ["a", "b"] if self.weights == 1 else ["a", "b0", "b1"]
+        operands = ["a", "b"] if self.weights == 1 else ["a0", "b", "a1"] if self.swapped else ["a", "b0", "b1"]
         if len(self.products) > 1:
             operands = [f"{name}{i}" for i in range(len(self.products)) for name in operands]
         names = dict(enumerate(operands))
+        names |= {slot: f"{operands[operand]}_scales" for operand, slot in self.scale_slots.items()}
+        for i, slot in enumerate(self.quantized_slots):
+            names |= {slot: f"quantized{i}", slot + 1: f"quantized{i}_scales"}
         names |= {slot: f"a_{self.slots[slot].kind}{i}" for i, slot in enumerate(self.vector_slots)}
         names |= {slot: f"{self.slots[slot].kind}{i}".replace("whole", "in") for i, slot in enumerate(self.read_slots)}
         for name, slots in (("out", self.write_slots), ("partial", self.partial_slots), ("scalar", self.scalar_slots)):

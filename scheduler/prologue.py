@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from matweld.codegen.expr import Expr, Registers, lift
+from matweld.codegen.expr import Expr, Registers
 from matweld.codegen.instructions import sync
 from matweld.codegen.instructions.wgmma import FRAGMENT_COLUMN, MACRO_M
 from matweld.codegen.primitives import choose, pack
@@ -26,15 +26,15 @@ class Prologue:
         assert signature.prologue is not None
         self.maths, self.whole = signature.prologue.maths, signature.prologue.whole
         self.scalars = context.scalars[signature.epilogue.arguments :]
-        self.vectors = [PrefetchedVector(context, slot) for slot in signature.vector_slots]
+        self.vectors = [PrefetchedVector(context, slot) for slot in signature.vector_slots]  # weight after weight
         (self.k,) = context.depths
 
-    def start(self, part: Tile, first_row: Expr) -> None:
+    def start(self, part: Tile, first_row: Expr, first_step: Expr) -> None:
         """`first_row` is the warp's, within a stage."""
         self.part, self.first_row = part, self.code.let("a_row", first_row)
         self.bits = [vector.declare() for vector in self.vectors]
         for vector, bits in zip(self.vectors, self.bits, strict=True):
-            vector.prefetch(bits, replace(part, n=lift(0)), self.k)
+            vector.prefetch(bits, replace(part, n=first_step * self.plan.tile_k), self.k)
 
     def compute(self, stage: Expr, step: Expr) -> Callable[[Expr, Expr], Expr]:
         """The warp's part of a stage. The result gives the first word for a macro row and a 16 of K."""
@@ -42,11 +42,12 @@ class Prologue:
         code.comment("The prologue, on this warp's rows of the stage.")
         address = code.let("a_stage", self.context.shared["a_ring"] + stage * plan.a_stride)
         words = code.registers("a_words", "u32", WORDS * plan.macros_m * plan.k_steps)
-        with code.unrolled("k", plan.k_steps) as k, code.unrolled("macro_row", plan.macros_m) as macro_row:
-            values = self._macro(address, macro_row, k * DEPTH)
-            with code.unrolled("i", WORDS) as i:
-                word = pack(plan.signature.dtype, values[i * 2], values[i * 2 + 1])
-                code.assign(words[(k * plan.macros_m + macro_row) * WORDS + i], word)
+        for weight in range(plan.signature.a_parts):
+            with code.unrolled("k", plan.k_steps) as k, code.unrolled("macro_row", plan.output_macros) as macro_row:
+                values = self._macro(address, weight, macro_row, k * DEPTH)
+                with code.unrolled("i", WORDS) as i:
+                    word = pack(plan.signature.dtype, values[i * 2], values[i * 2 + 1])
+                    code.assign(words[(k * plan.macros_m + macro_row + weight * plan.output_macros) * WORDS + i], word)
         with code.when((step + 1) * plan.tile_k > self.k):
             code.comment("Past the end of K the operand is zero, whatever the maths makes of zeros.")
             first = code.let("first", step * plan.tile_k + FRAGMENT_COLUMN(self.context.lane, 0))
@@ -62,9 +63,10 @@ class Prologue:
             if vector.access.kind == "row":
                 vector.prefetch(bits, replace(self.part, n=(step + 1) * self.plan.tile_k), self.k)
 
-    def _macro(self, stage: Expr, macro_row: Expr, k: Expr) -> Registers:
+    def _macro(self, stage: Expr, weight: int, macro_row: Expr, k: Expr) -> Registers:
         code, tile = self.code, self.plan.a
-        dtype, row = self.plan.signature.slots[0].dtype, self.first_row + macro_row * MACRO_M
+        dtype, count = self.plan.signature.slots[0].dtype, len(self.vectors) // self.plan.signature.a_parts
+        row = self.first_row + macro_row * MACRO_M + weight * self.plan.warp_rows
         slab = SharedSlab(
             code,
             self.context.lane,
@@ -75,7 +77,8 @@ class Prologue:
             4 * (dtype.itemsize == 2),
             not tile.k_major,
         )
-        reads = [vector.spread(bits, macro_row, k, DEPTH) for vector, bits in zip(self.vectors, self.bits, strict=True)]
+        own = range(weight * count, (weight + 1) * count)
+        reads = [self.vectors[i].spread(self.bits[i], macro_row, k, DEPTH) for i in own]
         reads.insert(self.whole, slab.read("a", stage))
         values = code.registers("a_results", "float", DEPTH // 2)
         with code.unrolled("i", values.size) as i:

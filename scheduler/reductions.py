@@ -87,7 +87,7 @@ class AlongM(Reduction):
 
     def store(self, part: Tile) -> None:
         code, plan, lane, groups = self.code, self.plan, self.context.lane, self._groups
-        number = code.let("part", part.m // plan.warp_m * 4 + part.m % MACRO_M // WARP_ROWS)
+        number = code.let("part", part.m // plan.warp_rows * 4 + part.m % MACRO_M // WARP_ROWS)
         own = code.let("own_column", lane // 8 * 8 + FRAGMENT_COLUMN(lane, 0) + lane // 4 % 2)
         with code.unrolled("i", self.totals.size) as i:
             within = i % groups * 32 + own

@@ -17,8 +17,8 @@ class Cursor:
 
 
 class Ring:
-    def __init__(self, context: Context) -> None:
-        self.context, self.code, self.plan = context, context.code, context.plan
+    def __init__(self, context: Context, writers: int) -> None:
+        self.context, self.code, self.plan, self.writers = context, context.code, context.plan, writers
 
     def full(self, stage: Expr) -> Expr:
         return self.context.shared["full"] + stage * 8
@@ -27,9 +27,10 @@ class Ring:
         return self.context.shared["empty"] + stage * 8
 
     def initialise(self) -> None:
-        readers = 4 * self.plan.groups_per_tile * self.plan.cluster
+        readers = 4 * self.plan.groups_per_tile * self.plan.sharers
         with self.code.unrolled("stage", self.plan.stages) as stage:
-            self.code.emit(sync.barrier_init(self.full(stage), 1), sync.barrier_init(self.empty(stage), readers))
+            self.code.emit(sync.barrier_init(self.full(stage), self.writers))
+            self.code.emit(sync.barrier_init(self.empty(stage), readers))
 
     def writer(self) -> Cursor:
         """A fresh barrier passes a wait for parity 1, so the first round of loads does not wait."""
@@ -57,13 +58,14 @@ class Ring:
 
     def release(self, stage: Expr, condition: Expr) -> None:
         """Each warp releases for itself, since wgmma's wait covers one warp, and in every CTA that may write here."""
-        lane, cluster = self.context.lane, self.plan.cluster
-        if cluster == 1:
+        lane, sharers = self.context.lane, self.plan.sharers
+        if sharers == 1:
             with self.code.when(condition & lane.equals(0)):
                 self.code.emit(sync.barrier_arrive(self.empty(stage)))
         else:
-            with self.code.when(condition & (lane < cluster)):
-                self.code.emit(sync.barrier_arrive_in_cluster(in_cta(self.empty(stage), lane)))
+            with self.code.when(condition & (lane < sharers)):
+                barrier = in_cta(self.empty(stage), self.context.k_rank * sharers + lane)
+                self.code.emit(sync.barrier_arrive_in_cluster(barrier))
 
     def drain(self, cursor: Cursor) -> None:
         self.code.comment("Stay until the other CTAs' last releases have landed in this CTA's barriers.")

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from matweld.codegen.expr import ceil_div
+from matweld.codegen.expr import ceil_div, round_up
 from matweld.codegen.layout import Layout
 
 MAX_BOX = 256  # TMA's limit on a box's side
@@ -87,6 +87,24 @@ class OperandTile:
         return Layout(((self.chunks_per_macro, self.rows // self.macro_rows),), ((self.line, self.macro_rows),))(
             chunk
         ), line
+
+
+@dataclass(frozen=True)
+class ScaleTile:
+    """One stage of an operand's scales: a float for each `granule` of the tile's `rows`, from `offset` on."""
+
+    side: int  # 0 for A and 1 for B
+    rows: int
+    granule: int
+    offset: int
+
+    @property
+    def count(self) -> int:
+        return self.rows // self.granule
+
+    @property
+    def bytes(self) -> int:
+        return round_up(4 * self.count, 16)
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,7 @@ class MBarrier:
     released: Events = 0  # what was gathered when the last phase completed
     completions: tuple[int, ...] = ()  # the events of the last two phases
     witnesses: dict[int, Site] = field(default_factory=dict)  # the waits that passed in this phase
+    remote_store: Site | None = None  # the last st.async that signals it
 
     def arrive(self, known: Events, site: Site, bytes_expected: int) -> None:
         if self.arrivals == self.count:

@@ -5,18 +5,19 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from matweld.codegen.expr import round_up
+from matweld.codegen.expr import ceil_div, round_up
 from matweld.codegen.ir import Matrix
-from matweld.fusion.dtypes import DataType
+from matweld.fusion.dtypes import SCALE_BLOCK, DataType
 from matweld.fusion.errors import InputError, ScheduleError
 from matweld.fusion.ir import Node, in_order
-from matweld.fusion.regions import MAX_BATCH_AXES, GemmRegion, ReductionRegion
-from matweld.fusion.space import RESULT_ROLES, Digit, Index, Shapes
+from matweld.fusion.products import Operand
+from matweld.fusion.regions import MAX_BATCH_AXES, GemmRegion, Quantization, ReductionRegion
+from matweld.fusion.space import RESULT_ROLES, Digit, Index, Shapes, Use
 from matweld.fusion.writer import literal_of
 from matweld.kernel import GemmKernel
 from matweld.lowering.geometry import CACHE_LINE, Placements, Strided, access_of, dense, runs, size_of
 from matweld.lowering.operands import Argument, Operands
-from matweld.lowering.plain import Partials, allocate, copied, readable
+from matweld.lowering.plain import Partials, allocate, copied, place, readable
 from matweld.lowering.steps import Allocation, CopyStep, GemmStep, Options, Step
 from matweld.scheduler.heuristic import decide
 from matweld.scheduler.problem import MAX_SIZE, Problem, Prologue, Reduce, Rescale, Signature, bucket
@@ -24,6 +25,7 @@ from matweld.scheduler.problem import MAX_SIZE, Problem, Prologue, Reduce, Resca
 PASS_MICROSECONDS = 2.0  # of a copy or a prologue's kernel, before it moves anything
 APART_MARGIN = 1.1  # a prologue leaves the main loop only for a clear gain, since it then needs a buffer
 LARGE_BUFFER_MARGIN = 1.25  # in its place, for a buffer of the product's size or more
+MAX_SWAPPED_M = 512  # above this a swap gains nothing, unless it brings the weights' prologue into the main loop
 MAX_PADDING = 1.25  # of M to whole tiles, if its outer part is to become a batch axis
 
 
@@ -51,13 +53,26 @@ class _Gemm:
                 order = [group for group in (*self.batch, self.m, self.n) if read.varies(group)]
                 reads[i] = copied(read, order, "its strides do not form a matrix", self.before)
         self.reads = reads
+        self.quantized = [self._quantized(output) for output in region.quantized]
+
+    def _quantized(self, output: Quantization) -> tuple[list[Allocation], Strided, Matrix]:
+        """The allocations, the values, and the matrix of the scales. These have M contiguous, as a GEMM loads best."""
+        space, placed = self.region.space, (self.shapes, self.placements)
+        axes, block = tuple(map(space.atoms, output.source.axes)), Digit(-1, 1, ceil_div(size_of(self.n), SCALE_BLOCK))
+        order = (block, *space.atoms_of("batch", "m"))
+        allocations = [
+            place(output.values, axes, space.atoms_of(*RESULT_ROLES), *placed),
+            place(output.scales, (*axes[:-1], (block,)), order, *placed),
+        ]
+        scales = Strided(output.scales.name, output.scales, dense(order)).matrix([self.m, (block,), *self.batch])
+        return allocations, Strided.of(Use(output.values, output.source.axes), space, self.placements), scales
 
     def _groups(self, reads: list[Strided]) -> list[Index]:
         """The atoms of M, of N and of each batch axis, chosen so that few tensors need a copy."""
         space = self.region.space
         batch, m, n = (space.atoms_of(role) for role in RESULT_ROLES)
         operands = (x for product in self.region.products for x in (product.a, product.b))
-        uses = (use for operand in operands for use in operand.uses if 0 not in self.shapes[use.node])
+        uses = (use for x in operands for use in (*x.uses, x.scale) if use and 0 not in self.shapes[use.node])
         every = [*self.writes, *reads, *(Strided.of(use, space, self.placements) for use in uses)]
         *outer, inner = runs(m, every) or [()]
         axes = runs(batch, every)
@@ -67,38 +82,42 @@ class _Gemm:
 
     def fastest(self) -> "_Variant":
         variants: list[_Variant] = []
-        refused, why_apart = "", self._why_apart()
+        refusals: dict[bool, str] = {}
+        why_apart = self._why_apart()
         for swapped, fused in self._choices():
             try:
                 variants.append(_Variant(self, swapped, fused, why_apart))
                 why_apart = "the cost model finds that faster" if fused else why_apart
             except ScheduleError as refusal:
-                refused = f"fuse_prologue=True, but {refusal}" if fused else str(refusal)
+                refusals.setdefault(fused, str(refusal))
                 why_apart = str(refusal) if fused else why_apart
         if not variants:
-            raise ScheduleError(refused)
+            raise ScheduleError(refusals.get(False) or f"fuse_prologue=True, but {refusals[True]}")
         return min(variants, key=lambda variant: variant.microseconds)
 
     def _why_apart(self) -> str:
         if self.options.params.fuse_prologue is False:
             return "fuse_prologue is False"
-        return "the main loop takes the prologue of one operand, and none in a sum of products or on a dual's weights"
+        return "the main loop takes the prologue of one operand, and none in a sum of products"
 
     def _choices(self) -> Iterator[tuple[bool, bool]]:
         """Whether A and B swap, and whether the prologue of what is then A runs in the main loop."""
         region, params, first = self.region, self.options.params, self.region.products[0]
-        if params.swap_ab and region.is_dual:
-            raise ScheduleError("swap_ab=True, but both weights of a dual GEMM lie along the MMA's N; use False")
-        sides = (first.a, first.b)[: 1 if region.is_dual else 2 if len(region.products) == 1 else 0]
-        fusable = [bool(side) for side, x in enumerate(sides) if x.prologue and params.swap_ab in (None, side)]
+        sums_rows = any(x.op.name == "add" and "n" in x.roles for x in region.reductions)
+        is_fixed = params.swap_ab is not None or (self.options.batch_invariant and sums_rows)
+        swaps = [bool(params.swap_ab)] if is_fixed else [False, True]
+        sides = (first.a, first.b) if region.is_dual or len(region.products) == 1 else ()
+        fusable = [bool(side) for side, x in enumerate(sides) if x.prologue and side in swaps]
         if params.fuse_prologue is not False:
             yield from ((swapped, True) for swapped in fusable)
         if not params.fuse_prologue or not any(x.a.prologue or x.b.prologue for x in region.products):
-            yield bool(params.swap_ab), False
-        elif not fusable:
-            wrong_side = (
-                f"the prologue's operand must lie along the MMA's M, and swap_ab={params.swap_ab} puts it along N"
+            # A tile that the user chose is meant for the product as written.
+            is_tiled = params.mma_macro or params.cta_tile or params.warp_tile
+            yield from (
+                (swapped, False) for swapped in swaps[: 1 if is_tiled or size_of(self.m) > MAX_SWAPPED_M else 2]
             )
+        elif not fusable:
+            wrong_side = f"the prologue's operand must lie along the MMA's M, and swap_ab={swaps[0]} puts it along N"
             raise ScheduleError(
                 f"fuse_prologue=True, but {wrong_side if any(x.prologue for x in sides) else self._why_apart()}"
             )
@@ -110,17 +129,19 @@ class _Variant:
     def __init__(self, gemm: _Gemm, swapped: bool, fused: bool, why_apart: str) -> None:
         self.gemm, self.swapped, region, options = gemm, swapped, gemm.region, gemm.options
         self.rows, self.columns = (gemm.n, gemm.m) if swapped else (gemm.m, gemm.n)
-        self.operands = Operands(region.space, gemm.placements, options)
+        self.operands = Operands(region.space, gemm.shapes, gemm.placements, options)
         self.prologue: Prologue | None = None
         self.vectors: list[Argument] = []
+        self.scales: list[Argument | None] = []
         self.scalars, self.fused = list(region.epilogue.scalars), frozenset(region.fused)
         products = list(self._products(fused, why_apart))
         groups = [self.rows, self.columns, *gemm.batch]
         reads = [Argument.of(tensor, groups) for tensor in gemm.reads]
-        self.inputs = [*itertools.chain(*products), *self.vectors, *reads]
-        self.writes = [_whole(tensor.matrix(groups)) for tensor in gemm.writes]
+        self.inputs = [*itertools.chain(*products), *self.vectors, *filter(None, self.scales), *reads]
+        self.writes = list(map(self._written, gemm.writes))
+        self.quantized = [self._written(values) for _, values, _ in gemm.quantized]
         signature = Signature(
-            dtype=region.products[0].a.use.node.dtype,
+            dtype=(region.products[0].b if swapped else region.products[0].a).use.node.dtype,
             products=tuple(tuple(operand.access for operand in product) for product in products),
             epilogue=region.epilogue.maths,
             reads=tuple(read.access for read in reads),
@@ -130,6 +151,9 @@ class _Variant:
             rescale=self._rescale(),
             batch_rank=len(gemm.batch),
             swapped=swapped,
+            scales=tuple(x and x.access for x in self.scales) if any(self.scales) else (),
+            quantized=tuple(map(access_of, self.quantized)),
+            batch_invariant=options.batch_invariant,
         )
         is_odd_pitch = any(write.inner == swapped and not write.tma for write in signature.writes)
         sizes = bucket(size_of(gemm.m), is_odd_pitch), size_of(gemm.n)
@@ -138,27 +162,45 @@ class _Variant:
         problem = Problem(signature, sizes[swapped], sizes[not swapped], depths, (a, b), batches)
         self.decision = decide(problem, options.params, options.target)
 
+    def _written(self, tensor: Strided) -> Matrix:
+        matrix = _whole(tensor.matrix([self.gemm.m, self.gemm.n, *self.gemm.batch]))
+        (m, n, *batch), (down, across, *others) = matrix.shape, matrix.strides
+        return replace(matrix, shape=(n, m, *batch), strides=(across, down, *others)) if self.swapped else matrix
+
     def _products(self, fused: bool, why_apart: str) -> Iterator[list[Argument]]:
         region, batch = self.gemm.region, self.gemm.batch
         for product in region.products[: 1 if region.is_dual else None]:
             k = region.space.atoms(region.space.whole(product.k_axis))
-            a, b = (product.b, product.a) if self.swapped else (product.a, product.b)
+            sides = [(product.a, self.gemm.m), (product.b, self.gemm.n)][:: -1 if self.swapped else 1]
+            sides += [(region.products[-1].b, self.gemm.n)] * region.is_dual
             if not region.space.sizes[product.k_axis]:
-                weight = self.operands.zeros(b, self.columns, batch)
-                yield [self.operands.zeros(a, self.rows, batch), *[weight] * (1 + region.is_dual)]
+                yield [self.operands.zeros(operand, rows, batch) for operand, rows in sides]
                 continue
-            if fused and a.prologue:
-                first, self.prologue, self.vectors = self.operands.fuse(a, [self.rows, k, *batch])
-                self.scalars += a.prologue.scalars
-                self.fused |= a.prologue.ops
-                why_apart = "the main loop takes the prologue of one operand"
-            else:
-                first = self.operands.load(a, [self.rows, k, *batch], None, why_apart)
-            weights = [self.operands.load(b, [self.columns, k, *batch], None, why_apart)]
-            if region.is_dual:
-                inner = weights[0].access.inner
-                weights.append(self.operands.load(region.products[1].b, [self.columns, k, *batch], inner, why_apart))
-            yield [first, *weights]
+            arguments: list[Argument] = []
+            for number, (operand, rows) in enumerate(sides):
+                groups, is_second = [rows, k, *batch], number == 2
+                if fused and (number == 0 or (is_second and self.swapped)):
+                    arguments.append(self._fuse(operand, groups, arguments[0] if is_second else None))
+                    why_apart = "the main loop takes the prologue of one operand"
+                else:
+                    inner = arguments[not self.swapped].access.inner if is_second else None
+                    arguments.append(self.operands.load(operand, groups, inner, why_apart))
+                self.scales.append(self.operands.scales(operand, groups, number != self.swapped))
+            yield arguments
+
+    def _fuse(self, operand: Operand, groups: list[Index], first: Argument | None) -> Argument:
+        """The second weight of a dual GEMM passes through the same code as the `first`."""
+        unlike = "the main loop takes the prologues of two weights only if they do the same, on tensors that lie alike"
+        if operand.prologue is None:
+            raise ScheduleError(unlike)
+        argument, prologue, vectors = self.operands.fuse(operand, groups)
+        scalars = [*self.gemm.region.epilogue.scalars, *operand.prologue.scalars]
+        if first and (prologue, argument.access, scalars) != (self.prologue, first.access, self.scalars):
+            raise ScheduleError(unlike)
+        self.prologue, self.scalars = prologue, scalars
+        self.vectors += vectors
+        self.fused |= operand.prologue.ops
+        return argument
 
     def _rescale(self) -> Rescale | None:
         scale, count = self.gemm.region.scale, self.gemm.region.scaled
@@ -187,6 +229,9 @@ class _Variant:
             matrices.append(matrix)
             outputs.append(Allocation.of(partial))
             partials[reduction] = partial.base, parts
+        for values, (allocations, _, scales) in zip(self.quantized, gemm.quantized, strict=True):
+            matrices += values, scales
+            outputs += allocations
         step = GemmStep(
             kernel=GemmKernel(self.decision, matrices, gemm.options.watchdog),
             inputs=[x.tensor.base for x in self.inputs],
@@ -216,7 +261,7 @@ class _Variant:
     def _notes(self) -> Iterator[str]:
         region, plan = self.gemm.region, self.decision.best.plan
         if region.is_dual:
-            yield "It is a dual GEMM: N counts both weights, which share each load of A."
+            yield "It is a dual GEMM: N counts both weights, which share each load of the other operand."
         elif len(region.products) > 1:
             depths = " + ".join(str(region.space.sizes[product.k_axis]) for product in region.products)
             yield f"It sums {len(region.products)} products in one accumulator, with K = {depths}."

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 from matweld.codegen.expr import round_up
 from matweld.codegen.ir import Matrix
-from matweld.fusion.dtypes import FLOAT_TYPES, DataType
+from matweld.fusion.dtypes import FP8_TYPES, DataType
 from matweld.fusion.errors import ScheduleError
 from matweld.fusion.products import Operand
-from matweld.fusion.space import Digit, Index, Space
+from matweld.fusion.space import Digit, Index, Shapes, Space
 from matweld.lowering.geometry import ALIGNMENT, Placements, Strided, access_of, padded, size_of, tma_obstacle
 from matweld.lowering.plain import copied, prologue_step, readable
 from matweld.lowering.steps import Options, Step, ZerosStep
@@ -28,8 +28,8 @@ class Argument(NamedTuple):
 class Operands:
     """`groups` are an operand's rows, its K and the batch's axes. What must run first is added to `steps`."""
 
-    def __init__(self, space: Space, placements: Placements, options: Options) -> None:
-        self.space, self.placements, self.options = space, placements, options
+    def __init__(self, space: Space, shapes: Shapes, placements: Placements, options: Options) -> None:
+        self.space, self.shapes, self.placements, self.options = space, shapes, placements, options
         self.steps: list[Step] = []
         self.moved_bytes = self.buffered = 0  # by prologues' kernels; the second counts elements
 
@@ -37,8 +37,8 @@ class Operands:
         """With `inner`, that axis must be the contiguous one."""
         name, dtype = operand.use.node.name, operand.use.node.dtype
         need = "the other weight of the dual GEMM has another layout"
-        if dtype is DataType.Float:
-            inner, need = 1, "the tensor cores take TF32 only with K contiguous"
+        if dtype.itemsize != 2:
+            inner, need = 1, f"the tensor cores take {'FP8' if dtype in FP8_TYPES else 'TF32'} only with K contiguous"
         if operand.prologue:
             reads = readable(operand.prologue, self.space, self.placements, self.steps)
             if inner is None:
@@ -55,6 +55,20 @@ class Operands:
         if reason := _obstacle(tensor, groups) or (own != inner and need):
             tensor = copied(tensor, _order([tensor], groups, inner), reason, self.steps)
         return _loadable(tensor, groups, inner)
+
+    def scales(self, operand: Operand, groups: list[Index], is_weights: bool) -> Argument | None:
+        """As a matrix of rows, or of the weights' blocks of rows, by blocks of K."""
+        if operand.scale is None:
+            return None
+        tensor, node = Strided.of(operand.scale, self.space, self.placements), operand.scale.node
+        counted = zip(self.shapes[node][::-1], self.placements[node].strides[::-1], strict=True)
+        blocks = {Digit(-1 - i, 1, size): stride for i, (size, stride) in enumerate(list(counted)[: 1 + is_weights])}
+        tensor, (*rows, k) = replace(tensor, strides=tensor.strides | blocks), blocks
+        groups = [tuple(rows) or groups[0], (k,), *groups[2:]]
+        if not tensor.fits(groups):
+            tensor = copied(tensor, _order([tensor], groups, 0), "its strides do not form a matrix", self.steps)
+        matrix = tensor.matrix(groups)
+        return Argument(tensor, matrix, Access(tensor.dtype, inner=None, batch=access_of(matrix).batch))
 
     def zeros(self, operand: Operand, rows: Index, batch: list[Index]) -> Argument:
         """For a K of 0. An operand that is broadcast along K still has elements, which must not count."""
@@ -74,8 +88,8 @@ class Operands:
         position = max(range(len(reads)), key=lambda i: _elements(reads[i]))
         whole = reads.pop(position)
         inner = _inner(whole, groups) or 0
-        if whole.dtype not in FLOAT_TYPES or (whole.dtype is DataType.Float and not inner):
-            raise ScheduleError(f"the main loop reads 16 bits, or Float with K contiguous, and {whole.name} is neither")
+        if whole.dtype is DataType.Float and not inner:
+            raise ScheduleError(f"the main loop reads Float only with K contiguous, and {whole.name} has not")
         if reason := _obstacle(whole, groups):
             raise ScheduleError(f"{whole.name} cannot be loaded as it is: {reason}")
         vectors = [Argument.of(tensor, groups) for tensor in reads if tensor.fits(groups)]

@@ -8,7 +8,7 @@ from matweld.fusion.dtypes import READ_TYPES, DataType
 from matweld.fusion.errors import InputError
 from matweld.fusion.ir import Arrange, Node, in_order
 from matweld.fusion.regions import ReductionRegion, Region
-from matweld.fusion.space import RESULT_ROLES, Index, Shapes, Space, memory_order
+from matweld.fusion.space import RESULT_ROLES, Axes, Index, Shapes, Space, memory_order
 from matweld.fusion.writer import Computation
 from matweld.kernel import PlainKernel
 from matweld.lowering.geometry import ALIGNMENT, Placement, Placements, Strided, dense, padded, runs, size_of
@@ -23,20 +23,26 @@ def allocate(region: Region, shapes: Shapes, placements: Placements) -> list[All
     """Places the region's outputs."""
     space, allocations = region.space, []
     for use in region.outputs:
-        arranged = isinstance(use.node, Arrange)
-        own = dense(space.atoms(memory_order(use)) if arranged else space.atoms_of(*RESULT_ROLES))
-        shape, strides, following = shapes[use.node], [], 1
-        for index, size in zip(use.axes[::-1], shape[::-1], strict=True):
-            strides.append(own[space.atoms(index)[-1]] if index else following)
-            following = strides[-1] * size
-        placements[use.node] = Placement(use.node, tuple(strides[::-1]))
-        allocations.append(Allocation(use.node, shape, tuple(strides[::-1]), use.node.dtype.value))
+        order = space.atoms(memory_order(use)) if isinstance(use.node, Arrange) else space.atoms_of(*RESULT_ROLES)
+        allocations.append(place(use.node, tuple(map(space.atoms, use.axes)), order, shapes, placements))
     return allocations
 
 
-def copied(tensor: Strided, groups: Sequence[Index], reason: str, steps: list[Step]) -> Strided:
+def place(node: Node, axes: Axes, order: Index, shapes: Shapes, placements: Placements) -> Allocation:
+    """Dense in memory, with the atoms of its axes in `order` from the outermost."""
+    own, strides, following = dense(order), [], 1
+    for atoms, size in zip(axes[::-1], shapes[node][::-1], strict=True):
+        strides.append(own[atoms[-1]] if atoms else following)
+        following = strides[-1] * size
+    placements[node] = Placement(node, tuple(strides[::-1]))
+    return Allocation(node, shapes[node], tuple(strides[::-1]), node.dtype.value)
+
+
+def copied(
+    tensor: Strided, groups: Sequence[Index], reason: str, steps: list[Step], dtype: DataType | None = None
+) -> Strided:
     """`groups` go from the outermost in memory."""
-    dtype = tensor.dtype if tensor.dtype in READ_TYPES else DataType.Float
+    dtype = dtype or tensor.dtype
     target = Strided.fresh(tensor.name, dtype, padded(groups, dtype))
     steps.append(CopyStep(tensor, target, reason))
     return target
@@ -48,7 +54,7 @@ def readable(computation: Computation, space: Space, placements: Placements, ste
     for i, tensor in enumerate(tensors):
         if tensor.dtype not in READ_TYPES:
             atoms = tuple(atom for atom in space.atoms_of(*RESULT_ROLES, "k") if atom in tensor.strides)
-            tensors[i] = copied(tensor, [atoms], f"a kernel reads {tensor.dtype.name} as Float", steps)
+            tensors[i] = copied(tensor, [atoms], f"a kernel reads {tensor.dtype.name} as Float", steps, DataType.Float)
     return tensors
 
 
@@ -60,7 +66,7 @@ def prologue_step(
     *inputs, output = (_run(matrix, x.misalignment) for matrix, x in zip(matrices, (*reads, target), strict=True))
     if target.span > RUN * MAX_SIZE:
         raise InputError(f"the prologue of {target.name} has more than {RUN * MAX_SIZE:,} elements, which is the limit")
-    signature = PlainSignature(prologue.maths, tuple(inputs), (output,), len(groups) - 2)
+    signature = PlainSignature(prologue.maths, tuple(inputs), (output,), len(groups) - 2, None, options.batch_invariant)
     kernel, bases = PlainKernel(signature, options.target, matrices), [tensor.base for tensor in reads]
     fused = in_order(prologue.ops)
     return KernelStep(kernel, bases, [Allocation.of(target)], list(prologue.scalars), fused, [note])
@@ -79,7 +85,9 @@ def finish_steps(
     first, *others = (tensor.matrix(groups) for tensor in inputs + writes)
     first = replace(first, shape=(parts, *first.shape[1:]), strides=(size_of(atoms), *first.strides[1:]))
     accesses = (tuple(Run(tensor.dtype) for tensor in tensors) for tensors in (reads, writes))
-    signature = PlainSignature(region.epilogue.maths, next(accesses), next(accesses), len(groups) - 2, region.op)
+    signature = PlainSignature(
+        region.epilogue.maths, next(accesses), next(accesses), len(groups) - 2, region.op, options.batch_invariant
+    )
     kernel, scalars = PlainKernel(signature, options.target, [first, *others]), list(region.epilogue.scalars)
     note = f"It combines {parts:,} partial results for each element, always in the same order."
     return [*steps, KernelStep(kernel, [x.base for x in inputs], outputs, scalars, region.fused, [note])]

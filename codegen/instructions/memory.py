@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from matweld.codegen.instructions.sync import BARRIER
 from matweld.codegen.ir import Instruction, Operand, Touch
 
 
@@ -26,10 +27,13 @@ def _values(count: int) -> tuple[tuple[Operand, ...], str]:
 
 
 def load(space: str, bits: int) -> Instruction:
-    """8 to 128 bits from `shared` or `global` memory."""
+    """8 to 128 bits from `shared` or `global` memory.
+
+    Unless it is volatile, ptxas may move a shared load under the guard of its use, and the bank report is off.
+    """
     suffix, count = _words(bits)
     operands = (Operand("words", mode="out", count=count), _address(space, Touch(f"ld.b{bits}")))
-    ptx = f"ld.{space}.{suffix} $words, [$address];"
+    ptx = f"ld{'.volatile' * (space == 'shared')}.{space}.{suffix} $words, [$address];"
     return Instruction(f"load_{space}_b{bits}", "ld", ptx, operands, facts=(space, bits))
 
 
@@ -39,6 +43,14 @@ def store(space: str, bits: int) -> Instruction:
     operands = (_address(space, Touch(f"st.b{bits}", write=True)), *values)
     ptx = f"st.{space}.{suffix} [$address], {vector};"
     return Instruction(f"store_{space}_b{bits}", "st", ptx, operands, facts=(space, bits))
+
+
+def store_in_cluster() -> Instruction:
+    """128 bits to another CTA's shared memory, counted as bytes on a barrier of that CTA."""
+    values, vector = _values(4)
+    operands = (_address("shared", Touch("st.b128", write=True)), *values, BARRIER)
+    ptx = f"st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32\n[$address], {vector}, [$barrier];"
+    return Instruction("store_in_cluster", "st.async", ptx, operands, "cluster")
 
 
 def copy_async(cache: str, bits: int) -> Instruction:

@@ -31,9 +31,12 @@ barrier_arrive_in_cluster = Instruction(
 )
 
 
-def barrier_wait(watchdog: bool) -> Instruction:
-    """With a watchdog, a wait that never ends traps where it would hang the card."""
-    attempt = "mbarrier.try_wait.parity.shared::cta.b64 done, [$barrier], $parity;"
+def barrier_wait(watchdog: bool, for_cluster: bool = False) -> Instruction:
+    """With a watchdog, a wait that never ends traps where it would hang the card.
+
+    Only a wait `for_cluster` may be followed by reads of what other CTAs' threads have stored.
+    """
+    attempt = f"mbarrier.try_wait.parity{'.acquire.cluster' * for_cluster}.shared::cta.b64 done, [$barrier], $parity;"
     lines = ["{ .reg .pred done;", f"retry: {attempt}", "@!done bra retry; }"]
     if watchdog:
         lines = [
@@ -44,7 +47,8 @@ def barrier_wait(watchdog: bool) -> Instruction:
             f"setp.gt.and.s64 late, waited, {WATCHDOG_NANOSECONDS}, !done; @late trap;",
             "@!done bra retry; }",
         ]
-    return Instruction("barrier_wait", "mbarrier.wait", "\n".join(lines), (BARRIER, Operand("parity")), "mbarrier")
+    name, operands = "barrier_wait" + "_for_cluster" * for_cluster, (BARRIER, Operand("parity"))
+    return Instruction(name, "mbarrier.wait", "\n".join(lines), operands, "mbarrier", (for_cluster,))
 
 
 _NAMED = (Operand("id"), Operand("threads"))

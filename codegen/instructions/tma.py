@@ -15,25 +15,29 @@ def _box(rank: int) -> tuple[tuple[Operand, ...], str, str]:
     return (_MAP, *map(Operand, axes)), f"[$map, {{${', $'.join(axes)}}}]", f"_{rank}d" * (rank > 2)
 
 
-def load(rank: int, multicast: bool = False) -> Instruction:
+def _hinted(opcode: str, operands: str, evict_first: bool) -> str:
+    if not evict_first:
+        return f"{opcode}{operands};"
+    policy = "{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0;"
+    return f"{policy}\n{opcode}.L2::cache_hint{operands}, policy; }}"
+
+
+def load(rank: int, multicast: bool = False, evict_first: bool = False) -> Instruction:
     box, text, suffix = _box(rank)
+    suffix += "_once" * evict_first
     operands = (Operand("to", touch=Touch("tma", write=True)), *box, BARRIER)
     ptx = f"cp.async.bulk.tensor.{rank}d.shared::cluster.global.mbarrier::complete_tx::bytes"
     if multicast:
-        ptx += f".multicast::cluster\n[$to], {text}, [$barrier], $ctas;"
+        ptx = _hinted(f"{ptx}.multicast::cluster", f"\n[$to], {text}, [$barrier], $ctas", evict_first)
         operands += (Operand("ctas", "u16"),)
         return Instruction(f"tma_multicast{suffix}", "tma.load", ptx, operands, "cluster")
-    return Instruction(f"tma_load{suffix}", "tma.load", f"{ptx}\n[$to], {text}, [$barrier];", operands, "tma")
+    ptx = _hinted(ptx, f"\n[$to], {text}, [$barrier]", evict_first)
+    return Instruction(f"tma_load{suffix}", "tma.load", ptx, operands, "tma")
 
 
 def store(rank: int, evict_first: bool = False) -> Instruction:
     box, text, suffix = _box(rank)
-    ptx = f"cp.async.bulk.tensor.{rank}d.global.shared::cta.bulk_group"
-    if evict_first:
-        policy = "{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0;"
-        ptx = f"{policy}\n{ptx}.L2::cache_hint {text}, [$from], policy; }}"
-    else:
-        ptx += f" {text}, [$from];"
+    ptx = _hinted(f"cp.async.bulk.tensor.{rank}d.global.shared::cta.bulk_group", f" {text}, [$from]", evict_first)
     return Instruction(f"tma_store{suffix}", "tma.store", ptx, (*box, Operand("from", touch=Touch("tma"))), "tma")
 
 

@@ -9,7 +9,13 @@ from matweld.codegen.primitives import widen
 from matweld.fusion.dtypes import DataType
 
 MACRO_M, MACRO_K_BYTES = 64, 32
-_KINDS = {DataType.Half: "f16", DataType.BFloat16: "bf16", DataType.Float: "tf32"}
+_KINDS = {
+    DataType.Half: "f16",
+    DataType.BFloat16: "bf16",
+    DataType.Float: "tf32",
+    DataType.Float8_e4m3fn: "e4m3",
+    DataType.Float8_e5m2: "e5m2",
+}
 
 # (lane, register) to the row within a warp's 16, and to the column.
 FRAGMENT_ROW = Layout(((4, 8), (2, 2, 32)), ((0, 1), (0, 8, 0)))
@@ -28,13 +34,13 @@ def macro_k(dtype: DataType) -> int:
     return MACRO_K_BYTES // dtype.itemsize
 
 
-def mma(n: int, dtype: DataType, a_k_major: bool | None, b_k_major: bool) -> Instruction:
+def mma(n: int, a: DataType, b: DataType, a_k_major: bool | None, b_k_major: bool) -> Instruction:
     """With None for `a_k_major`, A comes from registers, laid out as 16 columns of an accumulator are."""
-    kind, shape = _KINDS[dtype], f"m64n{n}k{macro_k(dtype)}"
-    turned = [int(not k_major) for k_major in (a_k_major, b_k_major) if k_major is not None and kind != "tf32"]
+    kinds, shape = (_KINDS[a], _KINDS[b]), f"m64n{n}k{macro_k(a)}"
+    turned = [int(not k_major) for k_major in (a_k_major, b_k_major) if k_major is not None and a.itemsize == 2]
     ptx = (
         "{ .reg .pred add; setp.ne.b32 add, $accumulate, 0;\n"
-        f"wgmma.mma_async.sync.aligned.{shape}.f32.{kind}.{kind}\n"
+        f"wgmma.mma_async.sync.aligned.{shape}.f32.{'.'.join(kinds)}\n"
         f"$d,\n$a, $b, add, {', '.join(map(str, [1, 1, *turned]))}; }}"
     )
     operands = (
@@ -48,7 +54,7 @@ def mma(n: int, dtype: DataType, a_k_major: bool | None, b_k_major: bool) -> Ins
     # A sum of products may need several layouts in one kernel. R stands for registers.
     layout = f"_{'r' if a_k_major is None else 'nt'[a_k_major]}{'tn'[b_k_major]}"
     name = f"wgmma_{shape}" + layout * (any(turned) or a_k_major is None)
-    return Instruction(name, "wgmma", ptx, operands, "wgmma", (n, kind, a_k_major, b_k_major))
+    return Instruction(name, "wgmma", ptx, operands, "wgmma", (n, kinds, a_k_major, b_k_major))
 
 
 fence = Instruction("wgmma_fence", "wgmma.fence", "wgmma.fence.sync.aligned;", feature="wgmma")

@@ -1,4 +1,4 @@
-"""Ordinary loads and stores, cp.async, ldmatrix and stmatrix."""
+"""Ordinary loads and stores, st.async, cp.async, ldmatrix and stmatrix."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,6 +8,7 @@ import numpy as np
 from matweld.analysis.rules import LANES, Integers
 from matweld.analysis.simulator.faults import Fault
 from matweld.analysis.simulator.registers import Span
+from matweld.analysis.simulator.semantics.sync import mbarrier_at
 from matweld.analysis.simulator.shared import Footprint
 from matweld.analysis.simulator.state import Warp
 from matweld.analysis.simulator.tensors import POINTER_SHIFT, Bytes
@@ -51,6 +52,27 @@ def _store(warp: Warp, space: str, bits: int, address: Any, *words: Any) -> None
     memory, indices = _bytes_at(warp, space, address, bits // 8, write=True)
     values = np.stack([warp.each(word) for word in words], -1)
     memory[indices] = values.astype(f"u{min(4, bits // 8)}").view(np.uint8)
+
+
+def _store_in_cluster(warp: Warp, address: Any, *operands: Any) -> None:
+    """The data lands when a warp waits on the barrier."""
+    *words, barrier = operands
+    (cta, state), addresses = mbarrier_at(warp, warp.same(barrier)), warp.each(address)
+    if (addresses >> 24 != warp.same(barrier) >> 24).any():
+        raise Fault("bounds", f"is out of bounds: it must write to CTA {cta.index}, which has its barrier")
+    if (addresses % 16).any():
+        raise Fault("alignment", "is misaligned: it moves 16 bytes of shared memory")
+    indices, event = (addresses & 0xFFFFFF)[:, None] + np.arange(16), cta.cluster.history.event(is_ordinary=True)
+    values = np.stack([warp.each(word) for word in words], -1).astype("u4").view(np.uint8)
+
+    def land() -> None:
+        cta.smem.bytes[indices] = values
+        state.land(indices.size, event)
+
+    access = warp.access(cta, Footprint.of(indices, 1), True, event, False, indices * 32 + warp.lanes[:, None])
+    access.owners = None  # program order does not cover it
+    cta.needs[event] = state.remote_store = warp.site
+    state.in_flight.append((warp.site, land))
 
 
 def _copy(warp: Warp, bits: int, to: Any, source: Any) -> None:
@@ -97,6 +119,7 @@ def _stmatrix(warp: Warp, count: int, transposed: bool, address: Any, *words: An
 HANDLERS: dict[str, Callable[..., None]] = {
     "ld": _load,
     "st": _store,
+    "st.async": _store_in_cluster,
     "cp.async": _copy,
     "cp.async.commit": _commit_copies,
     "cp.async.wait": _wait_for_copies,

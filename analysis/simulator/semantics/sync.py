@@ -56,12 +56,14 @@ def _arrive(warp: Warp, address: Any, bytes_expected: int = 0) -> Wait:
     return Wait()
 
 
-def _wait(warp: Warp, address: int, parity: int) -> Wait:
+def _wait(warp: Warp, for_cluster: bool, address: int, parity: int) -> Wait:
     (_, barrier), wanted = mbarrier_at(warp, warp.same(address)), warp.same(parity)
 
     def is_over() -> bool:
         if not barrier.passes(wanted):
             return False
+        if (store := barrier.remote_store) and not for_cluster:
+            raise Fault("fence", f"acquires only within its CTA, and {store} releases to the cluster", store)
         warp.knowledge.learn(warp.active, barrier.witness(warp.known, warp.site))
         warp.last_wait = warp.site, barrier, barrier.phases
         return True

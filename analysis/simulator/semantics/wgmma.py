@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import torch
 
 from matweld.analysis.descriptors import unit_addresses
 from matweld.analysis.rules import LANES, Integers
@@ -12,6 +13,10 @@ from matweld.analysis.simulator.faults import Fault
 from matweld.analysis.simulator.registers import RegisterFile, Span
 from matweld.analysis.simulator.shared import Footprint
 from matweld.analysis.simulator.state import Warp
+
+# Each FP8 kind with the exponent of its subnormals.
+FP8 = {"e4m3": (torch.float8_e4m3fn, -6), "e5m2": (torch.float8_e5m2, -14)}
+FP8_SUM_BITS = 13  # below the leading one
 
 
 @functools.lru_cache(maxsize=2048)
@@ -32,14 +37,31 @@ def _fragment(n: int) -> Integers:
 
 @functools.cache
 def _floats(kind: str) -> Any:
-    """The value of each pattern of 16 bits."""
+    """The value of each pattern of 16 bits, or of 8."""
+    if kind in FP8:
+        return torch.arange(256, device="cpu").byte().view(FP8[kind][0]).float().numpy()
     bits = np.arange(1 << 16, dtype=np.uint32)
     return bits.astype(np.uint16).view(np.float16).astype(np.float32) if kind == "f16" else (bits << 16).view("f4")
 
 
 def _values(kind: str, halves: Any) -> Any:
     """Rows of 16 halves as floats. TF32 takes two for a value, and ignores its last 13 bits."""
+    if kind in FP8:
+        return _floats(kind).take(halves.view(np.uint8))
     return (halves.view(np.uint32) & 0xFFFFE000).view(np.float32) if kind == "tf32" else _floats(kind).take(halves)
+
+
+def _narrow_sum(kinds: tuple[str, str], a: Any, b: Any, before: Any) -> Any:
+    """FP8's products and the accumulator are each cut off 13 bits below the largest exponent, and so is their sum."""
+
+    def exponents(x: Any, least: int) -> Any:
+        return np.where(x == 0, -300, np.maximum(np.frexp(x)[1] - 1, least)).astype(np.int16)
+
+    of_a, of_b = (exponents(x, FP8[kind][1]) for x, kind in zip((a, b), kinds, strict=True))
+    largest = np.maximum((of_a[:, None] + of_b).max(-1), exponents(before, -126)).clip(-100)
+    per_unit = np.ldexp(np.float32(1), FP8_SUM_BITS - largest)
+    total = (np.trunc(a[:, None] * b * per_unit[..., None]).sum(-1) + np.trunc(before * per_unit)) / per_unit
+    return (total.view(np.int32) & -1 << 23 - FP8_SUM_BITS).view(np.float32)
 
 
 def _take(warp: Warp, registers: Span) -> None:
@@ -61,7 +83,9 @@ def _halves_in(registers: Span) -> Any:
     return halves.reshape(16, 16)
 
 
-def _mma(warp: Warp, n: int, kind: str, a_k_major: bool, b_k_major: bool, d: Span, a: Any, b: int, add: Any) -> None:
+def _mma(
+    warp: Warp, n: int, kinds: tuple[str, str], a_k_major: bool, b_k_major: bool, d: Span, a: Any, b: int, add: Any
+) -> None:
     warp.require_converged()
     (file, own), first_row, add, halves = d, warp.index % 4 * 16, warp.same(add), warp.cta.smem.halves
     shared = [_operand(warp.same(b), 0, n, b_k_major)]
@@ -73,8 +97,15 @@ def _mma(warp: Warp, n: int, kind: str, a_k_major: bool, b_k_major: bool, d: Spa
 
     def multiply() -> None:
         rows = _halves_in(a) if isinstance(a, Span) else halves.take(shared[0][0])
-        product = np.dot(_values(kind, rows), _values(kind, halves.take(shared[-1][0])).T).take(_fragment(n))
-        file.values[own] = product + (file.values[own] if add else np.float32(0))
+        left, right = _values(kinds[0], rows), _values(kinds[1], halves.take(shared[-1][0]))
+        before = np.zeros((16, n), np.float32)
+        if add:
+            before.put(_fragment(n), file.values[own])
+        # In float64 the order of a sum hardly ever shows, and so neither does the macro's shape.
+        total = (
+            _narrow_sum(kinds, left, right, before) if kinds[0] in FP8 else np.dot(left.astype("f8"), right.T) + before
+        )
+        file.values[own] = total.take(_fragment(n))
         file.in_flight[own] -= 1
 
     event = warp.mmas.add(multiply, warp)
