@@ -13,7 +13,7 @@ from matweld.ops import Ops, Recorder, Value, checked_dtype, checked_stride_orde
 from matweld.program import Compiler, Program, Request
 from matweld.scheduler.params import MatmulParams
 
-_DEFAULT = Request()
+_DEFAULT, _BATCH_INVARIANT = Request(), Request(batch_invariant=True)
 
 
 def checked_request(
@@ -22,6 +22,7 @@ def checked_request(
     strict: bool = False,
     watchdog: bool = False,
     tf32: bool | None = None,
+    batch_invariant: bool = False,
 ) -> Request:
     if not isinstance(arch, str | Target | None):
         raise InputError(f'arch must be a name such as "sm_90a", not {arch!r}')
@@ -29,7 +30,7 @@ def checked_request(
         raise InputError(f"params must be a MatmulParams, not {type(params).__name__}")
     if not isinstance(tf32, bool | None):
         raise InputError(f"tf32 must be True, False, or None to follow PyTorch's setting, not {tf32!r}")
-    return Request(arch, params, bool(strict), bool(watchdog), tf32)
+    return Request(arch, params, bool(strict), bool(watchdog), tf32, bool(batch_invariant))
 
 
 class FusionDefinition:
@@ -99,10 +100,18 @@ class FusionDefinition:
         self._recorder.lines.append(f"fd.add_output({output})")
 
     def execute(
-        self, inputs: Sequence[Any], *, params: MatmulParams | None = None, tf32: bool | None = None
+        self,
+        inputs: Sequence[Any],
+        *,
+        params: MatmulParams | None = None,
+        tf32: bool | None = None,
+        batch_invariant: bool = False,
     ) -> list[torch.Tensor]:
         """CUDA tensors run on their device, and CPU tensors in the simulator."""
-        request = _DEFAULT if params is None and tf32 is None else checked_request(params=params, tf32=tf32)
+        if params is None and tf32 is None:
+            request = _BATCH_INVARIANT if batch_invariant else _DEFAULT
+        else:
+            request = checked_request(params=params, tf32=tf32, batch_invariant=batch_invariant)
         return self._program(inputs, request)._run(inputs)
 
     def compile(
@@ -114,14 +123,15 @@ class FusionDefinition:
         strict: bool = False,
         watchdog: bool = False,
         tf32: bool | None = None,
+        batch_invariant: bool = False,
     ) -> Program:
         """The program for inputs like these, which may be CPU or meta tensors.
 
         With `strict`, an op that would run in PyTorch is an error. With `watchdog`, a kernel that waits on an mbarrier
         for five seconds traps; that is for debugging, and slows it. `tf32` says whether fp32 products may use TF32, and
-        None follows PyTorch's setting.
+        None follows PyTorch's setting. With `batch_invariant`, a row's result does not depend on how many came with it.
         """
-        return self._program(inputs, checked_request(arch, params, strict, watchdog, tf32))
+        return self._program(inputs, checked_request(arch, params, strict, watchdog, tf32, batch_invariant))
 
     def _program(self, inputs: Sequence[Any], request: Request) -> Program:
         if not isinstance(inputs, list | tuple):

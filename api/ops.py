@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from matweld.fusion import ir
-from matweld.fusion.dtypes import HALF_TYPES, DataType
+from matweld.fusion import ir, scaled
+from matweld.fusion.dtypes import FP8_TYPES, HALF_TYPES, DataType
 from matweld.fusion.errors import DefinitionError, counted
 from matweld.fusion.pointwise import POINTWISE, PointwiseOp
 
@@ -130,6 +130,12 @@ def checked_stride_order(stride_order: object, rank: int) -> list[int]:
     return places
 
 
+def _refuse_fp8(name: str, args: Sequence[ir.Node]) -> None:
+    for arg in args:
+        if arg.dtype in FP8_TYPES:
+            raise DefinitionError(f"{name} is not defined on {arg.dtype.name}; cast to DataType.Float first")
+
+
 def _promoted(op: PointwiseOp, args: Sequence[ir.Node]) -> DataType:
     """Tensors with dimensions decide. Those without, and then scalars, count only if they are of a higher kind."""
 
@@ -139,6 +145,7 @@ def _promoted(op: PointwiseOp, args: Sequence[ir.Node]) -> DataType:
     def rank(node: ir.Node) -> int:
         return 2 if node.is_scalar else not node.shape
 
+    _refuse_fp8(op.name, args)
     if op.result == "bool":
         return DataType.Bool
     if op.name == "where":
@@ -202,8 +209,28 @@ class Ops:
             w = self._recorder.add(ir.View(w.dtype, (w,), (1, 0), (ir.DYNAMIC,) * 2))
         result: ir.Node = ir.Matmul(x.dtype, (x, w))
         if added:
+            _refuse_fp8("linear with a bias", added)
             result = ir.Pointwise(x.dtype, (self._recorder.add(result), *added), POINTWISE["add"])
         return self._define(result, "linear", *args)
+
+    def scaled_mm(
+        self, a: Value, b: Value, a_scale: Value, b_scale: Value, out_dtype: DataType = DataType.BFloat16
+    ) -> Value:
+        """The product of FP8 operands, with a scale for each tensor, each row or column, or each block."""
+        args = tuple(map(self._tensor, (a, b, a_scale, b_scale)))
+        if problem := scaled.wrong_dtypes([arg.dtype.value for arg in args], checked_dtype(out_dtype).value):
+            raise DefinitionError(f"scaled_mm's {problem}")
+        return self._define(scaled.ScaledMatmul(out_dtype, args), "scaled_mm", *args, out_dtype=out_dtype)
+
+    def quantize_activations(self, arg: Value) -> tuple[Value, Value]:
+        """The tensor in e4m3, and the scale of each 128 along its last axis."""
+        node = self._tensor(arg)
+        if problem := scaled.unquantizable(node.dtype.value):
+            raise DefinitionError(f"quantize_activations {problem}")
+        scales = self._recorder.add(scaled.BlockScales(DataType.Float, (node,)))
+        values = self._recorder.add(scaled.Quantize(DataType.Float8_e4m3fn, (node, scales)))
+        self._recorder.lines.append(f"{values.name}, {scales.name} = fd.ops.quantize_activations({node.name})")
+        return Value(self, values), Value(self, scales)
 
     def cast(self, arg: Value, dtype: DataType) -> Value:
         node = self._node(arg)
@@ -309,6 +336,7 @@ class Ops:
         return self._reduction(extreme, name, node, keepdim)
 
     def _reduction(self, reduction: ir.Reduction, name: str, arg: ir.Node, keepdim: bool, **keywords: object) -> Value:
+        _refuse_fp8(name, [arg])
         result: ir.Node = reduction
         if keepdim:
             rest = itertools.count()

@@ -35,6 +35,7 @@ class Request:
     strict: bool = False
     watchdog: bool = False
     tf32: bool | None = None  # None follows PyTorch's setting at each call
+    batch_invariant: bool = False
 
 
 class Compiler:
@@ -83,10 +84,12 @@ class Program:
         self._device = _device(tensors)
         self._target = _target(request.arch, self._device)
         placements = {node: Placement(node, x.stride(), 0, x.data_ptr() % ALIGNMENT) for node, x in tensors.items()}
-        operands = (arg for node in shapes if isinstance(node, Matmul | Sum) for arg in node.args)
+        operands = (arg for node in shapes if isinstance(node, Matmul | Sum) for arg in node.args[:2])
         self._follows_tf32 = request.tf32 is None and any(arg.dtype is DataType.Float for arg in operands)
         tf32 = allows_tf32() if request.tf32 is None else request.tf32
-        options = Options(request.params or MatmulParams(), self._target, request.watchdog, tf32)
+        options = Options(
+            request.params or MatmulParams(), self._target, request.watchdog, tf32, request.batch_invariant
+        )
         self._graph = rewritten(self._graph, shapes)
         self._steps = lower(self._graph, shapes, placements, options)
         self._gemms = [step for step in self._steps if isinstance(step, GemmStep)]

@@ -1,6 +1,7 @@
 """Fusions given by name and size, for the command line and the benchmark, and the CSV files that list them."""
 
 import csv
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -9,13 +10,16 @@ from typing import Any
 import torch
 
 from matweld.definition import FusionDefinition
-from matweld.fusion.dtypes import data_type
+from matweld.fusion.dtypes import E4M3_MAX, FP8_TYPES, DataType, data_type
 from matweld.fusion.errors import InputError
+from matweld.fusion.scaled import BLOCKED_AXES, block_scales, quantized, scale_shapes
 from matweld.scheduler.problem import MAX_SIZE
 
 HALVES = {"bf16": torch.bfloat16, "bfloat16": torch.bfloat16, "fp16": torch.float16, "float16": torch.float16}
 DTYPES = HALVES | {"tf32": torch.float32}
 OUTPUT_DTYPES = DTYPES | {"fp32": torch.float32, "float32": torch.float32}
+FP8 = {"e4m3": torch.float8_e4m3fn, "float8_e4m3fn": torch.float8_e4m3fn}
+FP8 |= {"e5m2": torch.float8_e5m2, "float8_e5m2": torch.float8_e5m2}
 LORA_RANK = 16
 LAYOUTS = ("TN", "TT", "NT", "NN")
 COLUMNS = ("name", "op", "dtype", "layout", "m", "n", "k")
@@ -40,6 +44,22 @@ def _lora(ops: Any, a: Any, b: Any, down: Any, up: Any) -> Any:
     return a @ b + 2.0 * ops.linear(ops.linear(a, down), up)
 
 
+def _int8(ops: Any, a: Any, b: Any, scale: Any) -> Any:
+    return a @ ops.cast(ops.cast(b, a.dtype) * scale, a.dtype)
+
+
+def _int8_swiglu(ops: Any, a: Any, b: Any, scale: Any, b1: Any, scale1: Any) -> Any:
+    return ops.silu(_int8(ops, a, b, scale)) * _int8(ops, a, b1, scale1)
+
+
+def _scaled(ops: Any, a: Any, b: Any, a_scale: Any, b_scale: Any) -> Any:
+    return ops.scaled_mm(a, b, a_scale, b_scale, DataType.Float)
+
+
+def _scaled_swiglu(ops: Any, a: Any, b: Any, a_scale: Any, b_scale: Any, b1: Any, b1_scale: Any) -> Any:
+    return ops.silu(_scaled(ops, a, b, a_scale, b_scale)) * _scaled(ops, a, b1, a_scale, b1_scale)
+
+
 # For each: the shapes of the further inputs, and the outputs in terms of `fd.ops`, a, b and those inputs.
 # The shape "b" is that of b, in its layout.
 EPILOGUES: dict[str, tuple[tuple[str, ...], Callable[..., Any]]] = {
@@ -59,7 +79,17 @@ EPILOGUES: dict[str, tuple[tuple[str, ...], Callable[..., Any]]] = {
     "scale_a": (("k", "m1"), lambda ops, a, b, weight, scale: ops.cast(a * scale * weight, a.dtype) @ b),
     "gelu_a": ((), lambda ops, a, b: ops.cast(ops.gelu(a), a.dtype) @ b),
     "lora": (("rk", "nr"), _lora),
+    "int8_weights": (("n",), _int8),
+    "int8_swiglu": (("n", "b", "n"), _int8_swiglu),
 }
+# These take FP8. Their inputs are a, b, a's scale and b's, and then a second weight with its own.
+SCALED: dict[str, tuple[tuple[str, ...], Callable[..., Any]]] = {
+    "blockwise": ((), _scaled),
+    "rowwise": ((), _scaled),
+    "blockwise_swiglu": (("b",), _scaled_swiglu),
+    "blockwise_swiglu_quantized": (("b",), lambda ops, *inputs: ops.quantize_activations(_scaled_swiglu(ops, *inputs))),
+}
+OPS = EPILOGUES | SCALED
 
 
 @dataclass(frozen=True)
@@ -86,28 +116,44 @@ class Workload:
             raise InputError(f"the layout must be one of {', '.join(LAYOUTS)}, not {self.layout!r}")
 
     @property
+    def result_dtype(self) -> str:
+        return self.out_dtype or ("bf16" if self.dtype in FP8 else self.dtype)
+
+    @property
     def unsupported(self) -> str | None:
         for what, value, known in (
-            ("epilogue", self.op, EPILOGUES),
-            ("dtype", self.dtype, DTYPES),
-            ("output dtype", self.out_dtype or self.dtype, OUTPUT_DTYPES),
+            ("epilogue", self.op, OPS),
+            ("dtype", self.dtype, DTYPES | FP8),
+            ("output dtype", self.result_dtype, OUTPUT_DTYPES),
         ):
             if value not in known:
                 return f"the {what} {value!r} is not one of {', '.join(known)}"
+        if self.op in SCALED and self.dtype not in FP8:
+            return f"the epilogue {self.op!r} takes the dtype e4m3 or e5m2, not {self.dtype!r}"
+        if self.dtype in FP8 and self.op not in SCALED:
+            return (
+                f"the dtype {self.dtype!r} needs scales, so its epilogue is one of {', '.join(SCALED)}, not {self.op!r}"
+            )
         return None
 
     def definition(self) -> FusionDefinition:
         if self.unsupported:
             raise InputError(self.unsupported)
-        result_type = data_type(OUTPUT_DTYPES[self.out_dtype or self.dtype])
+        result_type = data_type(OUTPUT_DTYPES[self.result_dtype])
         with FusionDefinition() as fd:
-            results = EPILOGUES[self.op][1](fd.ops, *map(fd.from_pytorch, self.inputs("meta")))
-            for result in results if isinstance(results, tuple) else [results]:
-                fd.add_output(result if result.dtype is result_type else fd.ops.cast(result, result_type))
+            results = OPS[self.op][1](fd.ops, *map(fd.from_pytorch, self.inputs("meta")))
+            results = results if isinstance(results, tuple) else [results]
+            is_quantized = results[0].dtype in FP8_TYPES
+            for result in results:
+                is_final = is_quantized or result.dtype is result_type
+                fd.add_output(result if is_final else fd.ops.cast(result, result_type))
         return fd
 
     def inputs(self, device: str) -> list[torch.Tensor]:
-        """Standard normal values."""
+        """Standard normal values, quantised for FP8. Int8 weights are uniform, with scales that bring them near 1."""
+        if self.unsupported:
+            raise InputError(self.unsupported)
+        dtype = DTYPES.get(self.dtype, torch.float32)
         sizes = {"m": self.m, "n": self.n, "k": self.k, "r": LORA_RANK, "1": 1}
 
         def normal(shape: str) -> torch.Tensor:
@@ -117,13 +163,33 @@ class Workload:
                 return normal("nk").mT if self.layout[1] == "N" else normal("kn")
             batch = [self.batch] if self.batch and len(set(shape) & set("mnk")) == 2 else []
             make = torch.empty if device == "meta" else torch.randn
-            return make([*batch, *map(sizes.__getitem__, shape)], dtype=DTYPES[self.dtype], device=device)
+            return make([*batch, *map(sizes.__getitem__, shape)], dtype=dtype, device=device)
 
-        return [normal(shape) for shape in ("a", "b", *EPILOGUES[self.op][0])]
+        shapes = "a", "b", *OPS[self.op][0]
+        if self.op in SCALED:
+            (a, a_scale), (b, b_scale), *more = (self._quantized(normal(x), int(x == "b")) for x in shapes)
+            return [a, b, a_scale, b_scale, *itertools.chain(*more)]
+        inputs = list(map(normal, shapes))
+        for i in range(1, len(inputs), 2) if self.op.startswith("int8") else ():
+            inputs[i] = torch.empty_like(inputs[i], dtype=torch.int8).random_(-127, 128)
+            inputs[i + 1].uniform_(1 / 128, 1 / 64)
+        return inputs
+
+    def _quantized(self, x: torch.Tensor, side: int) -> tuple[torch.Tensor, torch.Tensor]:
+        """In the layout of `x`. A's scales have M contiguous, and the blocks' scales of B have K."""
+        is_blockwise = self.op != "rowwise"
+        *batch, rows, columns = scale_shapes(side, x.shape)[is_blockwise]
+        values, scales = torch.empty_like(x, dtype=FP8[self.dtype]), x.new_empty(*batch, columns, rows).mT
+        if not x.is_meta:
+            axes = BLOCKED_AXES[side] if is_blockwise else ()
+            scales.copy_(block_scales(x, axes) if axes else x.abs().amax(-1 - side, keepdim=True) / E4M3_MAX)
+            values.copy_(quantized(x, scales, axes, values.dtype))
+        return values, scales
 
     def bare_inputs(self, device: str) -> list[torch.Tensor]:
         """Those of the GEMM alone. For a dual GEMM that is one over both weights."""
-        return replace(self, op="matmul", n=self.n * (1 + EPILOGUES[self.op][0].count("b"))).inputs(device)
+        op = self.op.partition("_")[0] if self.op in SCALED else "matmul"
+        return replace(self, op=op, n=self.n * (1 + OPS[self.op][0].count("b"))).inputs(device)
 
 
 def read_workloads(path: Path) -> list[Workload]:

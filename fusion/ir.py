@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from matweld.fusion.dtypes import HALF_TYPES, DataType
+from matweld.fusion.dtypes import FP8_TYPES, HALF_TYPES, DataType
 from matweld.fusion.errors import DefinitionError
 from matweld.fusion.pointwise import PointwiseOp
 
@@ -288,7 +288,8 @@ class Matmul(Node):
         return broadcast_shapes([a[:-2], b[:-2]]) + a[-2:-1] + b[1:][-1:]
 
     def evaluate(self, dtype: torch.dtype, *args: torch.Tensor) -> torch.Tensor:
-        return torch.matmul(args[0].to(dtype), args[1].to(dtype))
+        working = torch.float32 if DataType(dtype) in FP8_TYPES else dtype  # PyTorch has no such kernel for a GPU
+        return torch.matmul(args[0].to(working), args[1].to(working)).to(dtype)
 
     def maths(self) -> str:
         return f"matmul({self._names()})"

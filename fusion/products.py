@@ -1,10 +1,11 @@
 """A matrix product's index space, and its operands traced back to memory."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 
-from matweld.fusion.dtypes import FLOAT_TYPES, HALF_TYPES, DataType
-from matweld.fusion.ir import Cast, Node, Sum, broadcast_shapes
+from matweld.fusion.dtypes import FLOAT_TYPES, FP8_TYPES, HALF_TYPES, DataType
+from matweld.fusion.ir import Alias, Cast, Node, Sum, broadcast_shapes
+from matweld.fusion.scaled import BLOCKED_AXES, ScaledMatmul
 from matweld.fusion.space import Axes, Role, Shapes, Space, Use, aligned, arguments, is_transparent
 from matweld.fusion.writer import Computation, Writer, obstacle
 
@@ -34,7 +35,11 @@ class Operand:
         mine, theirs = (
             (x.use.node.dtype, x.uses, x.prologue and (x.prologue.maths, x.prologue.scalars)) for x in (self, other)
         )
-        return mine == theirs
+        if self.scale and other.scale:
+            return (
+                mine == theirs and self.scale.axes == other.scale.axes and _are_same(self.scale.node, other.scale.node)
+            )
+        return mine == theirs and self.scale is other.scale
 
     def moved(self, old_axis: int, new_axis: int) -> "Operand":
         def move(use: Use) -> Use:
@@ -42,7 +47,16 @@ class Operand:
             return Use(use.node, tuple(axes))
 
         prologue = self.prologue and replace(self.prologue, reads=tuple(map(move, self.prologue.reads)))
-        return Operand(move(self.use), prologue)
+        return Operand(move(self.use), prologue, self.scale)
+
+
+def _are_same(first: Node, second: Node) -> bool:
+    """Whether they are one tensor, or the same view of one."""
+    while first is not second and isinstance(first, Alias) and type(first) is type(second):
+        if any(getattr(first, own.name) != getattr(second, own.name) for own in fields(first)[len(fields(Alias)) :]):
+            return False
+        first, second = first.args[0], second.args[0]
+    return first is second
 
 
 @dataclass(frozen=True)
@@ -60,7 +74,7 @@ def place_product(
     node: Node, shapes: Shapes, stored: Callable[[Node], bool], tf32: bool
 ) -> tuple[Space, Product, Axes]:
     """The product in a space of its own, and where its result lies. A prologue stops at a node that is `stored`."""
-    left, right = (shapes[arg] for arg in node.args)
+    left, right = (shapes[arg] for arg in node.args[:2])
     placed: list[tuple[int, ...]]
     if isinstance(node, Sum):
         sizes, k = broadcast_shapes([left, right]), node.axes[0]
@@ -71,7 +85,12 @@ def place_product(
         of_matrix = [(*every[:-1], k), (*every[: -min(len(left), 2)], k, k - 1)]
         placed = [(*every, k), (k,)] if len(right) == 1 else of_matrix
     space = Space(sizes, ["k"] * len(sizes))
-    uses = [aligned(arg, tuple(map(space.whole, own)), shapes) for arg, own in zip(node.args, placed, strict=True)]
+    indices = [tuple(map(space.whole, own)) for own in placed]
+    uses = [aligned(arg, own, shapes) for arg, own in zip(node.args[:2], indices, strict=True)]
+    scales: list[Use | None] = [None, None]
+    for side, scale in node.scales.items() if isinstance(node, ScaledMatmul) else ():
+        counting = len(BLOCKED_AXES[side])
+        scales[side] = aligned(scale, indices[side][:-counting] + ((),) * counting, shapes)
 
     def behind(use: Use, casts: bool) -> Use:
         while is_transparent(use.node) or (casts and isinstance(use.node, Cast) and use.node.is_exact):
@@ -83,10 +102,12 @@ def place_product(
     a, b = (behind(use, casts=True) for use in uses)
     if a.node.dtype is not b.node.dtype:
         a, b = (behind(use, casts=False) for use in uses)
-    _check_dtypes(a.node.dtype, b.node.dtype, node.dtype, tf32)
+    if not isinstance(node, ScaledMatmul):
+        _check_dtypes(a.node.dtype, b.node.dtype, node.dtype, tf32)
 
     kept = [axis for axis in range(len(sizes)) if axis != k]
-    in_a, in_b = ({digit.axis for digit in use.digits} - {k} for use in (a, b))
+    sides = zip((a, b), scales, strict=True)
+    in_a, in_b = ({digit.axis for use in side if use for digit in use.digits} - {k} for side in sides)
     if isinstance(node, Sum) and kept and kept[-1] in in_a - in_b and in_b - in_a:
         a, b, in_a, in_b = b, a, in_b, in_a  # keeps the result row-major
     for axis in kept:
@@ -99,19 +120,21 @@ def place_product(
     if isinstance(node, Sum) and space.size_of("m", "n") == 1 < space.size_of("batch"):
         raise Unfusable("no two of its dot products share an operand, so the tensor cores would gain nothing")
 
-    def operand(use: Use) -> Operand:
+    def operand(use: Use, scale: Use | None) -> Operand:
+        if isinstance(node, ScaledMatmul):
+            return Operand(use, scale=scale)
         if not sizes[k] or is_transparent(use.node) or stored(use.node) or obstacle(use.node):
             return Operand(use)
         return Operand(use, Writer(space, shapes, {}, {}, stored).write([use]))
 
-    return space, Product(node, operand(a), operand(b), k), tuple(map(space.whole, kept))
+    return space, Product(node, operand(a, scales[0]), operand(b, scales[1]), k), tuple(map(space.whole, kept))
 
 
 def _check_dtypes(a: DataType, b: DataType, result: DataType, tf32: bool) -> None:
     if a is not b or a not in FLOAT_TYPES or result not in FLOAT_TYPES:
         raise Unfusable(
             f"it takes {a.name} and {b.name} to {result.name}, and the kernels multiply two Half, two BFloat16 or two"
-            " Float tensors"
+            f" Float tensors{'; FP8 takes scaled_mm' * (a in FP8_TYPES)}"
         )
     if a not in HALF_TYPES and not tf32:
         raise Unfusable(

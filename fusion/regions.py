@@ -4,7 +4,7 @@ import itertools
 from dataclasses import dataclass, field
 
 from matweld.fusion import formula
-from matweld.fusion.dtypes import FLOAT_TYPES, HALF_TYPES, DataType
+from matweld.fusion.dtypes import FLOAT_TYPES, FP8_TYPES, HALF_TYPES, DataType
 from matweld.fusion.ir import (
     Arrange,
     Cast,
@@ -23,6 +23,7 @@ from matweld.fusion.ir import (
 from matweld.fusion.pointwise import POINTWISE, PointwiseOp
 from matweld.fusion.products import Product, Unfusable, place_product
 from matweld.fusion.rewrite import users_of
+from matweld.fusion.scaled import BlockScales, Quantize
 from matweld.fusion.space import (
     RESULT_ROLES,
     Axes,
@@ -40,6 +41,7 @@ from matweld.fusion.writer import MAX_FUSED, NOTHING, Computation, Writer, obsta
 
 MAX_SUMMED = 4  # products in one accumulator
 MAX_REDUCTIONS = 4
+MAX_QUANTIZED = 2
 MAX_TENSORS = 192  # of an epilogue: each may need a tensor map of 128 bytes, and a launch takes 32 KB of arguments
 MAX_BATCH_AXES = 3  # a tensor map has five dimensions
 REDUCIBLE: tuple[tuple[Role, ...], ...] = (("n",), ("m",), ("batch", "n"), ("batch", "m"))
@@ -119,6 +121,7 @@ class _Segmenter:
         self.regions: list[Region] = []
         self.home: dict[Node, Region] = {}
         self.reasons: dict[Node, str] = {}
+        self.quantized: set[Node] = set()  # the values and scales that kernels make
         # The last region that a node depends on. A node may join only that one, so regions never form a cycle.
         self.latest: dict[Node, int] = dict.fromkeys(graph.inputs, -1)
         self.ops = graph.ops()
@@ -135,7 +138,7 @@ class _Segmenter:
         steps: list[Region | Leftover] = []
         for node in reversed(sorted(self.ops, key=lambda node: (self.latest[node], node not in self.home))):
             region = self.home.get(node)
-            if region is None and node in needed:
+            if region is None and node in needed and node not in self.quantized:
                 steps.append(Leftover(node, self.reasons[node]))
                 needed.update(node.args if 0 not in self.shapes[node] else ())
                 read.update(node.args)
@@ -148,7 +151,10 @@ class _Segmenter:
                         needed.update(member.args)
                     elif member in needed:
                         region.outputs.insert(0, Use(member, region.members[member]))
-                if region.outputs or (isinstance(region, GemmRegion) and self._live_reductions(region)):
+                if isinstance(region, GemmRegion):
+                    region.reductions = [reduction for reduction in region.reductions if reduction.outputs]
+                    region.quantized = [x for x in region.quantized if needed & {x.values, x.scales}]
+                if region.outputs or (isinstance(region, GemmRegion) and (region.reductions or region.quantized)):
                     needed.update(taken := self._write(region, read))
                     read.update(taken)
                     steps.append(region)
@@ -160,9 +166,6 @@ class _Segmenter:
             return region.space.is_run(memory_order(Use(member, region.members[member])))
         return is_transparent(member)
 
-    def _live_reductions(self, region: GemmRegion) -> list[ReductionRegion]:
-        return [reduction for reduction in region.reductions if reduction.outputs]
-
     def _write(self, region: Region, read: set[Node]) -> list[Node]:
         """Fills in the epilogue. Returns what the kernel takes from memory or from the host.
 
@@ -172,9 +175,8 @@ class _Segmenter:
         rounded = {x for x in halves if x in read and len(self.users[x]) > 1}
         given: dict[Node, formula.Term] = {}
         reduced: list[Use] = []
-        products = region.products if isinstance(region, GemmRegion) else []
+        products, quantized = (region.products, region.quantized) if isinstance(region, GemmRegion) else ([], [])
         if isinstance(region, GemmRegion):
-            region.reductions = self._live_reductions(region)
             reduced = [Use(arg, region.members[arg]) for other in region.reductions for arg in other.node.args]
             given = {p.node: formula.Total(i) if region.is_dual else NOTHING for i, p in enumerate(products)}
             if not region.is_dual:
@@ -182,10 +184,11 @@ class _Segmenter:
         elif isinstance(region, ReductionRegion):
             given[region.node] = formula.Total()
         writer = Writer(region.space, self.shapes, given, region.members, self._is_stored, self.max_fused, rounded)
-        region.epilogue = writer.write(region.outputs, reduced)
+        region.epilogue = writer.write(region.outputs, reduced + [x.source for x in quantized])
         operands = [operand for product in products for operand in (product.a, product.b)]
-        region.fused = in_order(region.epilogue.ops.union(given))
+        region.fused = in_order(region.epilogue.ops.union(given, *((x.values, x.scales) for x in quantized)))
         needed = [use.node for use in itertools.chain(region.epilogue.reads, *(x.uses for x in operands))]
+        needed += [operand.scale.node for operand in operands if operand.scale]
         needed += [scalar for operand in operands if operand.prologue for scalar in operand.prologue.scalars]
         needed += [region.scale] if isinstance(region, GemmRegion) and region.scale else []
         return needed + list(region.epilogue.scalars)
@@ -202,6 +205,8 @@ class _Segmenter:
             region = GemmRegion(space, {node: axes}, [product])
         elif isinstance(node, Reduction):
             region = self._reduce(node)
+        elif isinstance(node, BlockScales | Quantize):
+            return self._quantize(node)
         elif reason := obstacle(node):
             raise Unfusable(reason)
         elif self.latest[node] < 0:
@@ -228,6 +233,25 @@ class _Segmenter:
         kept = tuple(index for axis, index in enumerate(axes) if axis not in node.axes)
         gemm.reductions.append(ReductionRegion(space.without(roles), {node: kept}, node, roles))
         return gemm.reductions[-1]
+
+    def _quantize(self, node: Node) -> None:
+        """The scales come first, and decide for the values too."""
+        if isinstance(node, Quantize):
+            if node not in self.quantized:
+                raise Unfusable(self.reasons[node.args[1]])
+            return
+        (source,) = node.args
+        gemm, values = self.home.get(source), next((x for x in self.users[node] if isinstance(x, Quantize)), None)
+        if not isinstance(gemm, GemmRegion):
+            raise Unfusable("it quantises a value that no product's epilogue computes")
+        if values is None:
+            raise Unfusable("the quantised values are not used, and a kernel makes scales only with them")
+        if gemm.space.atoms(gemm.members[source][-1]) != gemm.space.atoms_of("n"):
+            raise Unfusable("the last axis of what it quantises is not the product's N")
+        if len(gemm.quantized) == MAX_QUANTIZED:
+            raise Unfusable(f"a kernel takes at most {MAX_QUANTIZED} quantised outputs")
+        gemm.quantized.append(Quantization(Use(source, gemm.members[source]), values, node))
+        self.quantized |= {values, node}
 
     def _join(self, node: Node) -> Region:
         region = self.regions[self.latest[node]]
@@ -291,7 +315,7 @@ class _Segmenter:
         if any(user is not node and user not in earlier.members for user in placed):
             return
         space, first, last = region.space, earlier.products[0], region.products[0]
-        scales = self._scales(node, earlier, region)
+        scales = None if first.a.use.node.dtype in FP8_TYPES else self._scales(node, earlier, region)
         is_dual = (
             scales is None
             and len(earlier.products) == len(region.products) == 1
@@ -319,7 +343,8 @@ class _Segmenter:
         def outline(region: GemmRegion) -> object:
             space = region.space
             axes = [(axis, space.sizes[axis], space.roles[axis]) for axis in space.axes_of(*RESULT_ROLES)]
-            return axes, region.products[0].a.use.node.dtype
+            first = region.products[0]
+            return axes, [(operand.use.node.dtype, operand.scale is None) for operand in (first.a, first.b)]
 
         return outline(regions[0]) == outline(regions[1]) and sum(len(x.members) for x in regions) <= self.max_fused
 

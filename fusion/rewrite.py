@@ -4,7 +4,7 @@ import copy
 import math
 from collections import defaultdict
 
-from matweld.fusion.dtypes import FLOAT_TYPES, DataType
+from matweld.fusion.dtypes import FLOAT_TYPES, SCALE_BLOCK, DataType
 from matweld.fusion.ir import (
     DYNAMIC,
     Arrange,
@@ -22,12 +22,13 @@ from matweld.fusion.ir import (
     in_order,
 )
 from matweld.fusion.pointwise import POINTWISE
+from matweld.fusion.scaled import ScaledMatmul, blocks, is_blockwise
 from matweld.fusion.space import Shapes, is_transparent
 
 
 def rewritten(graph: Graph, shapes: Shapes) -> Graph:
     """Adds its own nodes to `shapes`. A node that stands in for another keeps that one's name."""
-    return _Rewriter(_Copier(graph, shapes).copy(), shapes).copy()
+    return _Rewriter(_ScaleMover(graph, shapes).copy(), shapes).copy()
 
 
 def users_of(graph: Graph) -> dict[Node, list[Node | None]]:
@@ -71,6 +72,24 @@ class _Copier:
         return node
 
 
+class _ScaleMover(_Copier):
+    """Only a block's scale must stay on its product. The others multiply the result, and so join the epilogue."""
+
+    def _rewrite(self, node: Node) -> Node:
+        if not isinstance(node, ScaledMatmul):
+            return super()._rewrite(node)
+        shapes, operands = self.shapes, [self.new[arg] for arg in node.args[:2]]
+        scales = {side: self.new[scale] for side, scale in node.scales.items() if shapes[operands[0]][-1]}
+        kept = {side: x for side, x in scales.items() if is_blockwise(side, shapes[operands[side]], shapes[x])}
+        factors = [scale for side, scale in scales.items() if side not in kept]
+        result: Node = ScaledMatmul(DataType.Float, (*operands, *kept.values()), tuple(kept))
+        for factor, part in zip(factors, ("product", "rows"), strict=False):
+            unscaled = self._add(result, f"{node.name}_{part}", shapes[node])
+            result = Pointwise(DataType.Float, (unscaled, factor), POINTWISE["mul"])
+        result.dtype = node.dtype
+        return self._add(result, node.name, shapes[node])
+
+
 class _Rewriter(_Copier):
     def __init__(self, old: Graph, shapes: Shapes) -> None:
         super().__init__(old, shapes)
@@ -102,6 +121,10 @@ class _Rewriter(_Copier):
         fits = (isinstance(x, Slice) and x.axis == len(shapes[whole]) - 1 and shapes[x] == shapes[part] for x in slices)
         if not isinstance(product, Matmul) or len(shapes[product.args[1]]) < 2 or len(slices) > 2 or not all(fits):
             return []
+        cuts = (range(shapes[whole][-1])[x.part] for x in slices if isinstance(x, Slice))
+        has_blocks = isinstance(product, ScaledMatmul) and 1 in product.sides
+        if has_blocks and any(cut.start % SCALE_BLOCK or cut.step != 1 for cut in cuts):
+            return []
         chain, stack = {whole}, [whole]
         while stack:
             found = {arg for arg in stack.pop().args if self.product.get(arg) is product} - chain
@@ -126,11 +149,18 @@ class _Rewriter(_Copier):
             cut = Slice(node.dtype, (self.new[node],), len(shape) - 1, part.part)
             return self._add(cut, f"{node.name}_{part.name}", (*shape[:-1], width))
 
+        def of_blocks(scale: Node) -> Node:
+            first, leading = range(shapes[chain[0]][-1])[part.part].start // SCALE_BLOCK, shapes[scale][:-1]
+            cut = Slice(scale.dtype, (self.new[scale],), len(leading), slice(first, first + blocks(width)))
+            return self._add(cut, f"{scale.name}_{part.name}", (*leading, blocks(width)))
+
         for node in chain:
             if isinstance(node, Matmul):
-                args = self.new[node.args[0]], side(node.args[1])
+                scales = node.scales.items() if isinstance(node, ScaledMatmul) else ()
+                args: tuple[Node, ...] = self.new[node.args[0]], side(node.args[1])
+                args += tuple(of_blocks(scale) if is_b else self.new[scale] for is_b, scale in scales)
             else:
-                args = tuple(sliced.get(arg) or side(arg) for arg in node.args)  # type: ignore[assignment]
+                args = tuple(sliced.get(arg) or side(arg) for arg in node.args)
             shape, twin = (*shapes[node][:-1], width), copy.copy(node)
             if isinstance(twin, Reshape | Arrange):
                 twin = Reshape(node.dtype, args, shape)
