@@ -8,7 +8,7 @@ import ncu
 import torch
 
 from matweld import BankConflictWarning, MatmulParams
-from matweld.workloads import Workload
+from matweld.workloads import SCALED, Workload
 
 COOPERATIVE = dict(cta_tile=(128, 256, 64), warp_tile=(64, 256, 64))
 PINGPONG = dict(cta_tile=(128, 128, 64), pingpong=True)
@@ -36,6 +36,14 @@ KERNELS = [
     ("swiglu", "TT", None, (1000, 1160, 264), {}),
     ("swiglu", "TN", "tf32", (520, 1032, 264), {}),
     ("matmul", "TN", None, (1000, 776, 520), dict(swap_ab=True, stmatrix="x4")),
+    ("swiglu", "TN", None, (13, 1000, 2056), dict(swap_ab=True, split_k=3)),
+    ("bias_residual", "NT", None, (200, 328, 1032), dict(cta_tile=(128, 64, 64), split_k=4, cluster=(2, 1))),
+    ("int8_weights", "TN", None, (24, 1000, 1040), dict(fuse_prologue=True, split_k=2)),
+    ("int8_swiglu", "TT", None, (24, 1008, 1040), dict(fuse_prologue=True, split_k=1)),
+    ("blockwise", "TN", None, (2000, 2112, 1664), dict(cta_tile=(256, 128, 128), warp_tile=(128, 128, 128))),
+    ("blockwise", "TN", None, (1000, 776, 640), dict(cta_tile=(128, 144, 128)) | UNSWIZZLED),
+    ("blockwise", "TN", None, (40, 2112, 7168), dict(swap_ab=True, cta_tile=(64, 40, 128), split_k=6)),
+    ("blockwise_swiglu_quantized", "TN", None, (15, 1160, 1040), dict(swap_ab=True, split_k=2)),
 ]
 
 
@@ -43,7 +51,8 @@ def main() -> None:
     warnings.simplefilter("ignore", BankConflictWarning)
     rows = []
     for op, layout, out_dtype, (m, n, k), forced in KERNELS:
-        work = Workload("counted", op, "tf32" if out_dtype == "tf32" else "bf16", layout, m, n, k, out_dtype=out_dtype)
+        dtype = "e4m3" if op in SCALED else "tf32" if out_dtype == "tf32" else "bf16"
+        work = Workload("counted", op, dtype, layout, m, n, k, out_dtype=out_dtype)
         inputs = work.inputs("cuda")
         program = work.definition().compile(inputs, params=MatmulParams(**forced), tf32=True)
         if ncu.PROFILED in sys.argv:

@@ -98,7 +98,7 @@ class Plan:
                 f" split_k={self.split_k} has {self.cluster}; try cluster=(2, 1) or split_k=2"
             )
         if self.split_k > 1 and (self.persistent or self.pingpong):
-            name = "pingpong" if self.pingpong else "persistent"
+            name = "persistent" if self.persistent else "pingpong"
             raise BrokenRule(f"with split_k={self.split_k} a cluster computes one tile, so {name} must be False")
         if self.signature.scale_slots and not self.warp_specialized:
             raise BrokenRule("the producer's warps load the scales of blocks, so warp_specialized must be True")

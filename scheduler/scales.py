@@ -15,7 +15,7 @@ from matweld.scheduler.tiles import ScaleTile
 SPARE_WARPS = 3
 # Loads that a thread has in flight: enough steps that one trip to memory serves them all. It has fewer registers once
 # it has handed some over.
-IN_FLIGHT, IN_FLIGHT_AFTER_HANDOVER = 16, 6
+IN_FLIGHT, IN_FLIGHT_AFTER_HANDOVER = 16, 8
 
 
 class Scales:
