@@ -2,6 +2,7 @@
 
 from matweld import analysis
 from matweld.definition import FusionDefinition
+from matweld.fp8 import quantize_activations, quantize_weights, scaled_mm
 from matweld.fusion.dtypes import DataType
 from matweld.fusion.errors import (
     BankConflictWarning,
@@ -32,4 +33,7 @@ __all__ = [
     "SimulationError",
     "analysis",
     "fuse",
+    "quantize_activations",
+    "quantize_weights",
+    "scaled_mm",
 ]

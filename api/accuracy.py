@@ -1,14 +1,16 @@
 """The accuracy rule: outputs against float64, judged beside eager PyTorch. docs/fusions.md states it."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from matweld.definition import FusionDefinition
-from matweld.fusion.dtypes import DataType
+from matweld.fusion.dtypes import FP8_TYPES, DataType
+from matweld.fusion.ir import Graph
+from matweld.fusion.scaled import BLOCKED_AXES, Quantize, ScaledMatmul, spread
 
 EAGER_MARGIN = 1.1
 TINY = 1024  # below this many elements a norm is too noisy to compare
@@ -31,23 +33,49 @@ class Accuracy:
         return f"{verdict} PyTorch: error {self.error:.2e}, eager's {self.eager_error:.2e}, bound {self.bound:.2e}"
 
 
-def floor(dtype: torch.dtype, k: int, tf32: bool = False) -> float:
-    """One rounding of the output, an fp32 accumulator that truncates once for every 16 of K, and TF32's roundings."""
+_UNLIKE = Accuracy(math.inf, 0.0, 0.0)  # of another shape or dtype
+
+
+def floor(dtype: torch.dtype, k: int, tf32: bool = False, fp8: bool = False) -> float:
+    """One rounding of the output, an fp32 accumulator that truncates once for every 16 of K, and TF32's roundings.
+
+    For FP8 operands, the tensor cores keep about 14 bits while they sum 128 of K.
+    """
     rounding = torch.finfo(dtype).eps / 4 if dtype.is_floating_point else 0.0
-    return rounding + torch.finfo(DataType.Float.value).eps * (16 + k / 32) + 2**-10 * tf32
+    return rounding + torch.finfo(DataType.Float.value).eps * (16 + k / 32) + 2**-10 * tf32 + 2**-11 * fp8
 
 
 def compare(fd: FusionDefinition, inputs: Sequence[Any], outputs: Sequence[torch.Tensor]) -> list[Accuracy]:
     gemms = fd.compile(list(inputs))._gemms
     k = max((step.k for step in gemms), default=0)
     tf32 = any(step.kernel._plan.signature.dtype is DataType.Float for step in gemms)
-    references = zip(fd._graph.evaluate(inputs, exact=True), fd._graph.evaluate(inputs), strict=True)
-    return [judge(output, exact, eager, k, tf32) for output, (exact, eager) in zip(outputs, references, strict=True)]
+    graph = fd._graph
+    fp8 = any(isinstance(node, ScaledMatmul) for node in graph.ops())
+    exact, eager = graph.evaluate(inputs, exact=True), graph.evaluate(inputs)
+    if [(x.shape, x.dtype) for x in outputs] != [(x.shape, x.dtype) for x in eager]:
+        return [_UNLIKE] * len(eager)
+    results = zip(graph.outputs, *(_dequantized(graph, each) for each in (outputs, exact, eager)), strict=True)
+    return [_judge(ours, best, theirs, floor(node.dtype.value, k, tf32, fp8)) for node, ours, best, theirs in results]
 
 
-def judge(output: torch.Tensor, exact: torch.Tensor, eager: torch.Tensor, k: int, tf32: bool = False) -> Accuracy:
+def _dequantized(graph: Graph, outputs: Sequence[torch.Tensor]) -> Iterator[torch.Tensor]:
+    """FP8 is widened, and multiplied by its scales if those are an output too."""
+    for node, x in zip(graph.outputs, outputs, strict=True):
+        x = x.double() if node.dtype in FP8_TYPES else x
+        if isinstance(node, Quantize) and node.args[1] in graph.outputs:
+            x = x * spread(outputs[graph.outputs.index(node.args[1])], x.shape, BLOCKED_AXES[0])
+        yield x
+
+
+def judge(
+    output: torch.Tensor, exact: torch.Tensor, eager: torch.Tensor, k: int, tf32: bool = False, fp8: bool = False
+) -> Accuracy:
     if output.shape != eager.shape or output.dtype != eager.dtype:
-        return Accuracy(math.inf, 0.0, 0.0)
+        return _UNLIKE
+    return _judge(output, exact, eager, floor(output.dtype, k, tf32, fp8))
+
+
+def _judge(output: torch.Tensor, exact: torch.Tensor, eager: torch.Tensor, least: float) -> Accuracy:
     exact = exact.double()
     finite = exact.to(output.dtype).isfinite()
     tiny = output.numel() < TINY
@@ -60,7 +88,7 @@ def judge(output: torch.Tensor, exact: torch.Tensor, eager: torch.Tensor, k: int
         return distance / scale if scale else distance
 
     eager_error = error(eager, finite & eager.isfinite())
-    bound = max(EAGER_MARGIN * eager_error, floor(output.dtype, k, tf32)) * (4 if tiny else 1)
+    bound = max(EAGER_MARGIN * eager_error, least) * (4 if tiny else 1)
     # Where the result is not finite it must be float64's or eager's, and the same kind of value.
     same = [(output == other) | (output.isnan() & other.isnan()) for other in (exact.to(output.dtype), eager)]
     special = ~(finite & output.isfinite())

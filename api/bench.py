@@ -112,8 +112,9 @@ def measure(
     params: MatmulParams,
     peer: Callable[..., Any],
     peer_inputs: Sequence[Any],
+    batch_invariant: bool = False,
 ) -> Measurement:
-    program = fd.compile(inputs, params=params)
+    program = fd.compile(inputs, params=params, batch_invariant=batch_invariant)
     checks = accuracy.compare(fd, inputs, program(*inputs))
     for check in checks:
         if not check.ok:

@@ -87,9 +87,8 @@ class Program:
         operands = (arg for node in shapes if isinstance(node, Matmul | Sum) for arg in node.args[:2])
         self._follows_tf32 = request.tf32 is None and any(arg.dtype is DataType.Float for arg in operands)
         tf32 = allows_tf32() if request.tf32 is None else request.tf32
-        options = Options(
-            request.params or MatmulParams(), self._target, request.watchdog, tf32, request.batch_invariant
-        )
+        invariant = request.batch_invariant or self._graph.batch_invariant
+        options = Options(request.params or MatmulParams(), self._target, request.watchdog, tf32, invariant)
         self._graph = rewritten(self._graph, shapes)
         self._steps = lower(self._graph, shapes, placements, options)
         self._gemms = [step for step in self._steps if isinstance(step, GemmStep)]

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from matweld.definition import FusionDefinition
-from matweld.fusion.dtypes import E4M3_MAX, FP8_TYPES, DataType, data_type
+from matweld.fusion.dtypes import E4M3_MAX, FP8_TYPES, SCALE_BLOCK, DataType, data_type
 from matweld.fusion.errors import InputError
 from matweld.fusion.scaled import BLOCKED_AXES, block_scales, quantized, scale_shapes
 from matweld.scheduler.problem import MAX_SIZE
@@ -187,9 +187,27 @@ class Workload:
         return values, scales
 
     def bare_inputs(self, device: str) -> list[torch.Tensor]:
-        """Those of the GEMM alone. For a dual GEMM that is one over both weights."""
-        op = self.op.partition("_")[0] if self.op in SCALED else "matmul"
-        return replace(self, op=op, n=self.n * (1 + OPS[self.op][0].count("b"))).inputs(device)
+        """Those of the GEMM alone. For a dual GEMM that is one over both weights.
+
+        In FP8 they are as cuBLASLt demands: e4m3 and TN, with M padded to 4, N to 16, and K to 16 or to 4 blocks.
+        """
+        n = self.n * (1 + OPS[self.op][0].count("b"))
+        if self.op not in SCALED:
+            return replace(self, op="matmul", n=n).inputs(device)
+        op, unit = ("rowwise", 16) if self.op == "rowwise" else ("blockwise", 4 * SCALE_BLOCK)
+        m, n, k = (size + -size % step for size, step in ((self.m, 4), (n, 16), (self.k, unit)))
+        return replace(self, op=op, dtype="e4m3", layout="TN", m=m, n=n, k=k).inputs(device)
+
+    def bare(self, device: str = "cuda") -> tuple[Callable[..., Any], list[torch.Tensor]]:
+        """PyTorch's GEMM alone, and its inputs."""
+        return _bare_scaled_mm if self.op in SCALED else torch.matmul, self.bare_inputs(device)
+
+
+def _bare_scaled_mm(*inputs: torch.Tensor) -> Any:
+    if inputs[0].ndim > 2:
+        return [_bare_scaled_mm(*each) for each in zip(*inputs, strict=True)]
+    a, b, a_scale, b_scale = inputs
+    return torch._scaled_mm(a, b, a_scale, b_scale, out_dtype=torch.bfloat16)
 
 
 def read_workloads(path: Path) -> list[Workload]:

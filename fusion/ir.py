@@ -354,6 +354,7 @@ class Graph:
         self.nodes: list[Node] = []
         self.inputs: list[Node] = []
         self.outputs: list[Node] = []
+        self.batch_invariant = False  # if one op asks for it, the whole program is
 
     def add(self, node: Node) -> Node:
         if len(self.nodes) == MAX_NODES:

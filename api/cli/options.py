@@ -17,7 +17,7 @@ from matweld.definition import FusionDefinition
 from matweld.fusion.errors import InputError
 from matweld.program import Program
 from matweld.scheduler.params import FIELDS, MatmulParams
-from matweld.workloads import EPILOGUES, LAYOUTS, Workload
+from matweld.workloads import FP8, LAYOUTS, OPS, Workload
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,7 @@ class Job:
     workload: Workload | None
     arch: str | None
     params: MatmulParams
+    batch_invariant: bool
 
     def load(self, device: str) -> tuple[FusionDefinition, list[Any]]:
         """The fusion, and its inputs on `device`."""
@@ -51,7 +52,10 @@ class Job:
 
     def compile(self) -> tuple[FusionDefinition, Program]:
         fd, inputs = self.load("meta")
-        return fd, fd.compile(inputs, arch=self.arch, params=self.params)
+        return fd, self.program(fd, inputs)
+
+    def program(self, fd: FusionDefinition, inputs: Sequence[Any]) -> Program:
+        return fd.compile(inputs, arch=self.arch, params=self.params, batch_invariant=self.batch_invariant)
 
 
 def _moved(x: Any, device: str) -> Any:
@@ -97,12 +101,15 @@ _FILE = inspect.Parameter(
 _PROBLEM = [
     _flag("mnk", str, "M,N,K of a fusion given by flags alone.", "Fusion"),
     _flag("batch", int, "The number of products, if there is a batch axis.", "Fusion"),
-    _flag("dtype", str, "bf16 (the default), fp16, or tf32 for fp32 operands.", "Fusion"),
+    _flag("dtype", str, "bf16 (the default), fp16, tf32 for fp32 operands, or e4m3 or e5m2 for FP8.", "Fusion"),
     _flag("layout", str, f"{', '.join(LAYOUTS)}. The default, TN, is a linear layer.", "Fusion"),
-    _flag("epilogue", str, f"{', '.join(EPILOGUES)}. The default is the bare matmul.", "Fusion"),
-    _flag("out_dtype", str, "bf16, fp16 or fp32. The default is the operands'.", "Fusion"),
+    _flag("epilogue", str, f"{', '.join(OPS)}. The default is matmul, or for FP8 blockwise.", "Fusion"),
+    _flag("out_dtype", str, "bf16, fp16 or fp32. The default is the operands', or for FP8 bf16.", "Fusion"),
 ]
-_ARCH = _flag("arch", str, "The target: sm_90a.", "Params")
+_OPTIONS = [
+    _flag("arch", str, "The target: sm_90a.", "Params"),
+    _flag("batch_invariant", bool, "Whether a row's result must not depend on how many rows came with it.", "Params"),
+]
 _PARAMS = [
     _flag(
         name,
@@ -117,29 +124,31 @@ _PARAMS = [
 def _job(flags: dict[str, Any]) -> Job:
     file, problem = flags.pop("file"), {flag.name: flags.pop(flag.name) for flag in _PROBLEM}
     params = MatmulParams(**{name: _param_value(name, flags.pop(name)) for name in FIELDS})
+    arch, batch_invariant = flags.pop("arch"), bool(flags.pop("batch_invariant"))
     if file is not None:
         if str(file).lower() in ("true", "false"):
             raise InputError(f"a switch takes no value such as {str(file)!r}; write --pingpong or --no-pingpong, say")
         if given := [name for name, value in problem.items() if value is not None]:
             raise InputError(f"--{given[0].replace('_', '-')} describes a fusion, and so does {file}; give one of them")
-        return Job(file, None, flags.pop("arch"), params)
+        return Job(file, None, arch, params, batch_invariant)
     if problem["mnk"] is None:
         raise InputError("give a file, or a size such as --mnk 4096,4096,4096")
     sizes = _integers("mnk", problem["mnk"])
     if len(sizes) != 3:
         raise InputError(f"--mnk takes three sizes, such as 4096,4096,4096, not {problem['mnk']!r}")
-    op, dtype, layout = problem["epilogue"] or "matmul", problem["dtype"] or "bf16", problem["layout"] or "TN"
+    dtype, layout = (problem["dtype"] or "bf16").lower(), problem["layout"] or "TN"
+    op = problem["epilogue"] or ("blockwise" if dtype in FP8 else "matmul")
     out_dtype = problem["out_dtype"] and problem["out_dtype"].lower()
     workload = Workload(
         "x".join(map(str, sizes)),
         op.lower(),
-        dtype.lower(),
+        dtype,
         layout.upper(),
         *sizes,
         out_dtype=out_dtype,
         batch=problem["batch"],
     )
-    return Job(None, workload, flags.pop("arch"), params)
+    return Job(None, workload, arch, params, batch_invariant)
 
 
 def with_job(command: Callable[..., None]) -> Callable[..., None]:
@@ -150,7 +159,7 @@ def with_job(command: Callable[..., None]) -> Callable[..., None]:
         command(_job(flags), **flags)
 
     own = [p.replace(kind=p.KEYWORD_ONLY) for p in list(inspect.signature(command).parameters.values())[1:]]
-    parameters = [_FILE, *own, *_PROBLEM, _ARCH, *_PARAMS]
+    parameters = [_FILE, *own, *_PROBLEM, *_OPTIONS, *_PARAMS]
     wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return wrapper

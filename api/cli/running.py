@@ -67,7 +67,7 @@ def _prepared(job: Job, device: str) -> tuple[FusionDefinition, Program, list[An
             check_work(step.m, step.n, step.k, step.batches)
     fd, inputs = job.load(device)
     with stderr.status("Compiling"):
-        return fd, fd.compile(inputs, arch=job.arch, params=job.params), inputs
+        return fd, job.program(fd, inputs), inputs
 
 
 def _results(checks: list[accuracy.Accuracy]) -> list[dict[str, Any]]:

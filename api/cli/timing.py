@@ -10,12 +10,11 @@ import typer
 from rich.markup import escape
 from rich.progress import track
 
-from matweld.bench import Measurement, bare_gemm, measure
+from matweld.bench import Measurement, measure
 from matweld.cli.options import Job, with_job
 from matweld.cli.output import Json, print_json, stderr
 from matweld.fusion.errors import InputError, ScheduleError
 from matweld.runtime.device import is_available
-from matweld.scheduler.params import MatmulParams
 from matweld.workloads import Workload, read_workloads
 
 
@@ -38,11 +37,12 @@ def bench(
     torch.manual_seed(0)
     skipped = {f"{row.group}/{row.name}".lstrip("/"): row.unsupported for row in rows if row.unsupported}
     if rows:
-        results = list(_measure_rows([row for row in rows if not row.unsupported], job.params, skipped))
+        results = list(_measure_rows([row for row in rows if not row.unsupported], job, skipped))
     else:
         fd, inputs = job.load("cuda")
         with stderr.status("Timing"):
-            results = [measure(str(job.file), "", fd, inputs, job.params, lambda *xs: fd._graph.evaluate(xs), inputs)]
+            eager = (lambda *xs: fd._graph.evaluate(xs)), inputs
+            results = [measure(str(job.file), "", fd, inputs, job.params, *eager, job.batch_invariant)]
     card, peer = torch.cuda.get_device_name(), "cuBLAS" if rows else "eager"
     if as_json:
         measured = [dataclasses.asdict(result) | {"speedup": result.speedup} for result in results]
@@ -60,14 +60,14 @@ def _selected(rows: list[Workload], only: str) -> list[Workload]:
     return [row for row in rows if not wanted or wanted & {row.name.lower(), row.group}]
 
 
-def _measure_rows(rows: list[Workload], params: MatmulParams, skipped: dict[str, Any]) -> Iterator[Measurement]:
+def _measure_rows(rows: list[Workload], job: Job, skipped: dict[str, Any]) -> Iterator[Measurement]:
     for row in track(rows, "Timing", console=stderr, transient=True):
         if not stderr.is_terminal:
             stderr.print(f"Timing {escape(row.name)}", highlight=False)
         try:
             torch.backends.cuda.matmul.allow_tf32 = row.dtype == "tf32"
-            inputs, bare = row.inputs("cuda"), row.bare_inputs("cuda")
-            yield measure(row.name, row.group, row.definition(), inputs, params, bare_gemm, bare)
+            inputs, bare = row.inputs("cuda"), row.bare()
+            yield measure(row.name, row.group, row.definition(), inputs, job.params, *bare, job.batch_invariant)
         except ScheduleError as error:
             if len(rows) == 1:
                 raise

@@ -31,6 +31,7 @@ from torch._dynamo.variables.torch_function import torch_function_mode_stack_sta
 from torch._guards import CompileContext, compile_context
 
 from matweld.fusion.errors import DefinitionError, InputError, MatweldError
+from matweld.tracing.scaled import STAND_INS
 
 MAX_OPS = 1_000
 
@@ -246,7 +247,10 @@ class _Refusal(BaseException):
 
 @contextlib.contextmanager
 def _checked_ops() -> Iterator[None]:
-    """Stops Dynamo before it changes a setting, or unrolls a long loop for minutes. The caller holds Dynamo's lock."""
+    """Stops Dynamo before it changes a setting, or unrolls a long loop for minutes, and puts in the stand-ins.
+
+    The caller holds Dynamo's lock.
+    """
     create, count = output_graph.SubgraphTracer.create_node, itertools.count(1)
 
     def checking(tracer: Any, op: str, target: Any, *args: Any, **kwargs: Any) -> fx.Node:
@@ -256,7 +260,10 @@ def _checked_ops() -> Iterator[None]:
         is_own = getattr(target, "__module__", None) in ("torch", "torch._C")
         if op == "call_function" and re.fullmatch(r"set_(?!grad_enabled).+", name) and is_own:
             raise _Refusal(DefinitionError(f"a fused function cannot call {name}; change the setting around its call"))
-        return create(tracer, op, target, *args, **kwargs)
+        node = create(tracer, op, target, *args, **kwargs)
+        if not node.kwargs.keys() & {"input", "out"}:  # Python's own keywords, which no schema has
+            node.target = next((new for old, new in STAND_INS.items() if old is target), node.target)
+        return node
 
     with mock.patch.object(output_graph.SubgraphTracer, "create_node", checking):
         yield

@@ -11,7 +11,7 @@ from torch._subclasses import FakeTensorMode
 from torch.utils._pytree import tree_leaves
 
 from matweld.fusion import ir
-from matweld.fusion.dtypes import DataType, data_type
+from matweld.fusion.dtypes import FP8_TYPES, DataType, data_type
 from matweld.fusion.errors import DefinitionError, InputError
 from matweld.tracing import rules
 from matweld.tracing.aten import storage
@@ -85,10 +85,14 @@ class _Converter(Builder):
         own = storage(value.example)
         if self.owners.setdefault(self.root(value.node), own) != own:  # eager made a copy that the IR does not hold
             self.result = value.example
-            is_float = self.result.is_floating_point()
-            node = self._afresh(value.node, own) if is_float else self.foreign(torch.clone, value)
+            node = self._afresh(value.node, own) if self._is_float else self.foreign(torch.clone, value)
             value = Value(node, self.result)
         return self.as_in_eager(value)
+
+    @property
+    def _is_float(self) -> bool:
+        """Whether the result is of a floating-point type that has arithmetic."""
+        return self.result.is_floating_point() and self.dtype not in FP8_TYPES
 
     def _afresh(self, node: ir.Node, own: object) -> ir.Node:
         """The same values from a node of their own, so that a kernel stores them a second time."""
@@ -99,8 +103,7 @@ class _Converter(Builder):
         return self.copies[node, own]
 
     def _tensor(self, op: Any, args: Any, kwargs: Any) -> Value:
-        result, fill = self.result, None
-        is_float = result.is_floating_point()
+        result, fill, is_float = self.result, None, self._is_float
         if op in rules.FILLS and (is_float or result.dtype is torch.bool):
             fill = self.rounded(rules.FILLS[op](*args, **kwargs), self.dtype)
         elif op in _KEEP_FILL and args[0].fill and is_float:
@@ -115,7 +118,9 @@ class _Converter(Builder):
         return Value(self.foreign(op, *args, **kwargs), result, fill)
 
     def _pointwise(self, op: Any, args: Any, kwargs: Any) -> ir.Node | None:
-        is_float = self.result.is_floating_point()
+        if any(x.node.dtype in FP8_TYPES for x in _tensors(args, kwargs)):
+            return None
+        is_float = self._is_float
         rule = rules.ARITHMETIC.get(op) if is_float else None
         rule = rule or (rules.LOGIC.get(op) if is_float or self.dtype is DataType.Bool else None)
         if rule and all(x.fill or x.example.device == self.device for x in _tensors(args, kwargs)):

@@ -37,13 +37,19 @@ _action: ContextVar[Action | None] = ContextVar("matweld_action", default=None)
 
 @overload
 def fuse(
-    function: Callable[..., Any], /, *, params: MatmulParams | None = ..., strict: bool = ..., tf32: bool | None = ...
+    function: Callable[..., Any],
+    /,
+    *,
+    params: MatmulParams | None = ...,
+    strict: bool = ...,
+    tf32: bool | None = ...,
+    batch_invariant: bool = ...,
 ) -> "Fused": ...
 
 
 @overload
 def fuse(
-    *, params: MatmulParams | None = ..., strict: bool = ..., tf32: bool | None = ...
+    *, params: MatmulParams | None = ..., strict: bool = ..., tf32: bool | None = ..., batch_invariant: bool = ...
 ) -> Callable[[Callable[..., Any]], "Fused"]: ...
 
 
@@ -54,13 +60,14 @@ def fuse(
     params: MatmulParams | None = None,
     strict: bool = False,
     tf32: bool | None = None,
+    batch_invariant: bool = False,
 ) -> Any:
     """Compiles a PyTorch function, method or module. Use it as `@fuse` or as `@fuse(strict=True)`.
 
     With `strict`, an op that would run in PyTorch is an error. `tf32` says whether fp32 products may use TF32, and None
-    follows PyTorch's setting.
+    follows PyTorch's setting. With `batch_invariant`, a row's result does not depend on how many came with it.
     """
-    request = checked_request(params=params, strict=strict, tf32=tf32)
+    request = checked_request(params=params, strict=strict, tf32=tf32, batch_invariant=batch_invariant)
     return functools.partial(Fused, request=request) if function is None else Fused(function, request)
 
 
@@ -98,10 +105,11 @@ class Fused:
         strict: bool | None = None,
         watchdog: bool = False,
         tf32: bool | None = None,
+        batch_invariant: bool | None = None,
     ) -> Program:
         """The program for positional arguments like these, which may be CPU or meta tensors.
 
-        `params`, `strict` and `tf32` default to those given to `fuse`. The rest is as in `FusionDefinition.compile`.
+        The options of `fuse` default to those given to it. The rest is as in `FusionDefinition.compile`.
         """
         if not isinstance(inputs, list | tuple):
             raise InputError(f"inputs must be a list, such as [x, w], not {type(inputs).__name__}")
@@ -112,6 +120,7 @@ class Fused:
             own.strict if strict is None else strict,
             watchdog,
             own.tf32 if tf32 is None else tf32,
+            own.batch_invariant if batch_invariant is None else batch_invariant,
         )
         try:
             self._replay(_Compile(request), (*self._bound, *inputs), {})

@@ -15,6 +15,7 @@ import torch
 from matweld.fusion import ir
 from matweld.fusion.dtypes import DataType, data_type
 from matweld.fusion.errors import InputError
+from matweld.tracing import scaled
 from matweld.tracing.aten import matmul
 from matweld.tracing.builder import Builder, Derived, Operand, Value, examples
 
@@ -22,7 +23,7 @@ Rule = Callable[..., Any]
 
 ARITHMETIC: dict[Any, Rule] = {}  # pointwise, for floating-point results
 LOGIC: dict[Any, Rule] = {}  # pointwise, for floating-point or Bool results
-STRUCTURE: dict[Any, Rule] = {}  # products, reductions, views and copies
+STRUCTURE: dict[Any, Rule] = dict(scaled.RULES)  # products, reductions, views and copies
 FILLS: dict[Any, Rule] = {}  # the number that fills the result
 
 

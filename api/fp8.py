@@ -1,0 +1,130 @@
+"""FP8 from PyTorch: the scaled product, and the helpers that quantise its operands. A tracer sees custom ops."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.compiler import is_dynamo_compiling
+
+from matweld.fusion import ir
+from matweld.fusion.dtypes import SCALE_BLOCK, DataType, data_type
+from matweld.fusion.errors import InputError
+from matweld.fusion.scaled import BLOCKED_AXES, ScaledMatmul, block_scales, quantized, unquantizable, wrong_dtypes
+from matweld.program import Compiler, Request
+
+MAX_WEIGHTS = 1024  # shapes of b, each with its own programs
+
+
+def scaled_mm(
+    a: torch.Tensor,
+    b: torch.Tensor,
+    a_scale: torch.Tensor,
+    b_scale: torch.Tensor,
+    *,
+    out_dtype: torch.dtype = torch.bfloat16,
+    batch_invariant: bool = False,
+) -> torch.Tensor:
+    """The product of `a [..., M, K]` and `b [..., K, N]`, each e4m3 or e5m2, as their fp32 scales dequantise them.
+
+    `a_scale` is one element, `[..., M, 1]` or `[..., M, ceil(K / 128)]`. `b_scale` is one element, `[..., 1, N]` or
+    `[..., ceil(K / 128), ceil(N / 128)]`. With `batch_invariant`, a row's result does not depend on M.
+    """
+    run = torch.ops.matweld.scaled_mm if _is_traced() else _scaled_mm
+    return run(a, b, a_scale, b_scale, out_dtype, batch_invariant)
+
+
+def quantize_activations(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """`x [..., K]` in e4m3, and its scales `[..., ceil(K / 128)]`, which have the rows contiguous."""
+    return torch.ops.matweld.quantize_activations(x) if _is_traced() else _quantize_activations(x)
+
+
+def quantize_weights(w: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """A matrix, or a batch of them, in e4m3, and a scale for each 128x128 block. Both keep its orientation."""
+    _check_source("quantize_weights", w, 2)
+    if w.stride(-2) < w.stride(-1):
+        values, scales = quantize_weights(w.mT)
+        return values.mT, scales.mT
+    wide = w.detach().float()
+    scales = block_scales(wide, BLOCKED_AXES[1])
+    return quantized(wide, scales, BLOCKED_AXES[1], torch.float8_e4m3fn), scales
+
+
+def add_product(graph: ir.Graph, args: Sequence[ir.Node], out_dtype: torch.dtype) -> ir.Node:
+    """`args` are a, b and their scales, at known shapes."""
+    if problem := wrong_dtypes([arg.dtype.value for arg in args], out_dtype):
+        raise InputError(f"scaled_mm: {problem}")
+    try:
+        return graph.add(ScaledMatmul(DataType(out_dtype), tuple(args)))
+    except ir.ShapeMismatch as mismatch:
+        raise InputError(f"scaled_mm: {mismatch}") from None
+
+
+def _is_traced() -> bool:
+    return is_dynamo_compiling() or torch._C._len_torch_dispatch_stack() > 0 or torch._C._is_tracing()
+
+
+def _scaled_mm(a: Any, b: Any, a_scale: Any, b_scale: Any, out_dtype: torch.dtype, invariant: bool) -> torch.Tensor:
+    inputs = a, b, a_scale, b_scale
+    return _compiler(getattr(b, "shape", None), out_dtype, invariant).program(inputs)._run(inputs)[0]
+
+
+@functools.lru_cache(MAX_WEIGHTS)
+def _compiler(weight: torch.Size | None, out_dtype: torch.dtype, batch_invariant: bool) -> Compiler:
+    """A compiler knows only its latest programs at a glance, so a model's layers do not share one."""
+
+    def graph_for(inputs: Sequence[Any]) -> ir.Graph:
+        for name, x in zip(("a", "b", "a_scale", "b_scale"), inputs, strict=True):
+            if not isinstance(x, torch.Tensor):
+                raise InputError(f"scaled_mm: {name} must be a tensor, not {type(x).__name__}")
+        if problem := wrong_dtypes([x.dtype for x in inputs], out_dtype):  # also those that are no DataType
+            raise InputError(f"scaled_mm: {problem}")
+        graph = ir.Graph()
+        args = [graph.add(ir.TensorInput(data_type(x.dtype), (), tuple(x.shape))) for x in inputs]
+        graph.outputs.append(add_product(graph, args, out_dtype))
+        return graph
+
+    return Compiler(graph_for, Request(batch_invariant=bool(batch_invariant)))
+
+
+def _check_source(name: str, x: object, rank: int) -> None:
+    if not isinstance(x, torch.Tensor):
+        raise InputError(f"{name} takes a tensor, not {type(x).__name__}")
+    if problem := unquantizable(x.dtype):
+        raise InputError(f"{name} {problem}")
+    if x.ndim < rank:
+        raise InputError(f"{name} takes a tensor of rank {rank} or more, not one of shape {list(x.shape)}")
+
+
+def _empty_activations(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    _check_source("quantize_activations", x, 1)
+    scales = x.new_empty((x.shape[-1] + SCALE_BLOCK - 1) // SCALE_BLOCK, *x.shape[:-1], dtype=torch.float32)
+    return x.new_empty(x.shape, dtype=torch.float8_e4m3fn), scales.movedim(0, -1)
+
+
+def _quantize_activations(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    values, scales = _empty_activations(x)
+    wide = x.detach().float()
+    scales.copy_(block_scales(wide, BLOCKED_AXES[0]))
+    return values.copy_(quantized(wide, scales, BLOCKED_AXES[0], torch.float32)), scales
+
+
+def _empty_product(a: Any, b: Any, a_scale: Any, b_scale: Any, out_dtype: torch.dtype, invariant: bool) -> torch.Tensor:
+    """Leaves K and the scales to `add_product`, so that a trace has no guard on them."""
+    if min(a.ndim, b.ndim) < 2:
+        raise InputError(f"scaled_mm: a must be [..., M, K] and b [..., K, N], not of rank {a.ndim} and {b.ndim}")
+    return a.new_empty(*torch.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1], dtype=out_dtype)
+
+
+for _name, _schema, _real, _fake in (
+    (
+        "matweld::scaled_mm",
+        "(Tensor a, Tensor b, Tensor a_scale, Tensor b_scale, ScalarType out_dtype, bool batch_invariant) -> Tensor",
+        _scaled_mm,
+        _empty_product,
+    ),
+    ("matweld::quantize_activations", "(Tensor x) -> (Tensor, Tensor)", _quantize_activations, _empty_activations),
+):
+    torch.library.define(_name, _schema)
+    torch.library.impl(_name, "default", _real)
+    torch.library.register_fake(_name, _fake)

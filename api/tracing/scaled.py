@@ -1,0 +1,104 @@
+"""The rules for FP8, and stand-ins for PyTorch's scaled products.
+
+PyTorch's meta functions refuse the sizes and strides that cuBLASLt does. A stand-in takes any, and its rule decides at
+known shapes whether the product is ours or PyTorch's.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.nn.functional import ScalingType
+
+from matweld.fp8 import add_product
+from matweld.fusion import ir
+from matweld.fusion.dtypes import DataType
+from matweld.fusion.errors import InputError
+from matweld.fusion.scaled import BlockScales, Quantize, blocks
+from matweld.tracing.builder import Builder, Value, examples
+
+aten, own = torch.ops.aten, torch.ops.matweld
+
+STAND_INS: dict[Any, Any] = {}  # by the function or op that Dynamo meets
+_RECIPES = [
+    [[recipe.value] for recipe in (ScalingType.TensorWise, ScalingType.RowWise, of_blocks)]
+    for of_blocks in (ScalingType.BlockWise1x128, ScalingType.BlockWise128x128)
+]
+
+
+def _stand_in(name: str) -> Any:
+    packet = getattr(aten, name)
+    schema = packet.default._schema
+    position = [argument.name for argument in schema.arguments].index("out_dtype") - 2
+
+    def fake(a: torch.Tensor, b: torch.Tensor, *rest: Any) -> torch.Tensor:
+        if (a.ndim, b.ndim) != (2, 2):
+            raise InputError(f"torch.{name} takes two matrices; matweld.scaled_mm takes batches")
+        return a.new_empty(a.shape[0], b.shape[1], dtype=rest[position] if position < len(rest) else None)
+
+    torch.library.define(f"matweld::{name}", str(schema).removeprefix(schema.name))
+    torch.library.impl(f"matweld::{name}", "default", packet.default)
+    torch.library.register_fake(f"matweld::{name}", fake)
+    op = getattr(own, name).default
+    STAND_INS.update(dict.fromkeys((getattr(torch, name), packet, packet.default), op))
+    return op
+
+
+def _product(b: Builder, x: Value, y: Value, x_scale: Value, y_scale: Value, out: torch.dtype, invariant: bool) -> Any:
+    b.graph.batch_invariant |= invariant
+    return add_product(b.graph, [x.node, y.node, x_scale.node, y_scale.node], out)
+
+
+def _quantize(b: Builder, x: Value) -> list[ir.Node]:
+    scales = b.graph.add(BlockScales(DataType.Float, (x.node,)))
+    return [b.graph.add(Quantize(DataType.Float8_e4m3fn, (x.node, scales))), scales]
+
+
+def _with_bias(b: Builder, args: list[ir.Node], bias: Value | None) -> ir.Node:
+    product = add_product(b.graph, args, b.result.dtype)
+    if bias is None:
+        return product
+    if bias.example.numel() != product.shape[1]:
+        raise InputError(f"the bias must have {product.shape[1]} elements, not the shape {list(bias.node.shape)}")
+    return b.op("add", product, b.reshape(bias.node, product.shape[1:]))
+
+
+def _by_shapes(b: Builder, x: Value, y: Value, x_scale: Value, y_scale: Value, *rest: Any) -> ir.Node | None:
+    bias, result_scale, *_ = *rest, None, None
+    return None if result_scale else _with_bias(b, [x.node, y.node, x_scale.node, y_scale.node], bias)
+
+
+def _by_recipes(b: Builder, x: Value, y: Value, *rest: Any) -> ir.Node | None:
+    x_scales, x_recipe, x_swizzle, y_scales, y_recipe, y_swizzle, bias, _, contracted, *_ = *rest, ()
+    is_plain = not any((*x_swizzle, *y_swizzle)) and list(contracted) in ([], [1, 0])
+    if not is_plain or list(x_recipe) not in _RECIPES[0] or list(y_recipe) not in _RECIPES[1]:
+        return None
+    y_scale, count = y_scales[0].node, blocks(x.node.shape[1])
+    if list(y_recipe) == _RECIPES[1][-1] and y_scale.shape[:1] == (count + -count % 4,):  # as cuBLASLt pads them
+        y_scale = b.slice(y_scale, 0, slice(count))
+    return _with_bias(b, [x.node, y.node, x_scales[0].node, y_scale], bias)
+
+
+def _or_pytorch(op: Any, rule: Callable[..., ir.Node | None]) -> Callable[..., ir.Node | None]:
+    """Arguments that we refuse are an error only if PyTorch refuses them too."""
+
+    def lenient(b: Builder, *args: Any) -> ir.Node | None:
+        try:
+            return rule(b, *args)
+        except InputError as refusal:
+            try:
+                with b.result.fake_mode:
+                    op(*examples(args))
+            except (RuntimeError, ValueError):
+                raise refusal from None
+        return None
+
+    return lenient
+
+
+RULES: dict[Any, Callable[..., Any]] = {
+    own.scaled_mm.default: _product,
+    own.quantize_activations.default: _quantize,
+    _stand_in("_scaled_mm"): _or_pytorch(aten._scaled_mm.default, _by_shapes),
+    _stand_in("_scaled_mm_v2"): _or_pytorch(aten._scaled_mm_v2.default, _by_recipes),
+}
