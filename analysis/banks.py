@@ -9,7 +9,7 @@ from matweld.analysis.executions import Executions, Launch, Scope, Unanalysable
 from matweld.analysis.report import AccessReport, BankReport, Place, Sample, Skipped
 from matweld.analysis.rules import Flags, Integers, Unmeasured, cost_of, rule_of
 from matweld.codegen.expr import Expr
-from matweld.codegen.instructions.memory import CopyWrite
+from matweld.codegen.instructions.memory import CopyWrite, RemoteWrite
 from matweld.codegen.instructions.wgmma import OperandRead
 from matweld.codegen.ir import For, If, Issue, KernelIR, Matrix, Statement, Touch
 from matweld.fusion.errors import InputError
@@ -23,6 +23,7 @@ def kernel_report(kernel: KernelIR, matrices: Sequence[Matrix], lines: dict[Stat
     for issue, scope in _issues(kernel.body, ()):
         for touch, address in issue.touches:
             name = issue.instruction.name.replace("_", ".", 1) if touch.kind in ("wgmma", *EXEMPT) else touch.kind
+            name = name.replace("st.", "st.async.") if isinstance(touch, RemoteWrite) else name
             place = Place(name, " or ".join(launch.buffers_of(address)) or "smem", lines[issue], touch.write)
             if touch.kind in EXEMPT:
                 exempt.append(Skipped(**vars(place), reason=EXEMPT[touch.kind]))
@@ -67,7 +68,7 @@ def _access(place: Place, touch: Touch, exprs: list[Expr], launch: Launch, scope
     worst = np.unravel_index(np.argmax(ways << 16 | wavefronts), ways.shape)
     one = addresses[worst], active[worst], sources[0][worst] if sources else None
     sample = Sample.of(rule, *one, cost_of(rule, *one))
-    totals = executions.total(wavefronts), executions.total(ideal)
+    totals = (0, 0) if isinstance(touch, RemoteWrite) else (executions.total(wavefronts), executions.total(ideal))
     return AccessReport(*vars(place).values(), int(ways.max()), *totals, sample)  # type: ignore[call-arg]
 
 

@@ -160,6 +160,7 @@ class TensorMap:
     box: tuple[int, int]  # it is one deep along any further axis
     swizzle: int
     rounds: bool  # a load rounds fp32 to TF32
+    streams: bool = False  # it is read once from DRAM, which L2 then fetches 256 bytes at a time
 
 
 @dataclass(frozen=True)
@@ -169,6 +170,7 @@ class MapParam(Param):
     swizzle: int
     batch: tuple[int, ...] = ()  # the batch axes along which the tensor varies
     rounds: bool = False
+    streams: bool = False
 
     def describe(self, matrix: Matrix) -> TensorMap:
         inner, outer, itemsize = self.inner_axis, 1 - self.inner_axis, matrix.dtype.itemsize
@@ -176,7 +178,7 @@ class MapParam(Param):
         # A single row may have any stride, but the map still needs a legal one.
         pitch = matrix.strides[outer] * itemsize if sizes[1] > 1 else -(-sizes[0] * itemsize // 16) * 16
         pitches = pitch, *(matrix.strides[2 + axis] * itemsize for axis in self.batch)
-        return TensorMap(itemsize, sizes, pitches, self.box, self.swizzle, self.rounds)
+        return TensorMap(itemsize, sizes, pitches, self.box, self.swizzle, self.rounds, self.streams)
 
 
 @dataclass(frozen=True)

@@ -83,6 +83,13 @@ in_cta = _primitive(
 )
 as_bits = _primitive("as_bits", "u32", float_bits, "float x", c="__float_as_uint($x)")
 as_float = _math("as_float", bits_float, "u32 bits", c="__uint_as_float($bits)")
+with_byte = _primitive(  # `base` with its lowest byte taken from `word`
+    "with_byte",
+    "u32",
+    lambda base, word, position: base & ~0xFF | word >> 8 * position & 0xFF,
+    "u32 base, u32 word, u32 position",
+    c="__byte_perm($word, $base, 0x7650 + $position)",
+)
 fma = _math("fma", _fused, "float x, float y, float z", c="__fmaf_rn($x, $y, $z)")
 
 _PACK = {

@@ -28,6 +28,7 @@ def _function(cubin: bytes, name: str, smem_bytes: int, device: int) -> Any:
 def _encode(spec: TensorMap, address: int) -> Any:
     kind = "TFLOAT32" if spec.rounds else f"UINT{8 * spec.itemsize}"
     rank = len(spec.sizes)
+    line = 256 if spec.streams and spec.pitches[0] % 256 == 0 else 128  # 256 is slower on ragged pitches
     return checked(
         driver.cuTensorMapEncodeTiled(
             getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{kind}"),
@@ -39,7 +40,7 @@ def _encode(spec: TensorMap, address: int) -> Any:
             [driver.cuuint32_t(1)] * rank,
             driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
             driver.CUtensorMapSwizzle(_SWIZZLES[spec.swizzle]),
-            driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,  # 256 is slower on ragged pitches
+            getattr(driver.CUtensorMapL2promotion, f"CU_TENSOR_MAP_L2_PROMOTION_L2_{line}B"),
             driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )
     )
@@ -109,8 +110,12 @@ class Launcher:
         config.gridDimX, config.gridDimY, config.gridDimZ = kernel.ctas(self.matrices), 1, 1
         config.blockDimX, config.blockDimY, config.blockDimZ = kernel.threads, 1, 1
         config.sharedMemBytes = kernel.smem_bytes
-        early = driver.CUlaunchAttribute()
+        early, balanced = driver.CUlaunchAttribute(), driver.CUlaunchAttribute()
         early.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
         early.value.programmaticStreamSerializationAllowed = int(kernel.dependent_launch)
-        config.attrs, config.numAttrs = [early], 1
+        # By default, small CTAs in clusters of three or more crowd onto some SMs and leave others idle.
+        balanced.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_SCHEDULING_POLICY_PREFERENCE
+        policy = driver.CUclusterSchedulingPolicy.CU_CLUSTER_SCHEDULING_POLICY_LOAD_BALANCING
+        balanced.value.clusterSchedulingPolicyPreference = policy
+        config.attrs, config.numAttrs = [early, balanced], 1 + (kernel.cluster > 1)
         self.function = _function(self.cubin, kernel.name, kernel.smem_bytes, self.device)

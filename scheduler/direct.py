@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from matweld.codegen.expr import Expr, Registers, Value, Var, ceil_div, lift
+from matweld.codegen.expr import Expr, Registers, Value, Var, ceil_div, constant, lift
 from matweld.codegen.instructions import memory
 from matweld.codegen.instructions.wgmma import FRAGMENT_COLUMN, FRAGMENT_ROW, MACRO_M
 from matweld.codegen.ir import PointerParam, StrideParam
@@ -16,6 +16,8 @@ from matweld.scheduler.order import Tile
 
 class GlobalTensor:
     """A matrix with any strides. Every access of a slab is guarded by the output's edges."""
+
+    narrow_axes = 0  # so many of the first have strides that fit 32 bits
 
     def __init__(self, context: Context, slot: int) -> None:
         self.context, self.code, self.plan = context, context.code, context.plan
@@ -30,15 +32,16 @@ class GlobalTensor:
             return lift(0)
         if axis == self.access.inner:
             return lift(self.dtype.itemsize)
-        return self.code.param(StrideParam(Var(f"{self.name}_{letter}_stride", "u64"), self.slot, axis)).var
+        stride = Var(f"{self.name}_{letter}_stride", "u32" if axis < self.narrow_axes else "u64")
+        return self.code.param(StrideParam(stride, self.slot, axis)).var
 
     def distance(self, rows: Value, columns: Value) -> Expr:
         return self.row_stride * rows + self.column_stride * columns
 
     def at(self, row: Value, column: Value, batch: Sequence[Expr]) -> Expr:
         matrix = sum((stride * batch[axis] for axis, stride in self.batch_strides.items()), self.pointer)
-        inner = self.access.inner  # its stride is a constant, of only 32 bits
-        return matrix + self.distance(widen(row) if inner == 0 else row, widen(column) if inner == 1 else column)
+        pairs = (row, self.row_stride), (column, self.column_stride)
+        return matrix + self.distance(*(x if constant(step) == 0 or step.type == "u64" else widen(x) for x, step in pairs))
 
     def read(self, slab: Slab) -> Fragment:
         code, size = self.code, self.plan.slab_columns // 2

@@ -16,9 +16,9 @@ from matweld.scheduler.prologue import Prologue
 from matweld.scheduler.ring import Cursor, Ring
 from matweld.scheduler.scales import Scales
 from matweld.scheduler.splits import SplitSums, shares_of_k
+from matweld.scheduler.steps import ALWAYS, Overlapped, Promoted, Steps, ThroughPrologue
 from matweld.scheduler.tiles import WARP_ROWS
 
-ALWAYS = lift(True)
 FIRST_TURN_BARRIER = 1  # ping-pong's named barriers are 1 and 2; 0 is the CTA's
 
 
@@ -36,7 +36,7 @@ class _Hopper:
         self.scales = Scales(context, self.shares[0])
         self.ring = Ring(context, 1 + self.scales.warps)
         self.sums = SplitSums(context) if self.plan.split_k > 1 else None
-        self.prologue = Prologue(context) if self.plan.signature.prologue else None
+        self.prologue = Prologue(context, self.shares[0].first) if self.plan.signature.prologue else None
         self.epilogue = Epilogue(context)
 
     def build(self) -> KernelIR:
@@ -142,7 +142,7 @@ class _Hopper:
             )
             self.epilogue.prefetch(part)
             if self.prologue:
-                self.prologue.start(part, group_m * plan.warp_m + warp % 4 * WARP_ROWS, self.shares[0].first)
+                self.prologue.start(part, group_m * plan.warp_m + warp % 4 * WARP_ROWS)
             refill = None if writer is None else self._start_loads(tile, writer)
             mma = WarpgroupMma(self.context, group_m, group_n)
             self._main_loop(mma, reader, part, group, refill)
@@ -179,60 +179,29 @@ class _Hopper:
             self.epilogue.fetch_inputs(part, self.is_owner)
         if plan.pingpong:
             code.emit(sync.named_barrier_sync(FIRST_TURN_BARRIER + group, 2 * WARPGROUP))
-        previous = None
+        steps: Steps
         if self.prologue:
-            code.comment("Main loop: a warpgroup's maths runs under the other warpgroups' MMAs.")
+            steps = ThroughPrologue(mma, ring, reader, self.steps, self.prologue)
         elif plan.signature.promotes:
-            code.comment("Main loop: each macro sums 128 of K on the tensor cores, and that is added up in fp32.")
+            steps = Promoted(mma, ring, reader, self.steps, self.scales)
         else:
-            code.comment("Main loop: one step's MMAs stay in flight while the stage before is released.")
-            previous = code.variable("previous", 0, plan.stages)
+            steps = Overlapped(mma, ring, reader, self.steps)
         rescale, before = plan.signature.rescale, lift(0)
-        for product, (first, steps) in enumerate(self.shares):
+        for product, share in enumerate(self.shares):
             if rescale and rescale.products == product:
                 mma.rescale(lift(rescale.constant.value) if rescale.constant else self.context.scalars[-1])
-            with code.loop("step", steps) as step:
-                ring.wait_full(reader)
-                if self.prologue:
-                    self._step_through_prologue(mma, first + step, reader.stage)
-                elif previous is None:
-                    self._step_with_promotion(mma, reader.stage)
-                else:
-                    follows = ALWAYS if product and plan.split_k == 1 else step + before > 0
-                    mma.issue(product, reader.stage, follows, None)
-                    mma.wait(1)
-                    ring.release(previous, follows)
-                    code.assign(previous, reader.stage)
-                ring.advance(reader)
+            with code.loop("step", share.steps) as step:
+                steps.run(product, step, ALWAYS if product and plan.split_k == 1 else step + before > 0)
                 if refill is not None:
                     refill(step + before)
-                if not fetches_first and product == len(self.shares) - 1:
+                if not fetches_first and share is self.shares[-1]:
                     self.epilogue.fetch_inputs(part, step.equals(self._fetch_step()))
-            before = steps + before
+            before = share.steps + before
         if plan.pingpong:
             self._pass_turn(group)
-        if not plan.signature.promotes:
-            mma.finish()
-        if previous is not None:
-            ring.release(previous, ALWAYS if plan.split_k == 1 else self.steps > 0)
+        steps.finish()
         if plan.pingpong:
             ring.skip(reader, self.steps)
-
-    def _step_through_prologue(self, mma: WarpgroupMma, step: Expr, stage: Expr) -> None:
-        """No MMA stays in flight: ptxas would let the next step's maths overwrite the registers that it reads."""
-        assert self.prologue is not None
-        mma.issue(0, stage, step > 0, self.prologue.compute(stage, step))
-        self.prologue.look_ahead(step)
-        mma.wait(0)
-        self.ring.release(stage, ALWAYS)
-
-    def _step_with_promotion(self, mma: WarpgroupMma, stage: Expr) -> None:
-        def release() -> None:
-            if self.plan.scales:  # which every lane has read for itself
-                self.code.emit(sync.sync_warp())
-            self.ring.release(stage, ALWAYS)
-
-        mma.promote(stage, self.scales.factors if self.plan.scales else None, release)
 
     def _fetch_step(self) -> Expr:
         """Each warp fetches its epilogue inputs at a step of its own, since one burst would starve the ring.

@@ -20,7 +20,7 @@ class _Operand:
     sharers: int
     share: Expr  # which of the sharers this CTA is
     mask: Expr
-    is_weights: bool
+    streams: bool
 
 
 class TmaLoader:
@@ -42,9 +42,10 @@ class TmaLoader:
     def _operand(self, product: int, side: int, stride: int, sharers: int, share: Expr, mask: Expr) -> _Operand:
         signature, tile = self.plan.signature, self.plan.tiles[product][side]
         box, rounds = (tile.line, tile.lines // tile.pieces(sharers)), signature.dtype is DataType.Float
-        maps = {x: self.context.tensor_map(x, box, tile.swizzle, rounds) for x in signature.sides(product)[side]}
+        streams = self.plan.evict_weights and side != signature.swapped
+        maps = {x: self.context.tensor_map(x, box, tile.swizzle, rounds, streams) for x in signature.sides(product)[side]}
         ring = self.context.shared[f"{'ab'[side]}_ring"]
-        return _Operand(tile, ring, stride, maps, sharers, share, mask, side != signature.swapped)
+        return _Operand(tile, ring, stride, maps, sharers, share, mask, streams)
 
     def load(self, tile: Tile, step: Expr, stage: Expr, barrier: Expr, product: int = 0) -> None:
         """For one thread. `step` counts on through the products, from the start of `product`."""
@@ -80,6 +81,6 @@ class TmaLoader:
                     weight, row = row // half % 2, row // (2 * half) * half + row % half
                 for number, (slot, tensor_map) in enumerate(operand.maps.items()):
                     at = self.context.coordinates(slot, first_row + row, first_k + k, batch)
-                    load = tma.load(len(at), sharers > 1, operand.is_weights and self.plan.evict_weights)
+                    load = tma.load(len(at), sharers > 1, operand.streams)
                     with code.when(weight.equals(number)):
                         code.emit(load(to, tensor_map, *at, barrier, *[operand.mask] * (sharers > 1)))

@@ -9,8 +9,6 @@ from matweld.codegen.primitives import fma
 from matweld.scheduler.context import Context
 from matweld.scheduler.fragments import Fragment
 
-Factors = Callable[[Expr, Expr, Expr], Fragment]  # from a stage and a macro's row and column to its registers' scales
-
 
 class WarpgroupMma:
     def __init__(self, context: Context, group_m: Expr, group_n: Expr) -> None:
@@ -46,42 +44,36 @@ class WarpgroupMma:
             code.emit(macro(self.at(i, j * (plan.macro_n // 2)), a, b, adds | (k > 0)))
         code.emit(wgmma.commit())
 
-    def promote(self, stage: Expr, factors: Factors | None, release: Callable[[], None]) -> None:
-        """An FP8 step. Each macro in turn sums its 128 of K apart, and that is added to the accumulators in fp32.
+    def descriptors(self, stage: Expr) -> tuple[Expr, Expr]:
+        return self._descriptor(0, 0, stage), self._descriptor(0, 1, stage)
 
-        The tensor cores run another warpgroup's macro meanwhile.
-        """
-        code, plan, size = self.code, self.plan, self.plan.macro_n // 2
-        first_a, first_b = self._descriptor(0, 0, stage), self._descriptor(0, 1, stage)
-        with code.unrolled("i", plan.macros_m) as i, code.unrolled("j", plan.macros_n) as j:
-            partial = code.registers("partial", "float", size)
-            code.emit(wgmma.fence())
-            with code.unrolled("k", plan.k_steps) as k:
-                a, b = first_a + plan.a.macro_offset(i, k), first_b + plan.b.macro_offset(j, k)
-                code.emit(self._macro(0, False)(partial[0], a, b, k > 0))
-            code.emit(wgmma.commit())
-            factor = factors(stage, i, j) if factors else None
-            self._finish(partial)
-            with code.when((i * plan.macros_n + j + 1).equals(plan.macros_m * plan.macros_n)):
-                release()
-            with code.unrolled("r", size) as r:
-                total = self.at(i, j * size + r)
-                code.assign(total, fma(partial[r], factor(r), total) if factor else total + partial[r])
+    def issue_apart(self, descriptors: tuple[Expr, Expr], i: Expr, j: Expr) -> Registers:
+        """Starts one macro's wgmmas over a stage, into registers of their own."""
+        code, plan, (first_a, first_b) = self.code, self.plan, descriptors
+        partial = code.registers("partial", "float", plan.macro_n // 2)
+        code.emit(wgmma.fence())
+        with code.unrolled("k", plan.k_steps) as k:
+            a, b = first_a + plan.a.macro_offset(i, k), first_b + plan.b.macro_offset(j, k)
+            code.emit(self._macro(0, False)(partial[0], a, b, k > 0))
+        code.emit(wgmma.commit())
+        return partial
+
+    def promote(self, partial: Registers, i: Expr, j: Expr, factor: Fragment | None) -> None:
+        with self.code.unrolled("r", partial.size) as r:
+            total = self.at(i, j * partial.size + r)
+            self.code.assign(total, fma(partial[r], factor(r), total) if factor else total + partial[r])
 
     def wait(self, pending: int) -> None:
         self.code.emit(wgmma.wait(pending)())
 
-    def finish(self) -> None:
-        self._finish(self.accumulators)
-
-    def _finish(self, registers: Registers) -> None:
+    def finish(self, registers: Registers) -> None:
         self.wait(0)
         with self.code.unrolled("i", registers.size) as i:
             self.code.emit(wgmma.pin(registers[i]))
 
     def rescale(self, factor: Expr) -> None:
         self.code.comment("Scale what has been summed so far.")
-        self.finish()
+        self.finish(self.accumulators)
         with self.code.unrolled("i", self.plan.accumulators) as i:
             self.code.assign(self.accumulators[i], self.accumulators[i] * factor)
 

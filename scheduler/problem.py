@@ -13,6 +13,7 @@ from matweld.fusion.formula import Apply, Formula, Round
 from matweld.fusion.pointwise import PointwiseOp
 
 MAX_SIZE = 2**31 - 2**16  # coordinates are 32-bit, and a tile may overhang the edge
+MAX_SCALE_STRIDE = 2**30 - 1  # in bytes it fits 32 bits
 M_BUCKETS = (16, 32, 64, 128, 192, 256, 384, 512, 768, 1024, 1536, 2048, 3072, 4096)
 FEW_BUCKETS = (128, 1024, 4096)
 PREFETCHED_VECTORS = 3  # row and column inputs that wait in registers, for the epilogue and again for a prologue

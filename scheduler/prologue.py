@@ -20,7 +20,8 @@ WORDS = 4  # of A, for one wgmma in one thread
 class Prologue:
     """For each tile a warp calls `start`, and for each step `compute` and then `look_ahead`."""
 
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, first_step: Expr) -> None:
+        self.first_step = first_step  # of the CTA's share of K
         self.context, self.code, self.plan = context, context.code, context.plan
         signature = self.plan.signature
         assert signature.prologue is not None
@@ -29,16 +30,16 @@ class Prologue:
         self.vectors = [PrefetchedVector(context, slot) for slot in signature.vector_slots]  # weight after weight
         (self.k,) = context.depths
 
-    def start(self, part: Tile, first_row: Expr, first_step: Expr) -> None:
+    def start(self, part: Tile, first_row: Expr) -> None:
         """`first_row` is the warp's, within a stage."""
         self.part, self.first_row = part, self.code.let("a_row", first_row)
         self.bits = [vector.declare() for vector in self.vectors]
         for vector, bits in zip(self.vectors, self.bits, strict=True):
-            vector.prefetch(bits, replace(part, n=first_step * self.plan.tile_k), self.k)
+            vector.prefetch(bits, replace(part, n=self.first_step * self.plan.tile_k), self.k)
 
     def compute(self, stage: Expr, step: Expr) -> Callable[[Expr, Expr], Expr]:
         """The warp's part of a stage. The result gives the first word for a macro row and a 16 of K."""
-        code, plan = self.code, self.plan
+        code, plan, step = self.code, self.plan, self.first_step + step
         code.comment("The prologue, on this warp's rows of the stage.")
         address = code.let("a_stage", self.context.shared["a_ring"] + stage * plan.a_stride)
         words = code.registers("a_words", "u32", WORDS * plan.macros_m * plan.k_steps)
@@ -61,7 +62,7 @@ class Prologue:
         self.code.emit(sync.fence_async_proxy(), sync.sync_warp())
         for vector, bits in zip(self.vectors, self.bits, strict=True):
             if vector.access.kind == "row":
-                vector.prefetch(bits, replace(self.part, n=(step + 1) * self.plan.tile_k), self.k)
+                vector.prefetch(bits, replace(self.part, n=(self.first_step + step + 1) * self.plan.tile_k), self.k)
 
     def _macro(self, stage: Expr, weight: int, macro_row: Expr, k: Expr) -> Registers:
         code, tile = self.code, self.plan.a

@@ -1,5 +1,7 @@
 """The scales of FP8 blocks. The producer's spare warps copy them into the ring, so they may have any strides."""
 
+import math
+
 from matweld.codegen.expr import Expr, Registers, ceil_div, lift
 from matweld.codegen.instructions import memory, sync
 from matweld.codegen.instructions.wgmma import MACRO_M
@@ -13,16 +15,20 @@ from matweld.scheduler.splits import Share
 from matweld.scheduler.tiles import ScaleTile
 
 SPARE_WARPS = 3
-# Loads that a thread has in flight: enough steps that one trip to memory serves them all. It has fewer registers once
-# it has handed some over.
-IN_FLIGHT, IN_FLIGHT_AFTER_HANDOVER = 16, 8
+IN_FLIGHT = 8  # loads of one thread, so that one trip to memory serves several steps
+
+
+class _ScaleTensor(GlobalTensor):
+    narrow_axes = 2  # the producer's warps have too few registers for more
 
 
 class Scales:
     def __init__(self, context: Context, share: Share) -> None:
         self.context, self.code, self.plan, self.share = context, context.code, context.plan, share
         tiles, slots = self.plan.scales, self.plan.signature.scale_slots
-        self.tensors = {operand: GlobalTensor(context, slots[operand]) for operand in tiles}
+        self.tensors = {operand: _ScaleTensor(context, slots[operand]) for operand in tiles}
+        self.sides = {tile.side: tile for tile in reversed(tiles.values())}  # of a dual GEMM, the first weight's
+        self.words: dict[int, Registers] = {}
         spare = SPARE_WARPS - len(tiles)
         self.loaders = {
             operand: 1 + (spare > 0 and tile.count > 32 and tile.granule == 1) for operand, tile in tiles.items()
@@ -45,7 +51,7 @@ class Scales:
         code, context, (first_step, steps) = self.code, self.context, self.share
         shape, tensor, threads = self.plan.scales[operand], self.tensors[operand], 32 * self.loaders[operand]
         each = ceil_div(shape.count, threads)
-        ahead = max(1, (IN_FLIGHT_AFTER_HANDOVER if self.plan.producer_registers else IN_FLIGHT) // each)
+        ahead = max(1, IN_FLIGHT // (2 if 0 < self.plan.producer_registers < 40 else 1) // each)
         first_row, rows = (tile.m, tile.n)[shape.side], (context.m, context.n)[shape.side]
         with code.loop("step", steps, 0, ahead) as step:
             words = code.registers("words", "u32", ahead * each)
@@ -53,8 +59,10 @@ class Scales:
                 row = minimum(first_row + minimum(i * threads + thread, shape.count - 1) * shape.granule, rows - 1)
                 block = code.let("block", row // self.plan.signature.scaled_rows(shape.side))
                 with code.unrolled("later", ahead) as later:
-                    at = tensor.at(block, first_step + minimum(step + later, steps - 1), tile.batch)
-                    code.emit(memory.load("global", 32)(words[later * each + i], at))
+                    code.assign(words[later * each + i], 0)
+                    with code.when(step + later < steps):
+                        at = tensor.at(block, first_step + step + later, tile.batch)
+                        code.emit(memory.load("global", 32)(words[later * each + i], at))
             with code.unrolled("later", ahead) as later, code.when(step + later < steps):
                 ring.wait_empty(writer)
                 with code.unrolled("i", each) as i:
@@ -71,51 +79,48 @@ class Scales:
         """Where a consumer warp starts within the tile's outputs."""
         self.origin = first_row, first_column
 
-    def factors(self, stage: Expr, macro_row: Expr, macro_column: Expr) -> Fragment:
+    def start(self) -> None:
+        """Declares a thread's scales of one step: A's for each macro, and B's across the warp's tile."""
+        plan = self.plan
+        for side, shape in self.sides.items():
+            size = plan.warp_n // max(8, shape.granule) if side else plan.macros_m
+            self.words[side] = self.code.registers(f"{'ab'[side]}_scale", "u32", size * self._each(side))
+
+    def read(self, stage: Expr) -> None:
+        code, plan, lane = self.code, self.plan, self.context.lane
+        if shape := self.sides.get(0):
+            each = self._each(0)
+            with code.unrolled("r", self.words[0].size) as r:
+                row = self.origin[0] + r // each % plan.output_macros * MACRO_M
+                entry = row + r % 2 * 8 + lane // 4 if each > 1 else row // shape.granule
+                at = self._entry(stage, shape, r // each // plan.output_macros, entry)
+                code.emit(memory.load("shared", 32)(self.words[0][r], at))
+        if shape := self.sides.get(1):
+            each = self._each(1)
+            with code.unrolled("r", self.words[1].size // each) as r:
+                column = r * max(8, shape.granule)
+                entry = (self.origin[1] + column % plan.warp_columns) // shape.granule + lane % 4 * 2 * (each - 1)
+                at = self._entry(stage, shape, column // plan.warp_columns, entry)
+                code.emit(memory.load("shared", 32 * each)(self.words[1][r * each], at))
+
+    def factors(self, macro_row: Expr, macro_column: Expr) -> Fragment | None:
         """For each register of a macro, A's scale times B's."""
-        code = self.code
-        (rows, down), (columns, across) = self._rows(stage, macro_row), self._columns(stage, macro_column)
-        factors = code.registers("factors", "float", down * across)
-        with code.unrolled("r", factors.size) as r:
-            both = [
-                as_float(words[index]) for words, index in ((rows, r % down), (columns, r // down)) if words is not None
-            ]
-            code.assign(factors[r], both[0] * both[1] if len(both) > 1 else both[0])
-        if across == self.plan.macro_n // 4 and self.plan.signature.swapped:  # every column has its own
+        if not self.sides:
+            return None
+        down = self._each(0)
+        across = self.words[1].size // self.plan.macros_n if 1 in self.words else 1
+        factors = self.code.registers("factors", "float", down * across)
+        with self.code.unrolled("r", factors.size) as r:
+            places = macro_row * down + r % down, macro_column * across + r // down
+            first, *others = (as_float(words[places[side]]) for side, words in self.words.items())
+            self.code.assign(factors[r], math.prod(others, start=first))
+        if self._each(1) > 1:
             return lambda r: factors[r // 4 * 2 + r % 2]
         return lambda r: factors[r // (self.plan.macro_n // 2 // across) * down + r // 2 % down]
 
-    def _rows(self, stage: Expr, macro_row: Expr) -> tuple[Registers | None, int]:
-        """One scale for the warp's 16 rows, or one for each of a thread's two."""
-        code, plan = self.code, self.plan
-        if not (shapes := self._of_side(0)):
-            return None, 1
-        shape, weight = shapes[0], macro_row // plan.output_macros
-        row = self.origin[0] + macro_row % plan.output_macros * MACRO_M
-        words = code.registers("a_scale", "u32", 1 + (shape.granule == 1))
-        with code.unrolled("r", words.size) as r:
-            entry = row + r * 8 + self.context.lane // 4 if shape.granule == 1 else row // shape.granule
-            code.emit(memory.load("shared", 32)(words[r], self._entry(stage, shape, weight, entry)))
-        return words, words.size
-
-    def _columns(self, stage: Expr, macro_column: Expr) -> tuple[Registers | None, int]:
-        """One scale for each granule of the macro's columns, or one for each of a thread's own."""
-        code, plan = self.code, self.plan
-        if not (shapes := self._of_side(1)):
-            return None, 1
-        shape, width = shapes[0], max(8, shapes[0].granule)
-        each = 1 + (shape.granule == 1)
-        words = code.registers("b_scale", "u32", plan.macro_n // width * each)
-        with code.unrolled("r", words.size // each) as r:
-            column = macro_column * plan.macro_n + r * width
-            entry = (self.origin[1] + column % plan.warp_columns) // shape.granule
-            entry += self.context.lane % 4 * 2 * (each - 1)
-            at = self._entry(stage, shape, column // plan.warp_columns, entry)
-            code.emit(memory.load("shared", 32 * each)(words[r * each], at))
-        return words, words.size
-
-    def _of_side(self, side: int) -> list[ScaleTile]:
-        return [shape for shape in self.plan.scales.values() if shape.side == side]
+    def _each(self, side: int) -> int:
+        """The scales of a thread's two neighbouring rows or columns: two of the activations, or one of the weights."""
+        return 1 + (side in self.sides and self.sides[side].granule == 1)
 
     def _entry(self, stage: Expr, first: ScaleTile, weight: Expr, entry: Expr) -> Expr:
         """A second weight's scales follow the first's."""

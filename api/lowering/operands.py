@@ -12,7 +12,7 @@ from matweld.fusion.space import Digit, Index, Shapes, Space
 from matweld.lowering.geometry import ALIGNMENT, Placements, Strided, access_of, padded, size_of, tma_obstacle
 from matweld.lowering.plain import copied, prologue_step, readable
 from matweld.lowering.steps import Options, Step, ZerosStep
-from matweld.scheduler.problem import PREFETCHED_VECTORS, Access, Prologue
+from matweld.scheduler.problem import MAX_SCALE_STRIDE, PREFETCHED_VECTORS, Access, Prologue
 
 
 class Argument(NamedTuple):
@@ -65,8 +65,9 @@ class Operands:
         blocks = {Digit(-1 - i, 1, size): stride for i, (size, stride) in enumerate(list(counted)[: 1 + is_weights])}
         tensor, (*rows, k) = replace(tensor, strides=tensor.strides | blocks), blocks
         groups = [tuple(rows) or groups[0], (k,), *groups[2:]]
-        if not tensor.fits(groups):
-            tensor = copied(tensor, _order([tensor], groups, 0), "its strides do not form a matrix", self.steps)
+        if not tensor.fits(groups) or max(tensor.matrix(groups).strides[:2]) > MAX_SCALE_STRIDE:
+            reason = f"its strides do not form a matrix, or pass {MAX_SCALE_STRIDE:,}"
+            tensor = copied(tensor, _order([tensor], groups, 0), reason, self.steps)
         matrix = tensor.matrix(groups)
         return Argument(tensor, matrix, Access(tensor.dtype, inner=None, batch=access_of(matrix).batch))
 

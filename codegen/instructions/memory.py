@@ -13,6 +13,10 @@ class CopyWrite(Touch):
     source: int = 1
 
 
+class RemoteWrite(Touch):
+    """Of another SM's shared memory. It has the ways of a plain store, and ncu counts no wavefronts for it."""
+
+
 def _words(bits: int) -> tuple[str, int]:
     return (f"v{bits // 32}.b32", bits // 32) if bits > 32 else (f"b{bits}", 1)
 
@@ -48,7 +52,7 @@ def store(space: str, bits: int) -> Instruction:
 def store_in_cluster() -> Instruction:
     """128 bits to another CTA's shared memory, counted as bytes on a barrier of that CTA."""
     values, vector = _values(4)
-    operands = (_address("shared", Touch("st.b128", write=True)), *values, BARRIER)
+    operands = (_address("shared", RemoteWrite("st.b128", write=True)), *values, BARRIER)
     ptx = f"st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32\n[$address], {vector}, [$barrier];"
     return Instruction("store_in_cluster", "st.async", ptx, operands, "cluster")
 

@@ -1,0 +1,107 @@
+"""What a consumer warp does for one step of K: wait for its stage, multiply, and release it."""
+
+from matweld.codegen.expr import Expr, lift
+from matweld.codegen.instructions import sync
+from matweld.scheduler.mma import WarpgroupMma
+from matweld.scheduler.prologue import Prologue
+from matweld.scheduler.ring import Cursor, Ring
+from matweld.scheduler.scales import Scales
+
+ALWAYS = lift(True)
+LOOK_AHEAD_ACCUMULATORS = 48  # smaller tiles wait for memory, and gain more from releasing each stage at once
+
+
+class Steps:
+    """Made for each tile, just before its `count` steps. `run` takes a step's number within the CTA's share of
+    the product, and whether one has gone before it in the tile."""
+
+    def __init__(self, mma: WarpgroupMma, ring: Ring, reader: Cursor, count: Expr) -> None:
+        self.mma, self.ring, self.reader, self.count = mma, ring, reader, count
+        self.code, self.plan = mma.code, mma.plan
+
+    def run(self, product: int, step: Expr, follows: Expr) -> None:
+        raise NotImplementedError
+
+    def finish(self) -> None:
+        self.mma.finish(self.mma.accumulators)
+
+
+class Overlapped(Steps):
+    def __init__(self, mma: WarpgroupMma, ring: Ring, reader: Cursor, count: Expr) -> None:
+        super().__init__(mma, ring, reader, count)
+        self.code.comment("Main loop: one step's MMAs stay in flight while the stage before is released.")
+        self.previous = self.code.variable("previous", 0, self.plan.stages)
+
+    def run(self, product: int, step: Expr, follows: Expr) -> None:
+        self.ring.wait_full(self.reader)
+        self.mma.issue(product, self.reader.stage, follows, None)
+        self.mma.wait(1)
+        self.ring.release(self.previous, follows)
+        self.code.assign(self.previous, self.reader.stage)
+        self.ring.advance(self.reader)
+
+    def finish(self) -> None:
+        super().finish()
+        self.ring.release(self.previous, ALWAYS if self.plan.split_k == 1 else self.count > 0)
+
+
+class ThroughPrologue(Steps):
+    """No MMA stays in flight: ptxas would let the next step's maths overwrite the registers that it reads."""
+
+    def __init__(self, mma: WarpgroupMma, ring: Ring, reader: Cursor, count: Expr, prologue: Prologue) -> None:
+        super().__init__(mma, ring, reader, count)
+        self.code.comment("Main loop: a warpgroup's maths runs under the other warpgroups' MMAs.")
+        self.prologue = prologue
+
+    def run(self, product: int, step: Expr, follows: Expr) -> None:
+        self.ring.wait_full(self.reader)
+        self.mma.issue(product, self.reader.stage, follows, self.prologue.compute(self.reader.stage, step))
+        self.prologue.look_ahead(step)
+        self.mma.wait(0)
+        self.ring.release(self.reader.stage, ALWAYS)
+        self.ring.advance(self.reader)
+
+
+class Promoted(Steps):
+    """FP8. While a warpgroup adds one macro's sums to its accumulators, the tensor cores serve another warpgroup.
+
+    They idle if that takes too long. So a large tile waits for the next stage, and reads its scales, under its MMAs.
+    """
+
+    def __init__(self, mma: WarpgroupMma, ring: Ring, reader: Cursor, count: Expr, scales: Scales) -> None:
+        super().__init__(mma, ring, reader, count)
+        code, self.scales = self.code, scales
+        code.comment("Main loop: each macro sums 128 of K on the tensor cores, and that is added up in fp32.")
+        scales.start()
+        self.looks_ahead = self.plan.warp_specialized and self.plan.accumulators >= LOOK_AHEAD_ACCUMULATORS
+        if self.looks_ahead:
+            self._take_stage(count > 0)
+
+    def run(self, product: int, step: Expr, follows: Expr) -> None:
+        code, plan, mma = self.code, self.plan, self.mma
+        if not self.looks_ahead:
+            self._take_stage(ALWAYS)
+        stage = code.let("this_stage", self.reader.stage, always=True)
+        descriptors = mma.descriptors(stage)
+        with code.unrolled("i", plan.macros_m) as i, code.unrolled("j", plan.macros_n) as j:
+            is_last = (i * plan.macros_n + j).equals(plan.macros_m * plan.macros_n - 1)
+            partial = mma.issue_apart(descriptors, i, j)
+            factors = self.scales.factors(i, j)
+            with code.when(is_last):
+                self.ring.advance(self.reader)
+                if self.looks_ahead:
+                    self._take_stage(step + 1 < self.count)
+            mma.finish(partial)
+            with code.when(is_last):
+                if plan.scales:  # which every lane has read for itself
+                    code.emit(sync.sync_warp())
+                self.ring.release(stage, ALWAYS)
+            mma.promote(partial, i, j, factors)
+
+    def finish(self) -> None:
+        """Nothing is in flight."""
+
+    def _take_stage(self, condition: Expr) -> None:
+        with self.code.when(condition):
+            self.ring.wait_full(self.reader)
+            self.scales.read(self.reader.stage)
