@@ -33,7 +33,12 @@ def test_demo(matweld):
 
 
 @pytest.mark.parametrize(
-    "source", [[EXAMPLE], [*SMALL, "--epilogue", "Bias_GELU", "--layout", "nt", "--dtype", "FP16"]]
+    "source",
+    [
+        [EXAMPLE],
+        [*SMALL, "--epilogue", "Bias_GELU", "--layout", "nt", "--dtype", "FP16"],
+        [*SMALL, "--dtype", "E5M2", "--batch-invariant"],
+    ],
 )
 def test_run(matweld, source):
     status, out, _ = matweld("run", *source, "--json")
@@ -167,11 +172,13 @@ CLEAN = "group,name,op,dtype,layout,m,n,k\nplain,one,bias_gelu,bfloat16,TN,64,12
 
 @pytest.mark.gpu
 def test_bench(matweld, tmp_path):
-    (tmp_path / "rows.csv").write_text(CLEAN + "fp8,two,blockwise,float8_e4m3fn,TN,1,2112,7168\n")
-    for source, skipped in ((tmp_path / "rows.csv", ["fp8/two"]), (EXAMPLE, [])):
+    (tmp_path / "rows.csv").write_text(
+        CLEAN + "fp8,two,blockwise,float8_e4m3fn,TN,1,2112,7168\nfp4,three,matmul,e2m1,TN,1,64,64\n"
+    )
+    for source, timed, skipped in ((tmp_path / "rows.csv", 2, ["fp4/three"]), (EXAMPLE, 1, [])):
         status, out, _ = matweld("bench", source, "--json")
         report = json.loads(out)
-        assert status == 0 and len(report["rows"]) == 1 and list(report["skipped"]) == skipped
+        assert status == 0 and len(report["rows"]) == timed and list(report["skipped"]) == skipped
 
 
 @pytest.mark.parametrize(
