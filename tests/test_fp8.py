@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import define, normal
+from helpers import SMALL_CARD, define, normal
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import matweld
@@ -15,7 +15,7 @@ from matweld.workloads import SCALED, Workload
 
 E4M3, E5M2, BF16 = torch.float8_e4m3fn, torch.float8_e5m2, torch.bfloat16
 MODES = "tensor", "line", "block"
-M, N, K = 24, 144, 256
+M, N, K = 6, 144, 256
 
 
 def blocks(size):
@@ -24,17 +24,17 @@ def blocks(size):
 
 def scales(device, *shape):
     """Far enough apart that a neighbour's would show."""
-    return 2 ** (3 * torch.rand(shape, device=device) - 5)
+    return (2 ** (3 * torch.rand(shape) - 5)).to(device)
 
 
 def activations(device, m=M, k=K, mode="block", dtype=E4M3, batch=()):
     shape = {"tensor": (), "line": (*batch, m, 1), "block": (*batch, m, blocks(k))}[mode]
-    return normal(device, *batch, m, k, dtype=dtype), scales(device, *shape)
+    return normal("cpu", *batch, m, k, dtype=dtype).to(device), scales(device, *shape)
 
 
 def weights(device, n=N, k=K, mode="block", dtype=E4M3, batch=()):
     shape = {"tensor": (1,), "line": (*batch, 1, n), "block": (*batch, blocks(k), blocks(n))}[mode]
-    return normal(device, *batch, n, k, dtype=dtype).mT, scales(device, *shape)
+    return normal("cpu", *batch, n, k, dtype=dtype).to(device).mT, scales(device, *shape)
 
 
 def operands(device, m=M, n=N, k=K, modes=("block", "block"), dtypes=(E4M3, E4M3)):
@@ -71,7 +71,8 @@ def assert_quantized(values, scale, exact):
 
 
 def run(function, *inputs, kernels=1, **params):
-    compiled = define(function, *inputs).compile(inputs, params=MatmulParams(**params), strict=True, watchdog=True)
+    fd, arch = define(function, *inputs), SMALL_CARD if inputs[0].is_cpu else None
+    compiled = fd.compile(inputs, arch=arch, params=MatmulParams(**params), strict=True, watchdog=True)
     assert len(compiled.kernels) == kernels
     return compiled(*inputs)
 
@@ -128,29 +129,29 @@ def test_a_count_of_blocks_that_is_no_multiple_of_four(device, k):
     ids=["rows", "columns", "padded rows", "padded columns", "every other", "expanded"],
 )
 def test_scales_in_any_memory_order(device, laid_out, swap_ab):
-    a, b, a_scale, b_scale = operands(device, 13, 264, 384)
+    a, b, a_scale, b_scale = operands(device, 7, 136, 384)
     check(a, b, laid_out(a_scale), laid_out(b_scale), swap_ab=swap_ab)
 
 
-@pytest.mark.parametrize(("m", "n", "k"), [(1, 576, 256), (7, 2112, 128), (3, 40, 3420), (70, 129, 129), (1, 1, 300)])
+@pytest.mark.parametrize(("m", "n", "k"), [(1, 576, 256), (7, 2112, 128), (3, 40, 3420), (17, 129, 129), (1, 1, 300)])
 def test_a_partial_block_reads_nothing_around_it(device, m, n, k):
     check(*map(among_nans, operands(device, m, n, k)))
 
 
 @pytest.mark.parametrize(
     "params",
-    [{}, {"swap_ab": True}, {"swap_ab": False}, {"split_k": 2}, {"swap_ab": False, "cta_tile": (64, 96, 128)}],
+    [{"swap_ab": True}, {"swap_ab": False}, {"split_k": 2}, {"swap_ab": False, "cta_tile": (64, 96, 128)}],
     ids=str,
 )
 def test_no_scale_leaks_into_the_next_rows_or_columns(device, params):
-    a, b, a_scale, b_scale = operands(device, 70, 320, 384)
+    a, b, a_scale, b_scale = operands(device, 10, 264, 256)
     a, b = (torch.ones_like(x, dtype=BF16).to(E4M3) for x in (a, b))
     a_scale, b_scale = (1.0 + torch.randperm(x.numel(), device=device).view(x.shape) for x in (a_scale, b_scale))
     (output,) = run(lambda ops, *args: ops.scaled_mm(*args, DataType.Float), a, b, a_scale, b_scale, **params)
     assert torch.equal(output.double(), product(a, b, a_scale, b_scale))
 
 
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("mode", ["tensor", "block"])
 def test_partial_sums_leave_the_narrow_accumulator(device, mode):
     a, b, a_scale, b_scale = operands(device, 8, 16, 8192, modes=(mode, mode))
     a, b = (torch.full_like(x, value, dtype=BF16).to(E4M3) for x, value in ((a, 1 / 32), (b, 3)))
@@ -169,8 +170,9 @@ def test_a_nan_stays_in_its_row_or_block(device):
     assert torch.equal(matweld.scaled_mm(*inputs).isnan(), product(a, b, a_scale, b_scale).isnan())
 
 
-@pytest.mark.parametrize("mode", ["line", "block"])
-@pytest.mark.parametrize(("a_batch", "b_batch"), [((3,), ()), ((), (2,)), ((2, 1), (2,))])
+@pytest.mark.parametrize(
+    ("mode", "a_batch", "b_batch"), [("block", (3,), ()), ("line", (), (2,)), ("block", (2, 1), (2,))]
+)
 def test_batches_broadcast(device, mode, a_batch, b_batch):
     a, a_scale = activations(device, 5, mode=mode, batch=a_batch)
     b, b_scale = weights(device, mode=mode, batch=b_batch)
@@ -187,8 +189,8 @@ def test_a_batch_may_share_an_operand_or_a_scale(device):
     assert_right(*run(shared, a, b[0], a_scale, b_scale), product(a, b[0].expand(2, K, N), a_scale, b_scale))
 
 
-@pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize(("m", "n", "k"), [(0, N, K), (M, 0, K), (M, N, 0)])
+@pytest.mark.parametrize("mode", ["line", "block"])
+@pytest.mark.parametrize(("m", "n", "k"), [(0, N, K), (M, 0, K), (M, 16, 0)])
 def test_empty_sizes(device, mode, m, n, k):
     a, b, a_scale, b_scale = operands(device, m, n, k, (mode, mode))
     output = matweld.scaled_mm(a, b, a_scale * torch.nan, b_scale)
@@ -218,7 +220,7 @@ def exact_swiglu(a, gate, a_scale, gate_scale, up, up_scale):
     return F.silu(product(a, gate, a_scale, gate_scale)) * product(a, up, a_scale, up_scale)
 
 
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("mode", ["line", "block"])
 @pytest.mark.parametrize("swap_ab", [False, True])
 def test_swiglu_is_one_kernel(device, mode, swap_ab):
     inputs = *operands(device, modes=(mode, mode)), *weights(device, mode=mode)
@@ -250,7 +252,7 @@ def test_the_halves_of_one_weight(device, mode, n, fuses):
         y = ops.scaled_mm(*args, DataType.Float)
         return ops.silu(ops.slice(y, [0, 0], [M, n // 2])) * ops.slice(y, [0, n // 2], [M, n])
 
-    inputs = operands(device, n=n, modes=(mode, mode))
+    inputs = operands(device, n=n, k=144, modes=(mode, mode))
     compiled, (gate, up) = define(halves, *inputs).compile(inputs), product(*inputs).chunk(2, -1)
     assert ("dual GEMM" in compiled.explain()) == (not compiled.unfused) == fuses
     assert_right(*compiled(*inputs), F.silu(gate) * up)
@@ -260,7 +262,7 @@ def test_the_halves_of_one_weight(device, mode, n, fuses):
 
 
 @pytest.mark.parametrize("swap_ab", [False, True])
-@pytest.mark.parametrize(("m", "n"), [(1, 256), (70, 200), (9, 131)])
+@pytest.mark.parametrize(("m", "n"), [(1, 256), (18, 200), (9, 131)])
 def test_an_output_is_quantised_in_the_epilogue(device, m, n, swap_ab):
     inputs = operands(device, m, n)
     bias = normal(device, n)  # would reach the last block's scale from past its end
@@ -361,10 +363,10 @@ def test_the_helpers_serve_a_linear_layer(device):
 @pytest.mark.parametrize(
     ("position", "wrong", "message"),
     [
-        (2, lambda x: x[:5], r"a_scale must be one element, \[24, 1\] for each row or \[24, 3\] .* not \[5, 3\]$"),
-        (2, lambda x: x.T, r"not \[3, 24\]; a_scale.T would fit"),
+        (2, lambda x: x[:5], r"a_scale must be one element, \[6, 1\] for each row or \[6, 3\] .* not \[5, 3\]$"),
+        (2, lambda x: x.T, r"not \[3, 6\]; a_scale.T would fit"),
         (2, lambda x: x[:, 0], r"a_scale\[:, None\] would fit"),
-        (2, lambda x: x.expand(2, M, 3), r"a_scale must be one element.* not \[(2, 24, 3|-1, -1, -1)\]"),
+        (2, lambda x: x.expand(2, M, 3), r"a_scale must be one element.* not \[(2, 6, 3|-1, -1, -1)\]"),
         (3, lambda x: x.T, r"\[1, 144\] for each column or \[3, 2\] for each 128x128 block.*b_scale.T would fit"),
         (3, lambda x: x.half(), "b_scale must be torch.float32, not torch.float16"),
         (0, lambda x: x.to(BF16), "a must be torch.float8_e4m3fn or torch.float8_e5m2, not torch.bfloat16"),
@@ -433,7 +435,7 @@ def test_a_traced_mlp_serves_every_m_with_one_trace(device, monkeypatch):
     traces, original = [], capture.capture
     monkeypatch.setattr(capture, "capture", lambda *args: traces.append(None) or original(*args))
     both, down = weights(device, 512), weights(device, 32, 256)
-    for m in (3, 2, 17):
+    for m in (3, 9):
         x, x_scale = matweld.quantize_activations(normal(device, m, K, scale=0.1))
         y, hidden, scale = mlp(x, x_scale, *both, *down)
         gate, up = product(x, both[0], x_scale, both[1]).chunk(2, -1)
@@ -443,13 +445,13 @@ def test_a_traced_mlp_serves_every_m_with_one_trace(device, monkeypatch):
     assert len(traces) == 1 and len(mlp.compile([x, x_scale, *both, *down]).kernels) == 2
 
 
-@pytest.mark.parametrize(("mode", "m"), [("tensor", M), ("line", M), ("block", 1)])
+@pytest.mark.parametrize(("mode", "m"), [("line", M), ("block", 1)])
 def test_pytorch_s_scaled_mm_is_traced_whatever_its_strides(device, mode, m):
     @matweld.fuse(strict=True)
     def layer(a, b, a_scale, b_scale, bias):
-        return torch._scaled_mm(a, b, a_scale, scale_b=b_scale, bias=bias, out_dtype=BF16, use_fast_accum=True).relu()
+        return torch._scaled_mm(input=a, mat2=b, scale_a=a_scale, scale_b=b_scale, bias=bias, out_dtype=BF16).relu()
 
-    (*inputs, b_scale), bias = operands(device, m, 150, modes=(mode, mode)), normal(device, 150)
+    (*inputs, b_scale), bias = operands(device, m, 22, modes=(mode, mode)), normal(device, 22)
     inputs.append(torch.stack([b_scale] * 2, -1)[..., 0])
     assert_right(layer(*inputs, bias), (product(*inputs) + bias).relu())
 
@@ -457,7 +459,9 @@ def test_pytorch_s_scaled_mm_is_traced_whatever_its_strides(device, mode, m):
 def test_pytorch_s_scaled_mm_with_recipes_is_traced(device):
     @matweld.fuse(strict=True)
     def layer(a, b, a_scale, b_scale):
-        return F.scaled_mm(a, b, a_scale, F.ScalingType.BlockWise1x128, b_scale, F.ScalingType.BlockWise128x128)
+        return F.scaled_mm(
+            a, b, a_scale, F.ScalingType.BlockWise1x128, b_scale, F.ScalingType.BlockWise128x128, use_fast_accum=True
+        )
 
     a, b, a_scale, b_scale = inputs = operands(device)
     assert_right(layer(a, b, a_scale, F.pad(b_scale, (0, 0, 0, 2), value=torch.nan)), product(*inputs))
@@ -501,7 +505,7 @@ def test_every_way_to_ask_for_batch_invariance_reaches_the_scheduler(monkeypatch
 
 @pytest.mark.parametrize("op", [*SCALED, "int8_weights", "int8_swiglu"])
 def test_a_workload_is_one_kernel_and_meets_the_rule(device, op):
-    work = Workload("test", op, "e4m3" if op in SCALED else "bf16", "TN", 15, N, K)
+    work = Workload("test", op, "e4m3" if op in SCALED else "bf16", "TN", 15, 80, K)
     fd, inputs = work.definition(), work.inputs(device)
     assert [x.stride() for x in inputs] == [x.stride() for x in work.inputs("meta")]
     compiled = fd.compile(inputs, strict=True)

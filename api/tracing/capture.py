@@ -31,7 +31,7 @@ from torch._dynamo.variables.torch_function import torch_function_mode_stack_sta
 from torch._guards import CompileContext, compile_context
 
 from matweld.fusion.errors import DefinitionError, InputError, MatweldError
-from matweld.tracing.scaled import STAND_INS
+from matweld.tracing.scaled import put_stand_in
 
 MAX_OPS = 1_000
 
@@ -261,8 +261,7 @@ def _checked_ops() -> Iterator[None]:
         if op == "call_function" and re.fullmatch(r"set_(?!grad_enabled).+", name) and is_own:
             raise _Refusal(DefinitionError(f"a fused function cannot call {name}; change the setting around its call"))
         node = create(tracer, op, target, *args, **kwargs)
-        if not node.kwargs.keys() & {"input", "out"}:  # Python's own keywords, which no schema has
-            node.target = next((new for old, new in STAND_INS.items() if old is target), node.target)
+        put_stand_in(node)
         return node
 
     with mock.patch.object(output_graph.SubgraphTracer, "create_node", checking):

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import fx
 from torch.nn.functional import ScalingType
 
 from matweld.fp8 import add_product
@@ -19,11 +20,18 @@ from matweld.tracing.builder import Builder, Value, examples
 
 aten, own = torch.ops.aten, torch.ops.matweld
 
-STAND_INS: dict[Any, Any] = {}  # by the function or op that Dynamo meets
+_STAND_INS: dict[Any, Any] = {}  # by the function or op that Dynamo meets
 _RECIPES = [
     [[recipe.value] for recipe in (ScalingType.TensorWise, ScalingType.RowWise, of_blocks)]
     for of_blocks in (ScalingType.BlockWise1x128, ScalingType.BlockWise128x128)
 ]
+
+
+def put_stand_in(node: fx.Node) -> None:
+    op = next((new for old, new in _STAND_INS.items() if old is node.target), None)
+    if op and "out" not in node.kwargs:
+        node.target = op
+        node.kwargs = {"self" if name == "input" else name: value for name, value in node.kwargs.items()}
 
 
 def _stand_in(name: str) -> Any:
@@ -40,7 +48,7 @@ def _stand_in(name: str) -> Any:
     torch.library.impl(f"matweld::{name}", "default", packet.default)
     torch.library.register_fake(f"matweld::{name}", fake)
     op = getattr(own, name).default
-    STAND_INS.update(dict.fromkeys((getattr(torch, name), packet, packet.default), op))
+    _STAND_INS.update(dict.fromkeys((getattr(torch, name), packet, packet.default), op))
     return op
 
 
