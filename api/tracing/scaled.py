@@ -13,10 +13,10 @@ from torch.nn.functional import ScalingType
 
 from matweld.fp8 import add_product
 from matweld.fusion import ir
-from matweld.fusion.dtypes import DataType
+from matweld.fusion.dtypes import FP8_TYPES, DataType
 from matweld.fusion.errors import InputError
 from matweld.fusion.scaled import BlockScales, Quantize, blocks
-from matweld.tracing.builder import Builder, Value, examples
+from matweld.tracing.builder import Builder, Value
 
 aten, own = torch.ops.aten, torch.ops.matweld
 
@@ -47,6 +47,7 @@ def _stand_in(name: str) -> Any:
     torch.library.define(f"matweld::{name}", str(schema).removeprefix(schema.name))
     torch.library.impl(f"matweld::{name}", "default", packet.default)
     torch.library.register_fake(f"matweld::{name}", fake)
+    torch.compiler.allow_in_graph(getattr(torch, name))  # PyTorch 2.11's Dynamo does not know the second version
     op = getattr(own, name).default
     _STAND_INS.update(dict.fromkeys((getattr(torch, name), packet, packet.default), op))
     return op
@@ -62,7 +63,9 @@ def _quantize(b: Builder, x: Value) -> list[ir.Node]:
     return [b.graph.add(Quantize(DataType.Float8_e4m3fn, (x.node, scales))), scales]
 
 
-def _with_bias(b: Builder, args: list[ir.Node], bias: Value | None) -> ir.Node:
+def _with_bias(b: Builder, args: list[ir.Node], bias: Value | None) -> ir.Node | None:
+    if b.dtype in FP8_TYPES:
+        return None
     product = add_product(b.graph, args, b.result.dtype)
     if bias is None:
         return product
@@ -73,7 +76,12 @@ def _with_bias(b: Builder, args: list[ir.Node], bias: Value | None) -> ir.Node:
 
 def _by_shapes(b: Builder, x: Value, y: Value, x_scale: Value, y_scale: Value, *rest: Any) -> ir.Node | None:
     bias, result_scale, *_ = *rest, None, None
-    return None if result_scale else _with_bias(b, [x.node, y.node, x_scale.node, y_scale.node], bias)
+    (m, k), n = x.node.shape, y.node.shape[1]
+    has_tall_blocks = blocks(m) > 1 and x_scale.node.shape == (blocks(m), blocks(k))
+    has_thin_blocks = min(blocks(k), n) > 1 and y_scale.node.shape == (blocks(k), n)
+    if result_scale or has_tall_blocks or has_thin_blocks:
+        return None
+    return _with_bias(b, [x.node, y.node, x_scale.node, y_scale.node], bias)
 
 
 def _by_recipes(b: Builder, x: Value, y: Value, *rest: Any) -> ir.Node | None:
@@ -87,26 +95,9 @@ def _by_recipes(b: Builder, x: Value, y: Value, *rest: Any) -> ir.Node | None:
     return _with_bias(b, [x.node, y.node, x_scales[0].node, y_scale], bias)
 
 
-def _or_pytorch(op: Any, rule: Callable[..., ir.Node | None]) -> Callable[..., ir.Node | None]:
-    """Arguments that we refuse are an error only if PyTorch refuses them too."""
-
-    def lenient(b: Builder, *args: Any) -> ir.Node | None:
-        try:
-            return rule(b, *args)
-        except InputError as refusal:
-            try:
-                with b.result.fake_mode:
-                    op(*examples(args))
-            except (RuntimeError, ValueError):
-                raise refusal from None
-        return None
-
-    return lenient
-
-
 RULES: dict[Any, Callable[..., Any]] = {
     own.scaled_mm.default: _product,
     own.quantize_activations.default: _quantize,
-    _stand_in("_scaled_mm"): _or_pytorch(aten._scaled_mm.default, _by_shapes),
-    _stand_in("_scaled_mm_v2"): _or_pytorch(aten._scaled_mm_v2.default, _by_recipes),
+    _stand_in("_scaled_mm"): _by_shapes,
+    _stand_in("_scaled_mm_v2"): _by_recipes,
 }
