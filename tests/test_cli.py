@@ -33,7 +33,12 @@ def test_demo(matweld):
 
 
 @pytest.mark.parametrize(
-    "source", [[EXAMPLE], [*SMALL, "--epilogue", "Bias_GELU", "--layout", "nt", "--dtype", "FP16"]]
+    "source",
+    [
+        [EXAMPLE],
+        [*SMALL, "--epilogue", "Bias_GELU", "--layout", "nt", "--dtype", "FP16"],
+        [*SMALL, "--dtype", "E5M2", "--batch-invariant"],
+    ],
 )
 def test_run(matweld, source):
     status, out, _ = matweld("run", *source, "--json")
@@ -137,6 +142,8 @@ def test_check_finds_a_race_that_the_given_size_would_hide(matweld, monkeypatch,
         (["run", "--mnk", "0,8,8"], "from 1 to"),
         (["run", "--mnk", "99999,99999,99999", "--simulate"], "too much for the simulator"),
         (["run", *SMALL, "--epilogue", "softmax"], "'softmax' is not one of matmul"),
+        (["run", *SMALL, "--epilogue", "blockwise"], "takes the dtype e4m3 or e5m2, not 'bf16'"),
+        (["run", *SMALL, "--dtype", "e4m3", "--epilogue", "bias"], "its epilogue is one of blockwise"),
         (["run", *SMALL, "--layout", "XY"], "TN, TT, NT, NN"),
         (["run", EXAMPLE, *SMALL], "give one of them"),
         (["run", "missing.py"], "not a Python file"),
@@ -167,11 +174,13 @@ CLEAN = "group,name,op,dtype,layout,m,n,k\nplain,one,bias_gelu,bfloat16,TN,64,12
 
 @pytest.mark.gpu
 def test_bench(matweld, tmp_path):
-    (tmp_path / "rows.csv").write_text(CLEAN + "fp8,two,blockwise,float8_e4m3fn,TN,1,2112,7168\n")
-    for source, skipped in ((tmp_path / "rows.csv", ["fp8/two"]), (EXAMPLE, [])):
+    (tmp_path / "rows.csv").write_text(
+        CLEAN + "fp8,two,blockwise,float8_e4m3fn,TN,1,2112,7168\nfp4,three,matmul,e2m1,TN,1,64,64\n"
+    )
+    for source, timed, skipped in ((tmp_path / "rows.csv", 2, ["fp4/three"]), (EXAMPLE, 1, [])):
         status, out, _ = matweld("bench", source, "--json")
         report = json.loads(out)
-        assert status == 0 and len(report["rows"]) == 1 and list(report["skipped"]) == skipped
+        assert status == 0 and len(report["rows"]) == timed and list(report["skipped"]) == skipped
 
 
 @pytest.mark.parametrize(
