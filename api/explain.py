@@ -87,7 +87,7 @@ def _gemm(step: GemmStep) -> dict[str, Any]:
 def _estimate(decision: Decision, m: int) -> str:
     estimate = decision.best.estimate
     limit, second = sorted(estimate.limits, key=estimate.limits.__getitem__, reverse=True)[:2]
-    bucket = (decision.problem.m, decision.problem.n)[decision.problem.signature.swapped]
+    bucket = decision.problem.tokens
     planned = f" for M's bucket, {bucket}" * (bucket != m)
     return (
         f"The cost model predicts {estimate.microseconds:.1f} microseconds{planned}. A step of K is limited by {limit}"

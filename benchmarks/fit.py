@@ -1,6 +1,6 @@
 """Fits the cost model's rates to the timings of sweep.py, with no GPU. Needs SciPy.
 
-python benchmarks/fit.py     # prints the rates for scheduler/rates.py, and how well they choose
+python benchmarks/fit.py thin     # prints one regime's rates for scheduler/rates.py, and how well they choose
 """
 
 import argparse
@@ -14,54 +14,56 @@ from scipy.optimize import least_squares
 
 from matweld import MatmulParams
 from matweld.codegen.target import SM_90A
-from matweld.scheduler.cost import Counts, count, predict
+from matweld.scheduler.cost import Counts, count, predict, regime
 from matweld.scheduler.params import FIELDS
 from matweld.scheduler.plan import Plan
-from matweld.scheduler.rates import HOPPER_RATES, Rates
+from matweld.scheduler.rates import RATES, Rates
 from matweld.workloads import Workload
 
 TARGETS = {"H100": SM_90A, "H200": dataclasses.replace(SM_90A, l2_bytes=60 << 20, dram_gb_per_s=4330)}
 
 
-def load(paths: list[Path]) -> tuple[Counts, np.ndarray, np.ndarray, list[str]]:
+def load(paths: list[Path], wanted: str) -> tuple[Counts, np.ndarray, np.ndarray, list[str]]:
     """Counts as arrays, the times, each one's problem as a number, and the problems' names."""
     counts, times, labels, problems = [], [], [], {}
     for path in paths:
         for row in csv.DictReader(path.read_text().splitlines()):
             work = Workload(row["name"], row["op"], row["dtype"], row["layout"], *(int(row[size]) for size in "mnk"))
-            if work not in problems:
-                (kernel,) = work.definition().compile(work.inputs("meta")).kernels
-                problems[work] = dataclasses.replace(kernel._decision.problem, m=work.m)
             cells = {name: row[name] for name in FIELDS if name in row}
-            fields = {name: cell if cell[0] in "Hx" else ast.literal_eval(cell) for name, cell in cells.items()}
-            plan = Plan(problems[work].signature, vars(MatmulParams(**fields)), TARGETS[row["card"]])
-            counts.append(count(problems[work], plan))
-            times.append(float(row["microseconds"]))
-            labels.append(f"{row['card']} {row['seed']} {work.name}")
+            params = MatmulParams(**{name: x if x[0] in "Hx" else ast.literal_eval(x) for name, x in cells.items()})
+            if (work, params.swap_ab) not in problems:
+                (kernel,) = work.definition().compile(work.inputs("meta"), params=params).kernels
+                exact = {"n" if params.swap_ab else "m": work.m}
+                problems[work, params.swap_ab] = dataclasses.replace(kernel._decision.problem, **exact)
+            problem = problems[work, params.swap_ab]
+            if regime(problem, params.split_k) == wanted:
+                counts.append(count(problem, Plan(problem.signature, vars(params), TARGETS[row["card"]])))
+                times.append(float(row["microseconds"]))
+                labels.append(f"{row['card']} {row['seed']} {work.name}")
     names, groups = np.unique(labels, return_inverse=True)
     return Counts(*np.array(counts, float).T), np.array(times), groups, list(names)
 
 
-def fit(counts: Counts, times: np.ndarray, groups: np.ndarray) -> Rates:
-    """What matters is the order of a problem's fastest schedules, so those weigh most and a shared error little."""
+def fit(counts: Counts, times: np.ndarray, groups: np.ndarray, first: Rates) -> Rates:
+    """What matters is the order of a problem's fastest schedules, so those weigh most and a shared error little.
+
+    A rate that is zero in `first` stays so.
+    """
     best = np.array([times[groups == group].min() for group in range(groups.max() + 1)])
     weights = np.maximum((best[groups] / times) ** 6, 0.1)
-    start = np.log(HOPPER_RATES)
 
     def residuals(logs: np.ndarray) -> np.ndarray:
-        predicted = predict(counts, Rates(*np.exp(logs))).microseconds
+        predicted = predict(counts, Rates(*first * np.exp(logs))).microseconds
         errors = np.log(predicted / times)
         lowest = np.full(len(best), np.inf)
         np.minimum.at(lowest, groups, predicted)
         chance = (lowest[groups] / predicted) ** 100  # a soft version of choosing the lowest
         regret = np.bincount(groups, chance * np.log(times / best[groups])) / np.bincount(groups, chance)
         shared = np.bincount(groups, errors * weights) / np.maximum(np.bincount(groups, weights), 1e-9)
-        return np.concatenate(
-            [(errors - 0.75 * shared[groups]) * weights * 0.5, 0.04 * (logs - start), np.sqrt(regret) * 0.5]
-        )
+        return np.concatenate([(errors - 0.75 * shared[groups]) * weights * 0.5, 0.04 * logs, np.sqrt(regret) * 0.5])
 
-    found = least_squares(residuals, start, max_nfev=100)
-    return Rates(*(float(f"{rate:.3g}") for rate in np.exp(found.x)))
+    found = least_squares(residuals, np.zeros(len(first)), max_nfev=100)
+    return Rates(*(float(f"{rate:.3g}") for rate in first * np.exp(found.x)))
 
 
 def regrets(counts: Counts, times: np.ndarray, groups: np.ndarray, rates: Rates) -> np.ndarray:
@@ -73,10 +75,13 @@ def regrets(counts: Counts, times: np.ndarray, groups: np.ndarray, rates: Rates)
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("timings", type=Path, nargs="*", default=[Path(__file__).with_name("timings.csv")])
-    counts, times, groups, names = load(parser.parse_args().timings)
-    rates = fit(counts, times, groups)
-    print("HOPPER_RATES = Rates(", *(f"    {name}={rate}," for name, rate in rates._asdict().items()), ")", sep="\n")
+    parser.add_argument("regime", choices=RATES)
+    parser.add_argument("timings", type=Path, nargs="*", default=sorted(Path(__file__).parent.glob("timings*.csv")))
+    arguments = parser.parse_args()
+    counts, times, groups, names = load(arguments.timings, arguments.regime)
+    rates = fit(counts, times, groups, RATES[arguments.regime])
+    lines = (f"    {name}={rate}," for name, rate in rates._asdict().items() if rate)
+    print(f"{arguments.regime.upper()} = Rates(", *lines, ")", sep="\n")
     found = regrets(counts, times, groups, rates)
     print(*(f"{name} {regret:.3f}" for name, regret in zip(names, found, strict=True)), sep="\n")
     errors = np.abs(np.log(predict(counts, rates).microseconds / times))

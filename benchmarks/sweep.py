@@ -1,10 +1,12 @@
 """Times many schedules of many problems on a Hopper GPU, as data for fit.py.
 
-python benchmarks/sweep.py benchmarks/timings.csv --seed 3
+python benchmarks/sweep.py tiled benchmarks/timings.csv --seed 3
+python benchmarks/sweep.py thin benchmarks/timings_thin.csv     # few rows, split K and FP8
 """
 
 import argparse
 import concurrent.futures
+import contextlib
 import csv
 import itertools
 import math
@@ -19,14 +21,16 @@ from typing import Any
 import torch
 
 from matweld import BankConflictWarning, MatmulParams, ScheduleError
-from matweld.bench import Replay, bare_gemm, rotation
-from matweld.scheduler.heuristic import CLUSTERS
+from matweld.bench import Replay, rotation
+from matweld.codegen.target import SM_90A
+from matweld.scheduler.heuristic import CLUSTERS, SPLITS, Candidate
 from matweld.scheduler.params import DIRECT_STORE, FIELDS
-from matweld.workloads import COLUMNS, Workload, read_workloads
+from matweld.workloads import COLUMNS, SCALED, Workload, read_workloads
 
 HERE = Path(__file__).parent
 ROUNDS = 5
-TIMED = [name for name in FIELDS if name not in ("evict_outputs", "fuse_prologue")]  # those that the fit reads
+LEAST_REPLAY = 250  # microseconds; a graph goes round its input sets again to last that long
+GPU = multiprocessing.Lock()  # every worker compiles, and one at a time measures
 CHANGES = [
     *(dict(tile_group=group) for group in (1, 4, 8, 16)),
     *(dict(cluster=cluster) for cluster in CLUSTERS),
@@ -39,93 +43,123 @@ CHANGES = [
     dict(warp_specialized=False),
     dict(dependent_launch=False),
 ]
+RESIDENCES = [
+    *(dict(split_k=count, persistent=False, pingpong=False, cluster=(1, 1)) for count in (1, *SPLITS)),
+    *(dict(stages=stages) for stages in (3, 4, 6, 8, None)),
+    *(dict(cluster=cluster) for cluster in CLUSTERS[:3]),
+    dict(split_k=1, persistent=True),
+]
+
+
+def ranked(work: Workload, swap_ab: bool) -> list[Candidate]:
+    program = work.definition().compile(work.inputs("meta"), params=MatmulParams(swap_ab=swap_ab))
+    decision = program.kernels[0]._decision if len(program.kernels) == 1 else None
+    return [decision.best, *decision.runners_up] if decision else []
 
 
 def schedules(work: Workload, draw: random.Random) -> list[dict[str, Any]]:
-    """The heuristic's shortlist, each also in two drawn orders, and its two best with one param changed."""
-    decision = work.definition().compile(work.inputs("meta")).kernels[0]._decision
-    ranked = [candidate.plan.choices for candidate in (decision.best, *decision.runners_up)]
-    found = list(ranked)
-    for choices in ranked[:10]:
-        found += [
-            choices | dict(cluster=cluster, tile_group=draw.choice([1, 8])) for cluster in draw.sample(CLUSTERS[:4], 2)
-        ]
-    found += [ranked[0] | change for change in CHANGES] + [ranked[1] | change for change in draw.sample(CHANGES, 4)]
-    for choices, k in itertools.product(ranked[:2], (64, 128)):
+    """The heuristic's shortlist, some of it also in drawn orders, and its best with a param or two changed."""
+    swaps = (False, True) if work.m <= 512 or "int8" in work.op else (False,)
+    candidates = sorted(itertools.chain(*(ranked(work, swap) for swap in swaps)), key=lambda x: x.time)
+    best = [candidate.plan.choices for candidate in candidates[:14]]
+    found = best + [choices | dict(cluster=draw.choice(CLUSTERS[:4])) for choices in best[:6]]
+    found += [best[0] | change for change in RESIDENCES + draw.sample(CHANGES, 5)]
+    found += [draw.choice(best[:8]) | draw.choice(RESIDENCES) | draw.choice(RESIDENCES) for _ in range(12)]
+    for choices, k in itertools.product(best[:2], (64, 128, 256)):
         tiles = {name: (*choices[name][:2], k) for name in ("cta_tile", "warp_tile")}
-        found.append(choices | tiles | dict(stages=None, operand_swizzle=None))
+        stages = choices["stages"] * choices["cta_tile"][2] // k
+        found.append(choices | tiles | dict(stages=max(2, stages), operand_swizzle=None))
     return found
 
 
-def problems(draw: random.Random) -> list[Workload]:
+def problems(kind: str, draw: random.Random) -> list[Workload]:
     """The benchmark's rows, and drawn ones so that the fit is not to those alone."""
-    rows = [w for w in read_workloads(HERE / "workloads.csv") if w.group in ("plain", "fused") and w.n % 8 == 0]
-    for index in range(30):
-        unit = 8 if index % 3 == 0 else 64
-        m, n, k = (
-            unit * math.ceil(math.exp(draw.uniform(math.log(low), math.log(8192))) / unit) for low in (16, 256, 128)
-        )
-        m = m if index % 2 else unit * draw.randint(512 // unit, 8192 // unit)
-        op = draw.choice(["matmul", "matmul", "matmul", "bias_gelu", "bias_residual"])
-        rows.append(Workload(f"{m}x{n}x{k}", op, "bfloat16", draw.choice(["TN", "TN", "TT", "NT"]), m, n, k, "drawn"))
+
+    def size(low: int, high: int, unit: int) -> int:
+        return unit * math.ceil(math.exp(draw.uniform(math.log(low), math.log(high))) / unit)
+
+    def add(op: str, layout: str, m: int, n: int, k: int) -> None:
+        rows.append(Workload(f"{m}x{n}x{k}", op, "e4m3" if op in SCALED else "bfloat16", layout, m, n, k, "drawn"))
+
+    rows = read_workloads(HERE / "workloads.csv")
+    if kind == "tiled":
+        rows = [x for x in rows if x.group in ("plain", "fused") and x.n % 8 == 0]
+        for index in range(30):
+            unit = 8 if index % 3 == 0 else 64
+            m, n, k = (size(low, 8192, unit) for low in (256, 256, 128))
+            op = draw.choice(["matmul", "matmul", "matmul", "bias_gelu", "bias_residual"])
+            add(op, draw.choice(["TN", "TN", "TT", "NT"]), m, n, k)
+        return rows
+    rows = [x for x in rows if (x.group == "fp8" and x.m > 1) or "decode" in x.group + x.name]
+    for _ in range(20):
+        op = draw.choice(["matmul", "matmul", "bias_gelu", "bias_residual", "swiglu", "int8_weights"])
+        add(op, draw.choice(["TN", "TN", "TT"]), size(4, 192, 1), size(512, 24576, 64), size(512, 12288, 64))
+    for _ in range(16):
+        op = draw.choice(["blockwise", "blockwise", "blockwise", "rowwise", "blockwise_swiglu"])
+        add(op, "TN", size(8, 3072, 1), size(1024, 16384, 64), size(512, 12288, 128))
+    for _ in range(8):
+        add("matmul", draw.choice(["TN", "NT"]), size(200, 4096, 8), size(16, 768, 8), size(1024, 32768, 64))
     return rows
 
 
-def build(work: Workload, forced: dict[str, Any]) -> MatmulParams | None:
+def timed(work: Workload, seed: int) -> list[tuple[MatmulParams, float]]:
+    """The median microseconds of each schedule that is legal and does not spill."""
     warnings.simplefilter("ignore", BankConflictWarning)
-    try:
-        (kernel,) = work.definition().compile(work.inputs("meta"), params=MatmulParams(**forced)).kernels
-    except ScheduleError:
-        return None
-    if kernel.resources.spill_bytes or kernel.resources.warnings:
-        print(f"Left out {work.name} with {kernel.params.cta_tile}: {kernel.resources}")
-        return None
-    return kernel.params
+    fd, kernels = work.definition(), {}
+    for forced in schedules(work, random.Random(f"{seed} {work}")):
+        with contextlib.suppress(ScheduleError):
+            (kernel,) = fd.compile(work.inputs("meta"), params=MatmulParams(**forced)).kernels
+            if not kernel.resources.spill_bytes and not kernel.resources.warnings:
+                kernels[kernel.params] = kernel._decision.best.time
+    torch.zeros(1, device="cuda")
+    with GPU:
+        times = time_schedules(work, list(kernels), min(kernels.values()))
+        torch.cuda.empty_cache()
+    return list(zip(kernels, times, strict=True))
 
 
-def time_schedules(work: Workload, candidates: list[MatmulParams]) -> list[float]:
-    """The median microseconds of each, and last of cuBLAS. Pauses keep the card below its power limit."""
-    fd, sets = work.definition(), rotation(work.inputs("cuda"))[:64]
-    programs = [fd.compile(sets[0], params=params) for params in candidates]
-    expected = programs[0](*sets[0])[0].float()
+def time_schedules(work: Workload, candidates: list[MatmulParams], predicted: float) -> list[float]:
+    """Pauses keep the card below its power limit."""
+    fd, sets = work.definition(), rotation(work.inputs("cuda"))[:48]
+    programs = [fd.compile(sets[0], params=params, arch=SM_90A) for params in candidates]
+    expected = fd._graph.evaluate(sets[0])[0].float()
     for params, program in zip(candidates, programs, strict=True):
-        if not (program(*sets[0])[0] - expected).norm() < 1e-3 * expected.norm():
-            raise SystemExit(f"{work.name}: {params} disagrees with {candidates[0]}")
-    pool = torch.cuda.graph_pool_handle()
-    replays = [Replay(function, sets, pool) for function in (*programs, bare_gemm)]
+        if not (program(*sets[0])[0] - expected).norm() < 1e-2 * expected.norm():
+            raise SystemExit(f"{work.name}: {params} disagrees with PyTorch")
+    pool, sets = torch.cuda.graph_pool_handle(), sets * math.ceil(LEAST_REPLAY / predicted / len(sets))
+    replays = [Replay(program, sets, pool) for program in programs]
     samples: list[list[float]] = [[] for _ in replays]
     for _ in range(ROUNDS):
         for replay, own in random.sample(list(zip(replays, samples, strict=True)), len(replays)):
             replay.start()  # untimed: the timed replay is queued while this one runs
             own.append(replay.start()())
-            time.sleep(2e-6 * own[-1] * replay.calls)
+            time.sleep(2e-6 * own[-1] * replay.calls * (work.m > 64))
     return [sorted(own)[ROUNDS // 2] for own in samples]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("kind", choices=["tiled", "thin"])
     parser.add_argument("output", type=Path, help="a CSV file, to which the timings are added")
     parser.add_argument("--seed", type=int, default=0, help="of the drawn problems and schedules")
     arguments = parser.parse_args()
-    # The workers fork before CUDA starts, and compile into the disk cache while earlier problems are timed.
-    workers = concurrent.futures.ProcessPoolExecutor(max(1, os.cpu_count() - 2), multiprocessing.get_context("fork"))
-    draw = random.Random(arguments.seed)
-    built = {work: workers.map(build, itertools.repeat(work), schedules(work, draw)) for work in problems(draw)}
-    with workers, arguments.output.open("a", newline="") as file:
-        writer = csv.writer(file, lineterminator="\n")
+    works = problems(arguments.kind, random.Random(arguments.seed))
+    # The workers fork before CUDA starts.
+    workers = concurrent.futures.ProcessPoolExecutor(max(1, os.cpu_count() - 1), multiprocessing.get_context("fork"))
+    jobs = {workers.submit(timed, work, arguments.seed): work for work in works}
+    card = torch.cuda.get_device_name().split()[1]
+    with workers, arguments.output.open("a+", newline="") as file:
+        file.seek(0)
+        columns = file.readline().strip().split(",")
+        columns = columns if file.tell() else ["card", "seed", *COLUMNS, "microseconds", *FIELDS]
+        writer = csv.DictWriter(file, columns, extrasaction="ignore", lineterminator="\n")
         if not file.tell():
-            writer.writerow(["card", "seed", *COLUMNS, "microseconds", "cublas", *TIMED])
-        for work, results in built.items():
-            candidates = list(dict.fromkeys(filter(None, results)))
-            *times, cublas = time_schedules(work, candidates)
-            print(f"{work.name}: chosen {times[0]:.1f} us, best of {len(times)} {min(times):.1f}, cuBLAS {cublas:.1f}")
-            problem = [
-                torch.cuda.get_device_name().split()[1],
-                arguments.seed,
-                *(getattr(work, name) for name in COLUMNS),
-            ]
-            for params, microseconds in zip(candidates, times, strict=True):
-                writer.writerow([*problem, f"{microseconds:.2f}", f"{cublas:.2f}", *map(vars(params).get, TIMED)])
+            writer.writeheader()
+        for job in concurrent.futures.as_completed(jobs):
+            work, times = jobs[job], job.result()
+            print(f"{work.name}: chosen {times[0][1]:.1f} us, best of {len(times)} {min(x for _, x in times):.1f}")
+            problem = dict(card=card, seed=arguments.seed, **vars(work))
+            writer.writerows(problem | vars(params) | dict(microseconds=f"{x:.2f}") for params, x in times)
             file.flush()
 
 

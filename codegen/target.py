@@ -15,11 +15,11 @@ class Target:
     dram_gb_per_s: float
     gpc_sms: tuple[int, ...]  # the SMs in each GPC that a cluster of more than two can count on, with 132 in all
 
-    def resident_clusters(self, size: int) -> int:
+    def resident_clusters(self, size: int, ctas_per_sm: int = 1) -> int:
         """A cluster lies within one GPC. Pairs use every SM, and larger clusters leave some over."""
         if size <= 2:
-            return max(1, self.sm_count // size)
-        return max(1, sum(sms // size for sms in self.gpc_sms) * self.sm_count // 132)
+            return max(1, self.sm_count * ctas_per_sm // size)
+        return max(1, sum(sms * ctas_per_sm // size for sms in self.gpc_sms) * self.sm_count // 132)
 
 
 SM_90A = Target(

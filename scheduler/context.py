@@ -36,7 +36,9 @@ class Context:
     def size(self, name: str, slot: int, axis: int) -> Var:
         return self.code.param(SizeParam(Var(name), slot, axis)).var
 
-    def tensor_map(self, slot: int, box: tuple[int, int], swizzle: int, rounds: bool = False, streams: bool = False) -> Expr:
+    def tensor_map(
+        self, slot: int, box: tuple[int, int], swizzle: int, rounds: bool = False, streams: bool = False
+    ) -> Expr:
         access, var = self.slots[slot], Var(f"{self.names[slot]}_map", "TensorMap")
         assert access.inner is not None
         return self.code.param(MapParam(var, slot, access.inner, box, swizzle, access.batch, rounds, streams)).var

@@ -11,7 +11,7 @@ from matweld.codegen.expr import ceil_div
 from matweld.codegen.instructions.wgmma import MACRO_M
 from matweld.scheduler.plan import WARPGROUP, Plan
 from matweld.scheduler.problem import Problem, Signature
-from matweld.scheduler.rates import HOPPER_RATES, Rates
+from matweld.scheduler.rates import RATES, Rates
 from matweld.scheduler.tiles import WARP_ROWS
 
 FMAS_PER_CLOCK = 2048  # of one SM's tensor cores, on 16 bits
@@ -58,6 +58,14 @@ class Counts(NamedTuple):
     no_producer: float
     relaunches: float
     late_start: float
+    together: float  # CTAs that share an SM at a time
+    crowded: float  # the share of the next kernel's CTAs that find no room to start early
+    own_clocks: float  # of the tensor cores for one warpgroup, if it must wait for them in each step
+    waits: float  # and how often
+    promotions: float  # values that a thread adds to its accumulators
+    scale_loads: float  # by a consumer thread
+    splits: float
+    exchanged: float  # values that one CTA's threads take from other CTAs, over a warpgroup's threads
 
 
 class Estimate(NamedTuple):
@@ -70,27 +78,35 @@ class Estimate(NamedTuple):
     counts: Counts
 
 
-def rough(problem: Problem, tile: tuple[int, int], pingpong: bool, sms: int) -> float:
+def rough(problem: Problem, tile: tuple[int, int], pingpong: bool, splits: int, sms: int) -> float:
     """Clocks by a model so simple that it can screen every tiling: full waves, MMAs against loads, the epilogue."""
     (tile_m, tile_n), signature = tile, problem.signature
-    waves = ceil_div(
-        problem.batches * ceil_div(problem.m, tile_m) * ceil_div(problem.n * signature.weights, tile_n), sms
-    )
+    tiles = ceil_div(problem.m * signature.a_parts, tile_m) * ceil_div(problem.n * signature.b_parts, tile_n)
+    waves = ceil_div(problem.batches * tiles * splits, sms)
     prologue = _prologue_clocks(signature, tile_m * 64 / WARPGROUP, pingpong) / 64
     limits = tile_m * tile_n / FMAS_PER_CLOCK + prologue, (tile_m + tile_n) / 36
-    main_loop = problem.k * signature.dtype.itemsize / 2 * _slowest(4, *limits)
-    epilogue = tile_m * tile_n / signature.weights / WARPGROUP * (4 + signature.maths_slots)
+    main_loop = problem.k / splits * signature.dtype.itemsize / 2 * _slowest(4, *limits)
+    epilogue = tile_m * tile_n / signature.weights / WARPGROUP * (4 + signature.maths_slots + 12 * (splits > 1))
     return waves * main_loop + (1 + (waves - 1) * (0.2 if pingpong else 1)) * epilogue
 
 
 def estimate(problem: Problem, plan: Plan) -> Estimate:
-    return predict(count(problem, plan), HOPPER_RATES)
+    return predict(count(problem, plan), RATES[regime(problem, plan.split_k)])
+
+
+def regime(problem: Problem, split_k: int) -> str:
+    """Each has rates of its own."""
+    return "fp8" if problem.signature.promotes else "thin" if problem.has_few_rows or split_k > 1 else "tiled"
 
 
 def count(problem: Problem, plan: Plan) -> Counts:
     rows, columns = plan.cluster_tiles(problem.m, problem.n)
     clusters = rows * columns * problem.batches
-    waves, steps = ceil_div(clusters, plan.resident_clusters), sum(ceil_div(k, plan.tile_k) for k in problem.depths)
+    steps = sum(ceil_div(k, plan.tile_k * plan.split_k) for k in problem.depths)
+    room = 1 if regime(problem, plan.split_k) == "tiled" else plan.ctas_per_sm
+    waves, together = _waves(plan, clusters, 1 if plan.persistent else room)
+    waits = plan.macros_m * plan.macros_n if plan.signature.promotes else plan.signature.prologue is not None
+    running = min(clusters, plan.target.resident_clusters(plan.cluster, together))
     tiles = clusters * plan.cluster
     macros = plan.tile_m // MACRO_M * (plan.tile_n // plan.macro_n) * plan.k_steps
     signature = plan.signature
@@ -111,15 +127,31 @@ def count(problem: Problem, plan: Plan) -> Counts:
         store_dram_clocks=written * clocks_per_byte / waves,
         dram_clocks=(operand_bytes + read + written) * clocks_per_byte,
         stages_ahead=plan.stages - 1,
-        multicast=math.log2(plan.cluster),
+        multicast=math.log2(plan.sharers),
         pingpong=plan.pingpong,
         lone_warpgroup=plan.groups_per_tile == 1,
         no_producer=not plan.warp_specialized,
-        relaunches=0 if plan.persistent else max(0.01, (waves - 1) / (1 + plan.pingpong)),
+        relaunches=0 if plan.persistent else max(0.01, (waves / together - 1) / together / (1 + plan.pingpong)),
         late_start=not plan.dependent_launch,
+        together=together,
+        crowded=min(1.0, max(0.0, 2 - plan.target.resident_clusters(plan.cluster, room) / running)),
+        own_clocks=plan.warp_m * plan.warp_n * plan.k_steps * 16 / FMAS_PER_CLOCK * bool(waits),
+        waits=waits,
+        promotions=plan.accumulators * signature.promotes,
+        scale_loads=plan.scale_registers * plan.macros_m * plan.macros_n,
+        splits=plan.split_k - 1,
+        exchanged=plan.accumulators * (plan.split_k - 1) * plan.summing_warps / 4,
         **_load_counts(problem, plan, rows, columns, waves),
         **_epilogue_counts(problem, plan),
     )
+
+
+def _waves(plan: Plan, clusters: int, room: int) -> tuple[int, int]:
+    """The tiles of the busiest SM, and how many of them it holds at a time."""
+    for together in range(1, room + 1):
+        if clusters <= plan.target.resident_clusters(plan.cluster, together):
+            return together, together
+    return ceil_div(clusters * room, plan.target.resident_clusters(plan.cluster, room)), room
 
 
 def _prologue_clocks(signature: Signature, values: float, is_alone: bool) -> float:
@@ -131,9 +163,9 @@ def _prologue_clocks(signature: Signature, values: float, is_alone: bool) -> flo
 def _load_counts(problem: Problem, plan: Plan, rows: int, columns: int, waves: int) -> dict[str, float]:
     issued = straddled = unaligned = outside = received = shared = private = 0.0
     down_first = min(plan.tile_group, rows) > 1  # then neighbouring clusters load the same B, and otherwise the same A
-    b_rows = problem.n * plan.signature.weights
+    a_rows, b_rows = problem.m * plan.signature.a_parts, problem.n * plan.signature.b_parts
     for tile, sharers, size, tiles, alignment, is_private in (
-        (plan.a, plan.cluster_n, problem.m, rows * plan.cluster_m, problem.pitch_alignments[0], down_first),
+        (plan.a, plan.cluster_n, a_rows, rows * plan.cluster_m, problem.pitch_alignments[0], down_first),
         (plan.b, plan.cluster_m, b_rows, columns * plan.cluster_n, problem.pitch_alignments[1], not down_first),
     ):
         lines = tile.bytes / tile.swizzle
@@ -160,12 +192,12 @@ def _load_counts(problem: Problem, plan: Plan, rows: int, columns: int, waves: i
 
 def _operand_dram_bytes(problem: Problem, plan: Plan, rows: int, columns: int) -> float:
     """A wave covers whole bands or part of one. What it read stays in L2 for the next wave if it fits."""
-    a_bytes, l2 = plan.a.itemsize * problem.m * problem.k, plan.target.l2_bytes
-    b_bytes = plan.b.itemsize * problem.n * plan.signature.weights * problem.k
+    a_bytes, l2 = plan.a.itemsize * problem.m * plan.signature.a_parts * problem.k, plan.target.l2_bytes
+    b_bytes = plan.b.itemsize * problem.n * plan.signature.b_parts * problem.k
     band, resident = min(plan.tile_group, rows), plan.resident_clusters
     wave_rows, wave_columns = min(rows, max(band, resident / columns)), min(columns, resident / band)
     overflow = ((a_bytes * wave_rows / rows + b_bytes * wave_columns / columns) / (0.6 * l2)) ** 4
-    a_kept = 1 / (1 + overflow)
+    a_kept = 1.0 if problem.has_few_rows else 1 / (1 + overflow)
     b_kept = a_kept * min(1.0, 0.4 * l2 / b_bytes)
     a_again, b_again = (columns / wave_columns - 1) * (1 - a_kept), (rows / wave_rows - 1) * (1 - b_kept)
     a, b, *_ = plan.signature.products[-1]
@@ -184,8 +216,9 @@ def _epilogue_counts(problem: Problem, plan: Plan) -> dict[str, float]:
         for slab in plan.staged.values()
     )
     direct = sum(1 / 2 if signature.slots[slot].pairs else 1 for slot in plan.direct)
+    direct += sum(1 / 2 if access.pairs else 1 for access in signature.quantized)
     direct += COPIED_ACCESSES * len(plan.copied)
-    slabs = plan.tile_m // WARP_ROWS * plan.tile_columns / plan.slab_columns
+    slabs = plan.tile_rows // WARP_ROWS * plan.tile_columns / plan.slab_columns
     lines = {slot: slabs * slab.boxes * slab.box[1] for slot, slab in plan.staged.items() if slot not in plan.copied}
     store_lines = sum(lines.get(slot, 0) for slot in plan.staged_outputs)
     return dict(
@@ -215,7 +248,9 @@ def predict(c: Counts, r: Rates) -> Estimate:
     # CTAs that run far ahead of each other stop meeting in L2.
     contention = c.load * (r.line_contention + r.line_drift * c.stages_ahead)
     limits = {
-        "the tensor cores": (c.tensor_clocks + c.prologue_clocks + r.step * (1 + r.lone_step * c.lone_warpgroup))
+        "the tensor cores": (
+            c.tensor_clocks + r.prologue * c.prologue_clocks + r.step * (1 + r.lone_step * c.lone_warpgroup)
+        )
         * power,
         "wgmma's reads of shared memory": r.wavefront * (c.smem_wavefronts + c.lines_received) + r.macro * c.macros,
         "TMA and L2": (
@@ -227,7 +262,15 @@ def predict(c: Counts, r: Rates) -> Estimate:
             + r.line_input * c.input_lines / c.steps
         ),
         "DRAM": r.dram * c.stage_dram_clocks,
-        "the loads' latency": (latency + r.line_latency * requests) / c.stages_ahead,
+        "the loads' latency": (latency + r.line_latency * requests) / (c.stages_ahead * c.together),
+        "a warpgroup's waits for its MMAs": (
+            r.own * c.own_clocks
+            + r.wait * c.waits
+            + r.own_prologue * c.prologue_clocks
+            + r.promotion * c.promotions
+            + r.scale_load * c.scale_loads
+        )
+        / c.together,
     }
     step = _slowest(r.sharpness, *limits.values()) + r.unspecialized_step * c.no_producer
     main_loop = c.steps * step + r.tile + r.unspecialized_tile * c.no_producer
@@ -238,9 +281,11 @@ def predict(c: Counts, r: Rates) -> Estimate:
     # In ping-pong an epilogue runs under the other warpgroup's main loop, and costs it only a little.
     disturbed = main_loop + r.interference * work + r.traffic_interference * (epilogue - work)
     hidden = _slowest(r.sharpness, disturbed, r.hidden * (main_loop + epilogue) / 2)
-    period = c.pingpong * hidden + (1 - c.pingpong) * (main_loop + epilogue)
+    period = c.pingpong * hidden + (1 - c.pingpong) * (main_loop + epilogue / c.together)
     fill = r.fill * requests + r.multicast_fill * c.lines_multicast + r.stage_fill * c.stages_ahead
     clocks = (c.waves - 1) * period + main_loop + epilogue + r.relaunch * c.relaunches + fill + c.pingpong
-    clocks = _slowest(r.sharpness, clocks, r.all_dram * c.dram_clocks)
-    fixed = r.launch + r.cluster_launch * c.multicast + r.late_start * c.late_start
+    exchange = r.split * c.splits**0.5 + r.exchange * c.exchanged
+    clocks = _slowest(r.dram_sharpness, clocks + exchange * (c.waves / c.together - 1), r.all_dram * c.dram_clocks)
+    clocks += exchange + r.tail * epilogue * c.together
+    fixed = r.launch + r.cluster_launch * c.multicast + r.late_start * c.late_start + r.crowded * c.crowded
     return Estimate(fixed + clocks / CLOCKS_PER_MICROSECOND, limits, main_loop, epilogue, c)

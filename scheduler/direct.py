@@ -41,7 +41,9 @@ class GlobalTensor:
     def at(self, row: Value, column: Value, batch: Sequence[Expr]) -> Expr:
         matrix = sum((stride * batch[axis] for axis, stride in self.batch_strides.items()), self.pointer)
         pairs = (row, self.row_stride), (column, self.column_stride)
-        return matrix + self.distance(*(x if constant(step) == 0 or step.type == "u64" else widen(x) for x, step in pairs))
+        return matrix + self.distance(
+            *(x if constant(step) == 0 or step.type == "u64" else widen(x) for x, step in pairs)
+        )
 
     def read(self, slab: Slab) -> Fragment:
         code, size = self.code, self.plan.slab_columns // 2

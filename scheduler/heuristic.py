@@ -12,7 +12,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from matweld.codegen.expr import round_up
+from matweld.codegen.expr import ceil_div, round_up
 from matweld.codegen.instructions.wgmma import MACRO_M, macro_k
 from matweld.codegen.target import Target
 from matweld.fusion.dtypes import SCALE_BLOCK
@@ -27,11 +27,9 @@ Choices = Mapping[str, Any]
 USUAL: Choices = {
     "stages": None,
     "warp_specialized": True,
-    "persistent": True,
     "cluster": (1, 1),
     "tile_group": 8,
     "dependent_launch": True,
-    "split_k": 1,
 }
 LINE_BYTES = 128  # of K, in the usual stage
 CLUSTERS = ((1, 1), (1, 2), (2, 1), (2, 2), (1, 4), (4, 1))
@@ -51,6 +49,8 @@ ALTERNATIVES: Mapping[str, Sequence[Any]] = {
 }
 # Warpgroups along M and N, and whether two of them take turns.
 ARRANGEMENTS = ((2, 1, False), (1, 1, True), (1, 1, False), (1, 2, False), (3, 1, False), (4, 1, False), (2, 2, False))
+WIDEST_FP8_MACRO = 192
+SPLITS = (2, 3, 4, 6, 8)
 REGROUPED = 6  # tilings that are tried in every tile order
 FINALISTS = 2  # and with every other param changed
 BY_TIME = operator.attrgetter("time")
@@ -61,6 +61,7 @@ class Tiling(NamedTuple):
     cta: tuple[int, int]
     warp: tuple[int, int]
     pingpong: bool
+    split_k: int = 1
 
 
 @dataclass(frozen=True)
@@ -86,7 +87,7 @@ class Decision:
         plan = self.best.plan
         search = _Search(self.problem, self.forced.given(), plan.target)
         search.accepts_spills = plan.may_spill
-        kept = _order(plan) | {"tile_k": plan.tile_k}
+        kept = _order(plan) | _residence(plan) | {"tile_k": plan.tile_k}
         found = (search.complete(self.best.tiling, kept | {name: value}) for value in ALTERNATIVES[name])
         others = [other for other in found if other and other.plan.choices[name] != plan.choices[name]]
         return min(others, key=BY_TIME, default=None)
@@ -111,6 +112,11 @@ def _order(plan: Plan) -> dict[str, Any]:
     return {name: plan.choices[name] for name in ("cluster", "tile_group")}
 
 
+def _residence(plan: Plan) -> dict[str, Any]:
+    """What lets CTAs share an SM, if they do."""
+    return {} if plan.persistent or plan.ctas_per_sm == 1 else {"stages": plan.stages, "persistent": False}
+
+
 class _Search:
     def __init__(self, problem: Problem, given: Choices, target: Target) -> None:
         self.problem, self.given, self.target = problem, given, target
@@ -118,41 +124,70 @@ class _Search:
         # garbage collection, and a CUDA graph that is freed during a capture breaks that capture.
         self.nearest, self.progress = "", -1
         signature = problem.signature
-        self.accepts_spills, self.usual_k = False, LINE_BYTES // signature.dtype.itemsize
-        splits = given.get("split_k", 1) > 1
+        self.accepts_spills, self.usual_k = (
+            False,
+            LINE_BYTES // min(x.itemsize for x in (signature.dtype, signature.slots[0].dtype)),
+        )
         self.usual = {
             **USUAL,
-            "persistent": not splits,
             "evict_outputs": problem.bytes_of(signature.writes) > target.l2_bytes,
-            "evict_weights": False,
+            "evict_weights": problem.has_few_rows,
             "swap_ab": signature.swapped,
             "fuse_prologue": signature.prologue is not None,
         }
         tile = given.get("cta_tile") or given.get("warp_tile")
         self.tile_k = tile[2] if tile else None
+        # The steps of K mark where it is split, and so decide the order of a sum.
+        self.keeps_k = bool(tile) or (signature.batch_invariant and given.get("split_k", 1) > 1)
 
     def rank(self) -> list[Candidate]:
         """The most promising legal tilings, each in its best cluster, fastest first."""
-        untried = dict.fromkeys(self._tilings())
+        tilings = list(self._tilings())
+        splits = self._splits()
+        untried = dict.fromkeys(tiling._replace(split_k=count) for count in splits for tiling in tilings)
         found: list[Candidate] = []
-        # Round widths store and load best, and clusters of four leave SMs idle, so each case has its own places.
-        for sms, unit, places in self._shortlists():
-            pool = [tiling for tiling in untried if tiling.warp[1] % unit == 0]
-            pool.sort(key=lambda tiling: cost.rough(self.problem, tiling.cta, tiling.pingpong, sms))
+        for sms, unit, places, counts in self._shortlists(splits):
+            pool = [tiling for tiling in untried if tiling.warp[1] % unit == 0 and tiling.split_k in counts]
+            pool.sort(key=lambda tiling: cost.rough(self.problem, tiling.cta, tiling.pingpong, tiling.split_k, sms))
             full = len(found) + places
             for tiling in pool:
                 if len(found) == full:
                     break
                 del untried[tiling]
                 if (candidate := self.complete(tiling, {})) is not None:
-                    found.append(self._reordered(candidate, "cluster"))
+                    found.append(self._reordered(self._smaller(candidate), "cluster"))
         ranked = sorted(found, key=BY_TIME)
         ranked[:REGROUPED] = (self._reordered(candidate, "tile_group") for candidate in ranked[:REGROUPED])
         return sorted(ranked, key=BY_TIME)
 
-    def _shortlists(self) -> tuple[tuple[int, int, int], ...]:
+    def _splits(self) -> tuple[int, ...]:
+        """K is split only where tiles of 128 x 128 would leave SMs idle, or where there are few rows."""
+        problem = self.problem
+        if "split_k" in self.given or problem.signature.batch_invariant:
+            return (self.given.get("split_k", 1),)
+        tiles = problem.batches * ceil_div(problem.m, 128) * ceil_div(problem.n, 128)
+        is_small = problem.has_few_rows or 2 * tiles <= self.target.sm_count * (1 + problem.signature.promotes)
+        return 1, *(count for count in SPLITS if is_small and 2 * count * self.usual_k <= problem.k)
+
+    def _shortlists(self, splits: Sequence[int]) -> Iterator[tuple[int, int, int, Sequence[int]]]:
+        """The SMs to count on, a divisor of the warp tile's n, the places, and the splits of K.
+
+        Round widths store and load best, and clusters of four leave SMs idle, so each case has its own places.
+        """
         every, in_fours = self.target.sm_count, 4 * self.target.resident_clusters(4)
-        return (every, 64, 7), (every, 32, 3), (every, 1, 4), (in_fours, 16, 3)
+        for sms, unit, places in (every, 64, 7), (every, 32, 3), (every, 1, 4), (in_fours, 16, 3):
+            yield sms, unit, places, splits[:1]
+        for count in splits[1:]:
+            yield count * self.target.resident_clusters(count), 16, 4 if count == 2 else 2, [count]
+
+    def _smaller(self, first: Candidate) -> Candidate:
+        """The best of this plan and those whose shorter rings let CTAs share an SM."""
+        plan, found = first.plan, [first]
+        if cost.regime(self.problem, plan.split_k) != "tiled" and "stages" not in self.given:
+            for ctas in range(2, 5):
+                if (stages := min(plan.stages, plan.stages_for(ctas))) > 2 and ctas <= plan.ctas_by_registers:
+                    found += filter(None, [self.complete(first.tiling, {"stages": stages, "persistent": False})])
+        return min(found, key=BY_TIME)
 
     def _reordered(self, first: Candidate, name: str) -> Candidate:
         """The best value of `cluster` or `tile_group`, which need no new plan."""
@@ -166,16 +201,20 @@ class _Search:
         return min([first, *others], key=BY_TIME)
 
     def refine(self, best: Candidate) -> Candidate:
-        kept = _order(best.plan)
+        order = _order(best.plan)
+        kept = order | _residence(best.plan)
         for name, values in ALTERNATIVES.items():
-            if name in self.given or name in kept or (name == "tile_k" and self.tile_k):
+            if name in self.given or name in order or (name == "tile_k" and self.keeps_k):
                 continue
             for value in values:
                 if value == best.plan.choices.get(name, best.plan.tile_k):
                     continue
-                other = self.complete(best.tiling, kept | {name: value})
+                tried = kept | {name: value}
+                if name == "tile_k" and "stages" in kept:  # the ring keeps its size
+                    tried["stages"] = kept["stages"] * best.plan.tile_k // value
+                other = self.complete(best.tiling, tried)
                 if other is not None and other.time < best.time:
-                    best, kept = other, kept | {name: value}
+                    best, kept = other, tried
         return best
 
     def complete(self, tiling: Tiling, tried: Choices) -> Candidate | None:
@@ -188,6 +227,8 @@ class _Search:
             "cta_tile": (*tiling.cta, k),
             "warp_tile": (*tiling.warp, k),
             "pingpong": tiling.pingpong,
+            "split_k": tiling.split_k,
+            "persistent": tiling.split_k == 1,
             "operand_swizzle": self._usual_swizzle(tiling, k),
         }
         for store in self._stores(tiling, fixed):
@@ -232,7 +273,9 @@ class _Search:
         macro = macro_width(given["mma_macro"]) if "mma_macro" in given else None
         for cta, warp, pingpong in self._shapes(macro):
             if macro or not ("cta_tile" in given or "warp_tile" in given):
-                yield Tiling(macro or warp[1], cta, warp, pingpong)
+                # An FP8 macro's partial sums need registers too.
+                halves = self.problem.signature.promotes and warp[1] > WIDEST_FP8_MACRO and warp[1] % 16 == 0
+                yield Tiling(macro or warp[1] // (1 + halves), cta, warp, pingpong)
                 continue
             # With the tile forced, the widest macro may break a rule that the next one keeps.
             for width in [width for width in MACRO_WIDTHS[::-1] if warp[1] % width == 0][:2] or MACRO_WIDTHS[:1]:

@@ -43,7 +43,9 @@ class TmaLoader:
         signature, tile = self.plan.signature, self.plan.tiles[product][side]
         box, rounds = (tile.line, tile.lines // tile.pieces(sharers)), signature.dtype is DataType.Float
         streams = self.plan.evict_weights and side != signature.swapped
-        maps = {x: self.context.tensor_map(x, box, tile.swizzle, rounds, streams) for x in signature.sides(product)[side]}
+        maps = {
+            x: self.context.tensor_map(x, box, tile.swizzle, rounds, streams) for x in signature.sides(product)[side]
+        }
         ring = self.context.shared[f"{'ab'[side]}_ring"]
         return _Operand(tile, ring, stride, maps, sharers, share, mask, streams)
 

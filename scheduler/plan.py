@@ -20,6 +20,7 @@ MAX_WARPGROUPS = 4
 MAX_CLUSTER = 8
 MAX_STAGES = 32
 MAX_MACROS = 128  # wgmma instructions in one step of one warpgroup, all unrolled
+RESERVED_BYTES = 1024  # of shared memory, which the driver adds for each CTA
 SM_REGISTERS = 65536
 WORKING_REGISTERS = 32  # the least that a thread needs beside its accumulators
 
@@ -346,6 +347,7 @@ class Plan:
                 f" use {f'stages={fit}' if fit >= 2 else 'a smaller cta_tile'}"
             )
         self.depth = min(self.slabs, spare // layer) if layer else self.slabs
+        self.other_bytes = whole + layer * self.depth + 16 * self.stages + 8 * (warps + self.summing_warps)
 
     @property
     def summing_warps(self) -> int:
@@ -385,7 +387,7 @@ class Plan:
         if self.producer_registers and boxes > self.producer_registers // 3:
             return True
         needed = self.accumulators + sum(map(self.vector_registers, self.prefetched)) + WORKING_REGISTERS
-        if signature.promotes and needed + self.macro_n // 2 + self._scale_registers > self.registers:
+        if signature.promotes and needed + self.macro_n // 2 + self.scale_registers > self.registers:
             return True
         if signature.prologue:
             vectors = sum(map(self.vector_registers, signature.vector_slots))
@@ -404,7 +406,7 @@ class Plan:
         return needed > self.registers
 
     @property
-    def _scale_registers(self) -> int:
+    def scale_registers(self) -> int:
         """What one macro's factors take in a thread."""
         granules = {tile.side: tile.granule for tile in self.scales.values()}
         columns = self.macro_n // max(4, granules[1]) if 1 in granules else 1
@@ -430,6 +432,27 @@ class Plan:
     def cluster_tiles(self, m: Any, n: Any) -> tuple[Any, Any]:
         """Rows and columns in the grid of what one cluster computes at a time."""
         return ceil_div(m, self.tile_rows * self.cluster_m), ceil_div(n, self.tile_columns * self.cluster_n)
+
+    @property
+    def ctas_by_registers(self) -> int:
+        """How many fit an SM at once, with the registers that ptxas usually takes."""
+        if self.producer_registers:
+            return 1
+        words = 8 * self.macros_m * self.k_steps * bool(self.signature.prologue)
+        registers = self.held + self.scale_registers + words + (26 if self.signature.is_bare else 40)
+        return max(1, SM_REGISTERS // (round_up(registers, 8) * self.threads))
+
+    def stages_for(self, ctas: int) -> int:
+        """The most with which so many fit an SM's shared memory."""
+        return (
+            (self.target.smem_bytes + RESERVED_BYTES) // ctas - RESERVED_BYTES - self.other_bytes
+        ) // self.stage_bytes
+
+    @property
+    def ctas_per_sm(self) -> int:
+        return next(
+            ctas for ctas in range(self.ctas_by_registers, 0, -1) if ctas == 1 or self.stages <= self.stages_for(ctas)
+        )
 
     @property
     def resident_clusters(self) -> int:

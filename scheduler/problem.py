@@ -15,6 +15,7 @@ from matweld.fusion.pointwise import PointwiseOp
 MAX_SIZE = 2**31 - 2**16  # coordinates are 32-bit, and a tile may overhang the edge
 MAX_SCALE_STRIDE = 2**30 - 1  # in bytes it fits 32 bits
 M_BUCKETS = (16, 32, 64, 128, 192, 256, 384, 512, 768, 1024, 1536, 2048, 3072, 4096)
+FEW_ROWS = 192
 FEW_BUCKETS = (128, 1024, 4096)
 PREFETCHED_VECTORS = 3  # row and column inputs that wait in registers, for the epilogue and again for a prologue
 
@@ -219,6 +220,17 @@ class Problem:
     @property
     def k(self) -> int:
         return sum(self.depths)
+
+    @property
+    def tokens(self) -> int:
+        """The fusion's own M."""
+        return self.n if self.signature.swapped else self.m
+
+    @property
+    def has_few_rows(self) -> bool:
+        """Then the time goes into reading the weights, once."""
+        weights = self.signature.products[-1][not self.signature.swapped]
+        return self.tokens * (1 if weights.batch else self.batches) <= FEW_ROWS
 
     def bytes_of(self, tensors: tuple[Access, ...]) -> int:
         """Of those that have the output's shape."""

@@ -50,13 +50,14 @@ class Scales:
     def _load_tile(self, operand: int, thread: Expr, tile: Tile, ring: Ring, writer: Cursor) -> None:
         code, context, (first_step, steps) = self.code, self.context, self.share
         shape, tensor, threads = self.plan.scales[operand], self.tensors[operand], 32 * self.loaders[operand]
-        each = ceil_div(shape.count, threads)
+        each, is_ragged = ceil_div(shape.count, threads), shape.count % threads > 0
         ahead = max(1, IN_FLIGHT // (2 if 0 < self.plan.producer_registers < 40 else 1) // each)
         first_row, rows = (tile.m, tile.n)[shape.side], (context.m, context.n)[shape.side]
         with code.loop("step", steps, 0, ahead) as step:
             words = code.registers("words", "u32", ahead * each)
             with code.unrolled("i", each) as i:
-                row = minimum(first_row + minimum(i * threads + thread, shape.count - 1) * shape.granule, rows - 1)
+                entry = minimum(i * threads + thread, shape.count - 1) if is_ragged else i * threads + thread
+                row = minimum(first_row + entry * shape.granule, rows - 1)
                 block = code.let("block", row // self.plan.signature.scaled_rows(shape.side))
                 with code.unrolled("later", ahead) as later:
                     code.assign(words[later * each + i], 0)
@@ -67,7 +68,7 @@ class Scales:
                 ring.wait_empty(writer)
                 with code.unrolled("i", each) as i:
                     entry = i * threads + thread
-                    with code.when(entry < shape.count if shape.count % threads else lift(True)):
+                    with code.when(entry < shape.count if is_ragged else lift(True)):
                         at = self._stage(writer.stage) + shape.offset + entry * 4
                         code.emit(memory.store("shared", 32)(at, words[later * each + i]))
                 code.emit(sync.sync_warp())

@@ -104,7 +104,11 @@ def test_weights_with_unlike_prologues_are_still_right(device):
     def unlike(x, gate, up, scale):
         return int8_linear(x, gate, scale) * F.linear(x, up.to(x.dtype) + 1)
 
-    inputs = [integers(device, 5, 32), *(integers(device, 48, 32, dtype=torch.int8) for _ in "gu"), integers(device, 48)]
+    inputs = [
+        integers(device, 5, 32),
+        *(integers(device, 48, 32, dtype=torch.int8) for _ in "gu"),
+        integers(device, 48),
+    ]
     assert_exact(matweld.fuse(unlike, strict=True)(*inputs), unlike, *inputs)
     with pytest.raises(ScheduleError, match="only if they do the same"):
         matweld.fuse(unlike, params=MatmulParams(fuse_prologue=True))(*inputs)
@@ -133,7 +137,9 @@ def test_a_batch_invariant_row_has_the_same_bits_in_any_batch(device, function):
     w = matweld.quantize_weights(w) if is_fp8 else w
     results = [tree_leaves(fused(matweld.quantize_activations(x[:m]) if is_fp8 else x[:m], w, bias)) for m in sizes]
     for result, m in zip(results, sizes, strict=True):
-        assert all(torch.equal(part.float(), whole[:m].float()) for part, whole in zip(result, results[-1], strict=True))
+        assert all(
+            torch.equal(part.float(), whole[:m].float()) for part, whole in zip(result, results[-1], strict=True)
+        )
 
 
 def test_a_batch_invariant_kernel_leaves_the_compiler_no_choice_of_roundings():
