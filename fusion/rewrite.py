@@ -25,6 +25,8 @@ from matweld.fusion.pointwise import POINTWISE
 from matweld.fusion.scaled import ScaledMatmul, blocks, is_blockwise
 from matweld.fusion.space import Shapes, is_transparent
 
+MAX_CUT_DEPTH = 16  # ops of a weight's prologue that a slice passes
+
 
 def rewritten(graph: Graph, shapes: Shapes) -> Graph:
     """Adds its own nodes to `shapes`. A node that stands in for another keeps that one's name."""
@@ -142,13 +144,6 @@ class _Rewriter(_Copier):
         shapes, width = self.shapes, self.shapes[part][-1]
         sliced: dict[Node, Node] = {}
 
-        def side(node: Node) -> Node:
-            shape = shapes[node]
-            if shape[-1:] != shapes[chain[0]][-1:]:
-                return self.new[node]
-            cut = Slice(node.dtype, (self.new[node],), len(shape) - 1, part.part)
-            return self._add(cut, f"{node.name}_{part.name}", (*shape[:-1], width))
-
         def of_blocks(scale: Node) -> Node:
             first, leading = range(shapes[chain[0]][-1])[part.part].start // SCALE_BLOCK, shapes[scale][:-1]
             cut = Slice(scale.dtype, (self.new[scale],), len(leading), slice(first, first + blocks(width)))
@@ -157,10 +152,10 @@ class _Rewriter(_Copier):
         for node in chain:
             if isinstance(node, Matmul):
                 scales = node.scales.items() if isinstance(node, ScaledMatmul) else ()
-                args: tuple[Node, ...] = self.new[node.args[0]], side(node.args[1])
+                args: tuple[Node, ...] = self.new[node.args[0]], self._cut(node.args[1], -1, part, MAX_CUT_DEPTH)
                 args += tuple(of_blocks(scale) if is_b else self.new[scale] for is_b, scale in scales)
             else:
-                args = tuple(sliced.get(arg) or side(arg) for arg in node.args)
+                args = tuple(sliced.get(arg) or self._cut(arg, -1, part) for arg in node.args)
             shape, twin = (*shapes[node][:-1], width), copy.copy(node)
             if isinstance(twin, Reshape | Arrange):
                 twin = Reshape(node.dtype, args, shape)
@@ -169,3 +164,25 @@ class _Rewriter(_Copier):
             twin.args = args
             sliced[node] = self._add(twin, part.name if node is chain[-1] else f"{node.name}_{part.name}", shape)
         return sliced[chain[-1]]
+
+    def _cut(self, node: Node, axis: int, part: Slice, depth: int = 0) -> Node:
+        """Slices N, which is `axis` from the end. A weight's prologue is sliced at its inputs, and so stays one."""
+        shape, name = self.shapes[node], f"{node.name}_{part.name}"
+        if len(shape) < -axis or shape[axis] != self.shapes[part.args[0]][-1]:
+            return self.new[node]
+        axis += len(shape)
+        result = (*shape[:axis], self.shapes[part][-1], *shape[axis + 1 :])
+        if not self._is_prologue(node, depth):
+            return self._add(Slice(node.dtype, (self.new[node],), axis, part.part), name, result)
+        twin, source = copy.copy(node), node.axes[axis] if isinstance(node, View) else axis
+        assert source is not None
+        twin.args = tuple(self._cut(arg, source - len(shape), part, depth - 1) for arg in node.args)
+        return self._add(twin, name, result)
+
+    def _is_prologue(self, node: Node, depth: int) -> bool:
+        """Whether it is a pointwise op, or a permute of one, that serves only one weight."""
+        if not depth or node in self.product or len(self.users[node]) > 1 or node.dtype not in FLOAT_TYPES:
+            return False
+        if isinstance(node, View):
+            return None not in node.axes and set(node.sizes) == {DYNAMIC} and self._is_prologue(node.args[0], depth - 1)
+        return isinstance(node, Pointwise | Cast)

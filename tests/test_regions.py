@@ -47,6 +47,16 @@ def test_slices_of_a_definition_make_a_dual_gemm(device):
     assert program.unfused == [] and "dual GEMM" in program.explain()
 
 
+def test_slices_of_a_computed_weight_keep_its_prologue(device):
+    def halves(ops, x, w, scale):
+        y = ops.linear(x, ops.cast(ops.cast(w, x.dtype) * scale, x.dtype))
+        return ops.slice(y, [0, 0], [4, 8]) * ops.slice(y, [0, 8], [4, 16])
+
+    inputs = integers(device, 4, 32), integers(device, 16, 32, dtype=torch.int8), integers(device, 16, 1)
+    program = check(halves, lambda x, w, scale: torch.mul(*(x @ (w * scale).T).chunk(2, -1)), *inputs)
+    assert program.unfused == [] and "dual GEMM" in program.explain()
+
+
 def test_an_operand_that_is_broadcast_along_an_empty_k_does_not_count(device):
     a = torch.full((8, 1, 1), torch.nan, dtype=torch.bfloat16, device=device)
     check(lambda ops, a, b: ops.sum(a * b, 2), lambda a, b: (a * b).sum(2), a, integers(device, 1, 8, 0))
