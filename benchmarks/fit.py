@@ -17,10 +17,13 @@ from matweld.codegen.target import SM_90A
 from matweld.scheduler.cost import Counts, count, predict, regime
 from matweld.scheduler.params import FIELDS
 from matweld.scheduler.plan import Plan
-from matweld.scheduler.rates import RATES, Rates
+from matweld.scheduler.rates import RATES, TILED, Rates
 from matweld.workloads import Workload
 
 TARGETS = {"H100": SM_90A, "H200": dataclasses.replace(SM_90A, l2_bytes=60 << 20, dram_gb_per_s=4330)}
+# The other regimes start from the tiled one's rates, and from these for what it lacks.
+GUESSES = dict(crowded=0.3, line_repeated=0.7, own=1, wait=150, own_prologue=1, promotion=1, scale_load=6)
+GUESSES |= dict(split=200, exchange=25, tail=0.3)
 
 
 def load(paths: list[Path], wanted: str) -> tuple[Counts, np.ndarray, np.ndarray, list[str]]:
@@ -52,7 +55,7 @@ def fit(counts: Counts, times: np.ndarray, groups: np.ndarray, first: Rates) -> 
     best = np.array([times[groups == group].min() for group in range(groups.max() + 1)])
     weights = np.maximum((best[groups] / times) ** 6, 0.1)
 
-    def residuals(logs: np.ndarray) -> np.ndarray:
+    def residuals(logs: np.ndarray, care: float) -> np.ndarray:
         predicted = predict(counts, Rates(*first * np.exp(logs))).microseconds
         errors = np.log(predicted / times)
         lowest = np.full(len(best), np.inf)
@@ -60,10 +63,12 @@ def fit(counts: Counts, times: np.ndarray, groups: np.ndarray, first: Rates) -> 
         chance = (lowest[groups] / predicted) ** 100  # a soft version of choosing the lowest
         regret = np.bincount(groups, chance * np.log(times / best[groups])) / np.bincount(groups, chance)
         shared = np.bincount(groups, errors * weights) / np.maximum(np.bincount(groups, weights), 1e-9)
-        return np.concatenate([(errors - 0.75 * shared[groups]) * weights * 0.5, 0.04 * logs, np.sqrt(regret) * 0.5])
+        return np.concatenate([(errors - 0.6 * shared[groups]) * weights * 0.5, 0.04 * logs, np.sqrt(regret) * care])
 
-    found = least_squares(residuals, np.zeros(len(first)), max_nfev=100)
-    return Rates(*(float(f"{rate:.3g}") for rate in first * np.exp(found.x)))
+    logs = np.zeros(len(first))
+    for care in (0, 0.5):  # for the choice, which is too rough a measure to start with
+        logs = least_squares(residuals, logs, max_nfev=100, args=(care,)).x
+    return Rates(*(float(f"{rate:.3g}") for rate in first * np.exp(logs)))
 
 
 def regrets(counts: Counts, times: np.ndarray, groups: np.ndarray, rates: Rates) -> np.ndarray:
@@ -79,7 +84,7 @@ def main() -> None:
     parser.add_argument("timings", type=Path, nargs="*", default=sorted(Path(__file__).parent.glob("timings*.csv")))
     arguments = parser.parse_args()
     counts, times, groups, names = load(arguments.timings, arguments.regime)
-    rates = fit(counts, times, groups, RATES[arguments.regime])
+    rates = fit(counts, times, groups, TILED._replace(**{} if arguments.regime == "tiled" else GUESSES))
     lines = (f"    {name}={rate}," for name, rate in rates._asdict().items() if rate)
     print(f"{arguments.regime.upper()} = Rates(", *lines, ")", sep="\n")
     found = regrets(counts, times, groups, rates)

@@ -48,6 +48,12 @@ def _e4m3_bits(x: Any) -> Any:
     return clamped.to(torch.float8_e4m3fn).view(torch.uint8).numpy().astype(np.int64)
 
 
+def _permuted(a: Any, b: Any, picks: Any) -> Any:
+    """Each hexadecimal digit of `picks` names a byte: 0 to 3 of `a`, or 4 to 7 of `b`."""
+    digits = (picks >> 4 * place for place in range(4))
+    return sum((np.where(pick & 4, b, a) >> pick % 4 * 8 & 0xFF) << 8 * place for place, pick in enumerate(digits))
+
+
 def _fused(x: Any, y: Any, z: Any) -> Any:
     return (np.float64(x) * y + z).astype(np.float32)
 
@@ -83,13 +89,7 @@ in_cta = _primitive(
 )
 as_bits = _primitive("as_bits", "u32", float_bits, "float x", c="__float_as_uint($x)")
 as_float = _math("as_float", bits_float, "u32 bits", c="__uint_as_float($bits)")
-with_byte = _primitive(  # `base` with its lowest byte taken from `word`
-    "with_byte",
-    "u32",
-    lambda base, word, position: base & ~0xFF | word >> 8 * position & 0xFF,
-    "u32 base, u32 word, u32 position",
-    c="__byte_perm($word, $base, 0x7650 + $position)",
-)
+permute = _primitive("permute", "u32", _permuted, "u32 a, u32 b, u32 picks", c="__byte_perm($a, $b, $picks)")
 fma = _math("fma", _fused, "float x, float y, float z", c="__fmaf_rn($x, $y, $z)")
 
 _PACK = {

@@ -39,6 +39,7 @@ class Counts(NamedTuple):
     lines_received: float
     lines_multicast: float  # of those received, the ones that other CTAs receive too
     lines_private: float  # of those issued, the ones that neighbouring CTAs do not ask for too
+    lines_repeated: float  # of those issued, the weights' lines that others ask for while they still come from DRAM
     stage_dram_clocks: float
     dram_clocks: float  # of the whole launch
     stages_ahead: float
@@ -62,6 +63,7 @@ class Counts(NamedTuple):
     crowded: float  # the share of the next kernel's CTAs that find no room to start early
     own_clocks: float  # of the tensor cores for one warpgroup, if it must wait for them in each step
     waits: float  # and how often
+    own_slots: float  # of one warpgroup's prologue
     promotions: float  # values that a thread adds to its accumulators
     scale_loads: float  # by a consumer thread
     splits: float
@@ -103,7 +105,8 @@ def count(problem: Problem, plan: Plan) -> Counts:
     rows, columns = plan.cluster_tiles(problem.m, problem.n)
     clusters = rows * columns * problem.batches
     steps = sum(ceil_div(k, plan.tile_k * plan.split_k) for k in problem.depths)
-    room = 1 if regime(problem, plan.split_k) == "tiled" else plan.ctas_per_sm
+    is_tiled = regime(problem, plan.split_k) == "tiled"
+    room = 1 if is_tiled else plan.ctas_per_sm
     waves, together = _waves(plan, clusters, 1 if plan.persistent else room)
     waits = plan.macros_m * plan.macros_n if plan.signature.promotes else plan.signature.prologue is not None
     running = min(clusters, plan.target.resident_clusters(plan.cluster, together))
@@ -122,7 +125,7 @@ def count(problem: Problem, plan: Plan) -> Counts:
         tensor_clocks=plan.tile_m * plan.tile_n * plan.k_steps * 16 / FMAS_PER_CLOCK,
         smem_wavefronts=macros * (MACRO_M + plan.macro_n) / 4,
         macros=macros,
-        prologue_clocks=_prologue_clocks(signature, a_values, plan.groups_per_tile == 1),
+        prologue_clocks=_prologue_clocks(signature, a_values, is_tiled and plan.groups_per_tile == 1),
         stage_dram_clocks=operand_bytes * clocks_per_byte / (waves * steps),
         store_dram_clocks=written * clocks_per_byte / waves,
         dram_clocks=(operand_bytes + read + written) * clocks_per_byte,
@@ -137,6 +140,7 @@ def count(problem: Problem, plan: Plan) -> Counts:
         crowded=min(1.0, max(0.0, 2 - plan.target.resident_clusters(plan.cluster, room) / running)),
         own_clocks=plan.warp_m * plan.warp_n * plan.k_steps * 16 / FMAS_PER_CLOCK * bool(waits),
         waits=waits,
+        own_slots=signature.prologue_slots * plan.warp_m * plan.tile_k / WARPGROUP,
         promotions=plan.accumulators * signature.promotes,
         scale_loads=plan.scale_registers * plan.macros_m * plan.macros_n,
         splits=plan.split_k - 1,
@@ -161,7 +165,7 @@ def _prologue_clocks(signature: Signature, values: float, is_alone: bool) -> flo
 
 
 def _load_counts(problem: Problem, plan: Plan, rows: int, columns: int, waves: int) -> dict[str, float]:
-    issued = straddled = unaligned = outside = received = shared = private = 0.0
+    issued = straddled = unaligned = outside = received = shared = private = repeated = 0.0
     down_first = min(plan.tile_group, rows) > 1  # then neighbouring clusters load the same B, and otherwise the same A
     a_rows, b_rows = problem.m * plan.signature.a_parts, problem.n * plan.signature.b_parts
     for tile, sharers, size, tiles, alignment, is_private in (
@@ -177,6 +181,9 @@ def _load_counts(problem: Problem, plan: Plan, rows: int, columns: int, waves: i
         straddled += own * inside * max(0, tile.swizzle - alignment) / 128
         unaligned += own * inside * (alignment < 32)
         private += own * inside * is_private
+        if (tile is plan.a) == plan.signature.swapped:
+            readers = columns if plan.signature.swapped else rows
+            repeated += own * (1 - 1 / readers) * min(1, 512 / problem.tokens)
         # In a single wave everything waits for the edge tile; over many it is only one of many.
         outside += own * (1 - inside + (min(1, overhang) - 1 + inside) / waves)
     return dict(
@@ -185,6 +192,7 @@ def _load_counts(problem: Problem, plan: Plan, rows: int, columns: int, waves: i
         lines_unaligned=unaligned,
         lines_outside=outside,
         lines_private=private,
+        lines_repeated=repeated,
         lines_received=received,
         lines_multicast=shared,
     )
@@ -216,7 +224,7 @@ def _epilogue_counts(problem: Problem, plan: Plan) -> dict[str, float]:
         for slab in plan.staged.values()
     )
     direct = sum(1 / 2 if signature.slots[slot].pairs else 1 for slot in plan.direct)
-    direct += sum(1 / 2 if access.pairs else 1 for access in signature.quantized)
+    direct += sum(1 / (8 if x.tma and x.inner else 1 + x.pairs) for x in signature.quantized)
     direct += COPIED_ACCESSES * len(plan.copied)
     slabs = plan.tile_rows // WARP_ROWS * plan.tile_columns / plan.slab_columns
     lines = {slot: slabs * slab.boxes * slab.box[1] for slot, slab in plan.staged.items() if slot not in plan.copied}
@@ -256,6 +264,7 @@ def predict(c: Counts, r: Rates) -> Estimate:
         "TMA and L2": (
             requests * (r.line_issued + contention)
             + r.line_private * c.lines_private * c.load
+            + r.line_repeated * c.lines_repeated * c.load
             + r.line_outside * c.lines_outside
             + r.line_received * c.lines_received
             + r.line_multicast * c.lines_multicast
@@ -266,7 +275,7 @@ def predict(c: Counts, r: Rates) -> Estimate:
         "a warpgroup's waits for its MMAs": (
             r.own * c.own_clocks
             + r.wait * c.waits
-            + r.own_prologue * c.prologue_clocks
+            + r.own_prologue * c.own_slots
             + r.promotion * c.promotions
             + r.scale_load * c.scale_loads
         )

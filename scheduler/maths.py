@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from matweld.codegen.builder import Builder
 from matweld.codegen.expr import Expr, lift
-from matweld.codegen.primitives import Maths, apply, as_bits, as_float, choose, pack, unpack, with_byte
+from matweld.codegen.primitives import Maths, apply, as_bits, as_float, choose, pack, permute, unpack
 from matweld.fusion.dtypes import DataType
 from matweld.fusion.formula import Apply, Argument, Formula, Literal, Read, Round, Total
 
@@ -40,7 +40,7 @@ def element(dtype: DataType, word: Expr, position: int = 0) -> Expr:
     if dtype.itemsize > 1:
         return unpack(dtype, word, position)
     bias = 128 * (dtype is DataType.Char)
-    return as_float(with_byte(WHOLE_NUMBERS, word ^ bias * 0x01010101, position)) - float(2**23 + bias)
+    return as_float(permute(word ^ bias * 0x01010101, WHOLE_NUMBERS, 0x7650 + position)) - float(2**23 + bias)
 
 
 def words_of(dtype: DataType, *values: Expr) -> list[Expr]:

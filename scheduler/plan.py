@@ -183,6 +183,11 @@ class Plan:
         if self.warp_specialized and self.groups > 1 and self.held + 96 > self.launch_registers:
             # The producer hands its registers over. 40 spares it spills, but 192 accumulators then spill.
             self.producer_registers = 32 if self.groups > 2 else 24 if self.accumulators > 160 else 40
+            spare = self.launch_registers * (self.groups + 1) - self.groups * (
+                self.held + 40 + self.macro_n // 4 * self.signature.swapped
+            )
+            if self.signature.scale_slots and spare >= 56:  # for the warps that load them
+                self.producer_registers = 56
             pool = self.launch_registers * (self.groups + 1) - self.producer_registers
             self.registers = pool // self.groups // 8 * 8
         if self.held + WORKING_REGISTERS > self.registers:
@@ -387,7 +392,7 @@ class Plan:
         if self.producer_registers and boxes > self.producer_registers // 3:
             return True
         needed = self.accumulators + sum(map(self.vector_registers, self.prefetched)) + WORKING_REGISTERS
-        if signature.promotes and needed + self.macro_n // 2 + self.scale_registers > self.registers:
+        if signature.promotes and needed - 4 + self.macro_n // 2 + self.scale_registers > self.registers:
             return True
         if signature.prologue:
             vectors = sum(map(self.vector_registers, signature.vector_slots))

@@ -6,15 +6,16 @@ A warp holds its values until every slab is computed, finds each block's largest
 from matweld.codegen.expr import Expr, Registers, Value
 from matweld.codegen.instructions import memory, sync
 from matweld.codegen.instructions.wgmma import FRAGMENT_COLUMN, FRAGMENT_ROW, MACRO_M
-from matweld.codegen.primitives import Maths, as_bits, as_float, shuffle
+from matweld.codegen.primitives import Maths, as_bits, as_float, choose, permute, shuffle
 from matweld.fusion.dtypes import E4M3_MAX, LEAST_AMAX, SCALE_BLOCK
 from matweld.scheduler.context import Context
 from matweld.scheduler.direct import GlobalTensor
-from matweld.scheduler.fragments import Slab, slabs
+from matweld.scheduler.fragments import Slab, slabs, words_of_pair
 from matweld.scheduler.order import Tile
 from matweld.scheduler.plan import WARPGROUP
 
 FIRST_GROUP_BARRIER = 3  # after the CTA's and ping-pong's
+LOW_HALVES, HIGH_HALVES, OTHER_WORD = 0x5410, 0x7632, 0x4444  # picks of `permute`; the last swaps its two words
 
 
 class Quantizer:
@@ -60,7 +61,10 @@ class Quantizer:
             values = code.registers("scaled", "float", self.size)
             with code.unrolled("i", self.size) as i:
                 code.assign(values[i], self.held[slab.number * self.size + i] * inverses[self._block(slab, i)])
-            self.values.write(slab, values)
+            self._write(slab, values)
+
+    def _write(self, slab: Slab, values: Registers) -> None:
+        self.values.write(slab, values)
 
     def _include(self, block: Value, magnitude: Expr) -> None:
         self.code.assign(self.largest[block], Maths.max(self.largest[block], magnitude))
@@ -101,6 +105,28 @@ class BlocksAlongN(Quantizer):
         lane = self.context.lane
         row = self.code.let("row", part.m + block // 2 // self.across * MACRO_M + FRAGMENT_ROW(lane, block % 2 * 2))
         return row, self.code.let("feature", part.n + block // 2 % self.across * SCALE_BLOCK), (lane % 4).equals(0)
+
+    def _write(self, slab: Slab, values: Registers) -> None:
+        """The four lanes of a row trade their pairs, so that each stores 8 neighbouring bytes of every 32."""
+        code, context, tensor, lane = self.code, self.context, self.values, self.context.lane
+        if not tensor.access.tma or self.plan.slab_columns % 32:
+            return super()._write(slab, values)
+
+        def traded(word: Expr, distance: int) -> Expr:
+            return code.let("traded", as_bits(shuffle(as_float(word), lane ^ distance)))
+
+        is_upper, is_odd = (lane & 2) > 0, (lane & 1) > 0
+        halves = code.let("halves", choose(is_odd, HIGH_HALVES, LOW_HALVES) ^ choose(is_upper, OTHER_WORD, 0))
+        with code.unrolled("run", self.plan.slab_columns // 32) as run, code.unrolled("half", 2) as half:
+            pairs = [words_of_pair(tensor.dtype, values, run * 8 + half + 2 * group)[0] for group in range(4)]
+            low, high = (code.let("pairs", permute(*pairs[i : i + 2], LOW_HALVES)) for i in (0, 2))
+            both = code.let("kept", choose(is_upper, high, low)), traded(choose(is_upper, low, high), 2)
+            both = code.let("own", permute(*both, halves)), traded(permute(*both, halves ^ HIGH_HALVES ^ LOW_HALVES), 1)
+            words = (permute(*both, choose(is_odd, picks ^ OTHER_WORD, picks)) for picks in (LOW_HALVES, HIGH_HALVES))
+            row = code.let("row", slab.m + lane // 4 + half * 8)
+            column = code.let("column", slab.n + run * 32 + lane % 4 * 8)
+            with code.when((row < context.m) & (column < context.n)):
+                code.emit(memory.store("global", 64)(tensor.at(row, column, slab.batch), *words))
 
 
 class BlocksAlongM(Quantizer):

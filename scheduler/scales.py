@@ -51,7 +51,8 @@ class Scales:
         code, context, (first_step, steps) = self.code, self.context, self.share
         shape, tensor, threads = self.plan.scales[operand], self.tensors[operand], 32 * self.loaders[operand]
         each, is_ragged = ceil_div(shape.count, threads), shape.count % threads > 0
-        ahead = max(1, IN_FLIGHT // (2 if 0 < self.plan.producer_registers < 40 else 1) // each)
+        is_cramped = self.plan.persistent and 0 < self.plan.producer_registers < 40
+        ahead = max(1, IN_FLIGHT // (1 + is_cramped) // each)
         first_row, rows = (tile.m, tile.n)[shape.side], (context.m, context.n)[shape.side]
         with code.loop("step", steps, 0, ahead) as step:
             words = code.registers("words", "u32", ahead * each)

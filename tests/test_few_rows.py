@@ -167,9 +167,9 @@ QUANTISING = {
 }
 
 
-def fp8_case(device, op, params):
+def fp8_case(device, op, params, n=264):
     """The outputs and the exact products. Every block has a scale of its own."""
-    work = workload(70, 264, 272, op, dtype="e4m3", out_dtype="fp32")
+    work = workload(70, n, 272, op, dtype="e4m3", out_dtype="fp32")
     inputs = work.inputs(device)
     for x in inputs:
         x.copy_(2.0 ** torch.randint(-3, 3, x.shape) if x.dtype is torch.float32 else torch.randint(-2, 3, x.shape))
@@ -191,9 +191,10 @@ def test_fp8_schedule(device, name):
 
 @pytest.mark.parametrize("name", QUANTISING)
 def test_quantising_schedule(device, name):
-    (values, scales), (gate, up) = fp8_case(device, "blockwise_swiglu_quantized", QUANTISING[name])
+    n = 272 if name == "two blocks" else 264  # whose rows are aligned, and stored 8 bytes at a time
+    (values, scales), (gate, up) = fp8_case(device, "blockwise_swiglu_quantized", QUANTISING[name], n)
     exact = F.silu(gate) * up
-    largest = F.pad(exact.abs(), (0, 120)).view(70, 3, 128).amax(-1)
+    largest = F.pad(exact.abs(), (0, 384 - n)).view(70, 3, 128).amax(-1)
     torch.testing.assert_close(scales.double(), largest / 448, rtol=1e-4, atol=1e-12)
-    wanted = exact / scales.double().repeat_interleave(128, 1)[:, :264]
+    wanted = exact / scales.double().repeat_interleave(128, 1)[:, :n]
     torch.testing.assert_close(values.double(), wanted, rtol=1 / 15.9, atol=2**-9.9)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from matweld.codegen.expr import round_up
 from matweld.codegen.ir import Matrix
-from matweld.fusion.dtypes import DataType
+from matweld.fusion.dtypes import FP8_TYPES, DataType
 from matweld.fusion.ir import Node, Shape, contiguous_strides
 from matweld.fusion.space import Digit, Index, Space, Use
 from matweld.scheduler.problem import MAX_SIZE, Access
@@ -127,5 +127,9 @@ def access_of(matrix: Matrix, misalignment: int = 0) -> Access:
     inner = 1 if column_stride == 1 else 0 if row_stride == 1 else None
     even = not any(number % 2 for number in (matrix.shape[1], row_stride, *batch_strides))
     pairs = inner == 1 and even and misalignment % (2 * dtype.itemsize) == 0
-    tma = inner is not None and dtype.itemsize > 1 and not tma_obstacle(matrix, inner, misalignment)
+    tma = (
+        inner is not None
+        and (dtype.itemsize > 1 or dtype in FP8_TYPES)
+        and not tma_obstacle(matrix, inner, misalignment)
+    )
     return Access(dtype, "whole", inner, pairs, tma, batch)
