@@ -6,6 +6,7 @@ axis only if something that is asked for depends on it. Any other loop multiplie
 
 import functools
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ import numpy as np
 from matweld.analysis.rules import Flags, Integers
 from matweld.codegen.expr import BLOCK, GRID, SMEM, THREAD, Binary, Expr, Var, constant
 from matweld.codegen.ir import For, KernelIR, Let, Matrix, PointerParam, walk
+from matweld.codegen.primitives import minimum
 
 MAX_WARP_EXECUTIONS = 1 << 15  # that differ, of one statement
 Scope = tuple[For | tuple[Expr, bool], ...]  # the loops and branches around a statement
@@ -109,12 +111,27 @@ class _Values(dict[Var, Any]):
         return np.arange(count).reshape(-1, *[1] * (len(self.axes) + 1))
 
 
+def _tightened(launch: Launch, scope: Scope) -> Scope:
+    """A guard `i + ahead < end` becomes part of the bound of the loop over `i`, whose trips can then be counted."""
+    entries = list(scope)
+    for guard in scope:
+        match guard:
+            case Binary("<", Binary("+", var, ahead), end), True:
+                fixed = launch.inputs(ahead) | launch.inputs(end)
+                for place, loop in enumerate(entries):
+                    if isinstance(loop, For) and loop.var is var and not loop.unrolled and var not in fixed:
+                        entries[place] = replace(loop, stop=minimum(loop.stop, end - minimum(ahead, end)))
+                        entries = [entry for entry in entries if entry is not guard]
+                        break
+    return tuple(entries)
+
+
 class Executions:
     """`results` holds the values of `exprs`, and `active` which lanes execute."""
 
     def __init__(self, launch: Launch, scope: Scope, exprs: Sequence[Expr]) -> None:
         self._launch, self._values = launch, _Values(launch, launch.known)
-        values = self._values
+        values, scope = self._values, _tightened(launch, scope)
         results = [expr.evaluator(values) for expr in exprs]
         active = np.ones(values[THREAD].shape, bool)
         for entry in scope:

@@ -101,13 +101,13 @@ class _Hopper:
         code.comment("Producer: one thread keeps the ring full.")
         if plan.producer_registers:
             code.emit(sync.set_registers("dec", plan.producer_registers)())
+        self.scales.load(self.order, self.ring)
         with code.when(self.context.warp.equals(0) & elect_one()):
             writer = self.ring.writer()
             with self.order.tiles() as tile, code.loop("step", self.steps) as step:
                 self._load(tile, step, writer, ALWAYS)
             if plan.sharers > 1:
                 self.ring.drain(writer)
-        self.scales.load(self.order, self.ring)
 
     def _load(self, tile: Tile, step: Expr, writer: Cursor, is_issuer: Expr) -> None:
         self.ring.wait_empty(writer)

@@ -1,6 +1,7 @@
 """What the scheduler is told about a GEMM region."""
 
 import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, NamedTuple
@@ -237,9 +238,11 @@ class Problem:
         return self.batches * self.m * self.n * sum(x.dtype.itemsize for x in tensors if x.kind == "whole")
 
 
-def bucket(m: int, is_odd_pitch: bool) -> int:
+def bucket(m: int, pitched: Sequence[Access]) -> int:
     """The M that the heuristic plans for, so that a changing batch size meets few kernels.
 
-    An M that is an output's pitch, and one that TMA cannot take, needs kernels of its own. Those get fewer buckets.
+    `pitched` are the outputs whose pitch is M. Those that TMA cannot take need kernels of their own, so both kinds get
+    fewer buckets.
     """
-    return next((size for size in (FEW_BUCKETS if is_odd_pitch else M_BUCKETS) if m <= size), round_up(m, 128))
+    sizes = M_BUCKETS if not pitched else M_BUCKETS[2:] if all(x.tma for x in pitched) else FEW_BUCKETS
+    return next((size for size in sizes if m <= size), round_up(m, 128))

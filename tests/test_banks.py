@@ -48,7 +48,7 @@ def test_wgmma_at_every_swizzle_equals_ncu(card):
     cases = [case for case in measured(f"access_counts_{card}") if "descriptors" in case]
     for case in cases:
         k, n = Handmade(), int(re.search(r"n(\d+)", case["instruction"])[1])
-        macro = wgmma.mma(n, matweld.DataType.BFloat16, *case["k_major"])
+        macro = wgmma.mma(n, *[matweld.DataType.BFloat16] * 2, *case["k_major"])
         k.code.emit(macro(k.code.registers("acc", "float", n // 2)[0], *case["descriptors"], 0))
         report = k.report(warps=4)
         assert (report.wavefronts, report.ideal_wavefronts) == (case["wavefronts"], case["ideal"])

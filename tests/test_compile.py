@@ -87,7 +87,7 @@ def compiles(monkeypatch, tmp_path):
     """The sources that reached NVRTC, with the cache in `tmp_path / "cache"`."""
     monkeypatch.setenv("MATWELD_CACHE_DIR", str(tmp_path / "cache"))
     seen, real = [], nvrtc.compile_source
-    monkeypatch.setattr(nvrtc, "compile_source", lambda source, arch: seen.append(source) or real(source, arch))
+    monkeypatch.setattr(nvrtc, "compile_source", lambda source, *rest: seen.append(source) or real(source, *rest))
     return seen
 
 

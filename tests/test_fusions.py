@@ -123,13 +123,13 @@ def test_a_prologue_that_makes_infinity_of_the_padding(device, k):
     check(lambda x, w: x.reciprocal() @ w.T, x, w, fuse_prologue=True)
 
 
-def test_quantised_weights_take_a_kernel_before_the_product(device):
+def test_int8_weights_with_an_odd_pitch_take_a_kernel_before_the_product(device):
     def dequantised(x, w, scale):
         return x @ (w.to(x.dtype) * scale).T
 
     inputs = linear(device)[0], torch.randint(-128, 128, (N, K), dtype=torch.int8, device=device), normal(device, N, 1)
-    assert "16 bits" in check(dequantised, *inputs, kernels=(PROLOGUE, GEMM)).explain()
-    with pytest.raises(ScheduleError, match="fuse_prologue=True, but the main loop reads 16 bits"):
+    assert "its pitch" in check(dequantised, *inputs, kernels=(PROLOGUE, GEMM)).explain()
+    with pytest.raises(ScheduleError, match=r"fuse_prologue=True, but .* TMA cannot take its pitch"):
         check(dequantised, *inputs, fuse_prologue=True)
 
 
@@ -234,7 +234,8 @@ def test_a_column_major_output_and_input_are_turned_by_stmatrix(device, stmatrix
     def transposed(x, w, residual):
         return (x @ w.T + residual).T.contiguous()
 
-    program = check(transposed, *linear(device), turned(normal(device, M, N)), stmatrix=stmatrix, smem_inputs=True)
+    inputs = *linear(device), turned(normal(device, M, N))
+    program = check(transposed, *inputs, stmatrix=stmatrix, smem_inputs=True, swap_ab=False)
     assert all(f"{op}matrix.sync.aligned.m8n8.{stmatrix}.trans" in program.kernels[0].cuda for op in ("ld", "st"))
 
 

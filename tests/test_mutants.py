@@ -12,7 +12,7 @@ from matweld import MatmulParams, SimulationError
 from matweld.analysis.simulator.semantics import HANDLERS
 from matweld.codegen.cuda import print_cuda
 from matweld.codegen.expr import lift
-from matweld.codegen.instructions import tma, wgmma
+from matweld.codegen.instructions import sync, tma, wgmma
 from matweld.codegen.ir import Comment, Issue, walk
 from matweld.protocol import check_protocol
 
@@ -28,8 +28,13 @@ KERNELS = {
     "one-role": ("bias_residual", dict(cta_tile=(64, 64, 32), stages=2, cluster=(2, 1), warp_specialized=False)),
     # Its N is odd, so warps copy the output out of shared memory.
     "prologue": ("scale_a", dict(cta_tile=(64, 32, 32), stages=2, cluster=(1, 1), pingpong=False, fuse_prologue=True)),
+    "split": (
+        "blockwise",
+        dict(cta_tile=(64, 8, 128), swap_ab=True, split_k=2, stages=2, cluster=(1, 1), persistent=False),
+    ),
 }
-WORK = ("ld", "st", "ldmatrix", "stmatrix", "wgmma", "tma.load", "tma.store", "hint")  # all else synchronizes
+# All else synchronizes.
+WORK = ("ld", "st", "st.async", "ldmatrix", "stmatrix", "wgmma", "tma.load", "tma.store", "hint")
 
 _FETCH = (
     "Every lane later waits for the inputs, whose barrier the elected lane arrives on after its wait for the stores."
@@ -41,13 +46,16 @@ HARMLESS = {
     "prologue wgmma_wait_0 2 removed": "Each step has waited for its own MMAs.",
     "prologue wgmma_wait_0 2 pending+1": "Each step has waited for its own MMAs.",
     "prologue sync_warp 3 removed": "The tile has one slab, and the lanes meet again in the next tile's main loop.",
+    "split sync_warp 1 removed": "The tile has one scale of the weights, and the lane that stores it also arrives.",
+    "split barrier_expect 2 neighbour": "The CTA's two summing warps expect the same bytes, each for the other.",
+    "split barrier_wait_for_cluster 1 parity=0": "That is its parity: the barrier has one phase.",
 }
 
 
 @functools.cache
 def kernel_of(name):
     op, params = KERNELS[name]
-    work = workload(4096, 4096 + (name == "prologue"), 4096, op)
+    work = workload(4096, 4096 + (name == "prologue"), 4096, op, dtype="e4m3" if op == "blockwise" else "bf16")
     return work.definition().compile(work.inputs("meta"), params=MatmulParams(**STAGED | params)).kernels[0]
 
 
@@ -72,6 +80,8 @@ def alterations(issue):
         yield "parity^1", argument(1, lambda parity: parity ^ 1)
         yield "parity=0", argument(1, lambda parity: 0)
         yield "parity=1", argument(1, lambda parity: 1)
+    if family == "mbarrier.wait" and issue.instruction.facts[0]:
+        yield "cta-scope", [sync.barrier_wait(False)(*issue.args)]
     if family in ("mbarrier.wait", "mbarrier.arrive"):
         yield "neighbour", argument(0, lambda address: address ^ 8)
     if family in ("bar.sync", "bar.arrive") and issue.args:

@@ -40,7 +40,7 @@ def program_of(work=None, **params):
         (dict(smem_epilogue=False, stmatrix="x4"), "needs smem_epilogue"),
         (dict(cta_tile=(64, 48, 64), epilogue_swizzle=128), "try 32"),
         (dict(smem_inputs=True), "smem_inputs needs"),
-        (dict(split_k=2), "use 1"),
+        (dict(split_k=2, persistent=True), "persistent must be False"),
     ],
 )
 def test_a_broken_rule_is_named_with_a_way_out(params, message):

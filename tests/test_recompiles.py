@@ -20,8 +20,12 @@ def sources(fusion, x, *others, sizes=SAMPLED_M):
 
 def test_a_changing_m_meets_few_kernels():
     w = torch.empty(4096, 4096, dtype=torch.bfloat16, device="meta")
-    assert len(sources(define(lambda ops, x, w: ops.linear(x, w), w, w), w, w, sizes=range(1, 4097, 13))) <= 11
-    assert len(sources(matweld.fuse(torch.nn.functional.linear), w, w)) <= 11
+    assert (
+        len(sources(define(lambda ops, x, w: ops.linear(x, w), w, w), w, w, sizes=range(1, 4097, 13)))
+        <= len(M_BUCKETS)
+        <= 16
+    )
+    assert len(sources(matweld.fuse(torch.nn.functional.linear), w, w)) <= len(M_BUCKETS)
 
 
 def test_a_changing_m_meets_at_most_16_kernels_with_a_prologue_a_dual_gemm_and_a_reduction():

@@ -154,7 +154,9 @@ def test_a_wgmma_that_one_warp_skips():
     k.code.emit(sync.fence_async_proxy(), sync.sync_cta())
     acc, descriptor = k.code.registers("acc", "float", 4), wgmma.descriptor("describe", 16, 256, 32)(k.tile)
     with k.code.when(k.warp < 3):
-        k.code.emit(wgmma.fence(), wgmma.mma(8, DataType.Half, True, True)(acc[0], descriptor, descriptor, 0))
+        k.code.emit(
+            wgmma.fence(), wgmma.mma(8, DataType.Half, DataType.Half, True, True)(acc[0], descriptor, descriptor, 0)
+        )
     k.code.emit(wgmma.commit(), wgmma.wait(0)())
     assert "ran it [1, 1, 1, 0] times" in str(fault(k, warps=4))
 

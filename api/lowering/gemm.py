@@ -155,8 +155,7 @@ class _Variant:
             quantized=tuple(map(access_of, self.quantized)),
             batch_invariant=options.batch_invariant,
         )
-        is_odd_pitch = any(write.inner == swapped and not write.tma for write in signature.writes)
-        sizes = bucket(size_of(gemm.m), is_odd_pitch), size_of(gemm.n)
+        sizes = bucket(size_of(gemm.m), [x for x in signature.writes if x.inner == swapped]), size_of(gemm.n)
         a, b = (math.gcd(max(x.matrix.strides[:2]) * x.matrix.dtype.itemsize, CACHE_LINE) for x in products[-1][:2])
         depths, batches = tuple(x[0].matrix.shape[1] for x in products), math.prod(map(size_of, gemm.batch))
         problem = Problem(signature, sizes[swapped], sizes[not swapped], depths, (a, b), batches)
