@@ -52,6 +52,7 @@ class Replay:
 
     def __init__(self, function: Callable[..., Any], sets: Sequence[Sequence[Any]], pool: Any = None) -> None:
         self.graph, self.calls = torch.cuda.CUDAGraph(), len(sets)
+        self.sets = sets  # the graph holds only their addresses
         torch.cuda.synchronize()
         with torch.cuda.stream(_capture_stream()):
             for inputs in (sets[0], sets[-1]):  # a copy is no view, and may be traced anew

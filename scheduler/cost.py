@@ -18,6 +18,7 @@ FMAS_PER_CLOCK = 2048  # of one SM's tensor cores, on 16 bits
 PROLOGUE_CLOCKS = 0.68  # for each issue slot
 PROLOGUE_LATENCY = 200  # clocks from a warpgroup's last MMA to its first maths
 COPIED_ACCESSES = 0.2  # what a store of 32 neighbouring elements costs, against one that is spread over 8 rows
+COLD_TOKENS = 512  # beyond this M, more and more CTAs find the weights in L2
 CLOCKS_PER_MICROSECOND = 1755  # under tensor-core load, until the power limit lowers it
 
 
@@ -40,6 +41,7 @@ class Counts(NamedTuple):
     lines_multicast: float  # of those received, the ones that other CTAs receive too
     lines_private: float  # of those issued, the ones that neighbouring CTAs do not ask for too
     lines_repeated: float  # of those issued, the weights' lines that others ask for while they still come from DRAM
+    lines_repeated_apart: float  # the same, where only distant CTAs ask for them
     stage_dram_clocks: float
     dram_clocks: float  # of the whole launch
     stages_ahead: float
@@ -61,6 +63,7 @@ class Counts(NamedTuple):
     late_start: float
     together: float  # CTAs that share an SM at a time
     crowded: float  # the share of the next kernel's CTAs that find no room to start early
+    doubled: float  # an SM has room for a further CTA, which an early start may put there while another SM idles
     own_clocks: float  # of the tensor cores for one warpgroup, if it must wait for them in each step
     waits: float  # and how often
     own_slots: float  # of one warpgroup's prologue
@@ -138,6 +141,7 @@ def count(problem: Problem, plan: Plan) -> Counts:
         late_start=not plan.dependent_launch,
         together=together,
         crowded=min(1.0, max(0.0, 2 - plan.target.resident_clusters(plan.cluster, room) / running)),
+        doubled=(room > together) * (1 if plan.cluster > 2 else 0.25),
         own_clocks=plan.warp_m * plan.warp_n * plan.k_steps * 16 / FMAS_PER_CLOCK * bool(waits),
         waits=waits,
         own_slots=signature.prologue_slots * plan.warp_m * plan.tile_k / WARPGROUP,
@@ -165,7 +169,7 @@ def _prologue_clocks(signature: Signature, values: float, is_alone: bool) -> flo
 
 
 def _load_counts(problem: Problem, plan: Plan, rows: int, columns: int, waves: int) -> dict[str, float]:
-    issued = straddled = unaligned = outside = received = shared = private = repeated = 0.0
+    issued = straddled = unaligned = outside = received = shared = private = repeated = apart = 0.0
     down_first = min(plan.tile_group, rows) > 1  # then neighbouring clusters load the same B, and otherwise the same A
     a_rows, b_rows = problem.m * plan.signature.a_parts, problem.n * plan.signature.b_parts
     for tile, sharers, size, tiles, alignment, is_private in (
@@ -183,7 +187,9 @@ def _load_counts(problem: Problem, plan: Plan, rows: int, columns: int, waves: i
         private += own * inside * is_private
         if (tile is plan.a) == plan.signature.swapped:
             readers = columns if plan.signature.swapped else rows
-            repeated += own * (1 - 1 / readers) * min(1, 512 / problem.tokens)
+            again, cold = own * (1 - 1 / readers), COLD_TOKENS / problem.tokens
+            repeated = again * min(1, cold)
+            apart = again * is_private * min(1, max(cold, size * problem.k * tile.itemsize / plan.target.l2_bytes))
         # In a single wave everything waits for the edge tile; over many it is only one of many.
         outside += own * (1 - inside + (min(1, overhang) - 1 + inside) / waves)
     return dict(
@@ -193,6 +199,7 @@ def _load_counts(problem: Problem, plan: Plan, rows: int, columns: int, waves: i
         lines_outside=outside,
         lines_private=private,
         lines_repeated=repeated,
+        lines_repeated_apart=apart,
         lines_received=received,
         lines_multicast=shared,
     )
@@ -264,7 +271,7 @@ def predict(c: Counts, r: Rates) -> Estimate:
         "TMA and L2": (
             requests * (r.line_issued + contention)
             + r.line_private * c.lines_private * c.load
-            + r.line_repeated * c.lines_repeated * c.load
+            + (r.line_repeated * c.lines_repeated + r.line_apart * c.lines_repeated_apart) * c.load
             + r.line_outside * c.lines_outside
             + r.line_received * c.lines_received
             + r.line_multicast * c.lines_multicast
@@ -282,6 +289,7 @@ def predict(c: Counts, r: Rates) -> Estimate:
         / c.together,
     }
     step = _slowest(r.sharpness, *limits.values()) + r.unspecialized_step * c.no_producer
+    step = step * (1 + r.doubled * c.doubled / c.waves)
     main_loop = c.steps * step + r.tile + r.unspecialized_tile * c.no_producer
     work = r.value * c.values + r.maths * c.maths + r.store * c.store_instructions + r.slab * c.slabs
     stores = r.store_line * c.store_lines + r.store_unaligned * c.store_lines_unaligned
