@@ -102,7 +102,7 @@ def _reasons(decision: Decision) -> dict[str, str]:
     return {
         "mma_macro": f"a warpgroup issues {plan.macros_m} x {plan.macros_n} of them for each {plan.macro_k} of K.",
         "cta_tile": (
-            f"{counted(counts.tiles, 'tile')} of {counted(counts.steps, 'step')} run in"
+            f"{counted(counts.tiles, 'part' if plan.split_k > 1 else 'tile')} of {counted(counts.steps, 'step')} run in"
             f" {counted(counts.waves, 'wave')}, which keeps {counts.load:.0%} of the SMs busy."
         ),
         "warp_tile": (
@@ -179,4 +179,7 @@ def _margin(other: Candidate, best: Candidate) -> str:
 
 def _tiling(plan: Plan) -> str:
     how = "ping-pong" if plan.pingpong else f"on {counted(plan.groups, 'warpgroup')}"
+    how += f" of {plan.warp_m}x{plan.warp_n}" * (plan.groups_per_tile > 1) + f", K in {plan.split_k}," * (
+        plan.split_k > 1
+    )
     return f"{plan.tile_m}x{plan.tile_n} {how} in clusters of {plan.cluster_m}x{plan.cluster_n},"

@@ -30,6 +30,8 @@ def scaled_mm(
     `a_scale` is one element, `[..., M, 1]` or `[..., M, ceil(K / 128)]`. `b_scale` is one element, `[..., 1, N]` or
     `[..., ceil(K / 128), ceil(N / 128)]`. With `batch_invariant`, a row's result does not depend on M.
     """
+    if not isinstance(out_dtype, torch.dtype):
+        raise InputError(f"scaled_mm: out_dtype must be a torch.dtype, not {out_dtype!r}")
     run = torch.ops.matweld.scaled_mm if _is_traced() else _scaled_mm
     return run(a, b, a_scale, b_scale, out_dtype, batch_invariant)
 

@@ -1,6 +1,7 @@
 """A program is a fusion lowered for one geometry of inputs. A call with another geometry gets a program that fits."""
 
 import numbers
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -12,7 +13,7 @@ from matweld.codegen.target import SM_90A, Target, target_named
 from matweld.explain import explain
 from matweld.fusion.dtypes import DataType
 from matweld.fusion.errors import InputError, ScheduleError
-from matweld.fusion.ir import DYNAMIC, Graph, Matmul, Node, ShapeMismatch, Sum
+from matweld.fusion.ir import DYNAMIC, Foreign, Graph, Matmul, Node, Reduction, ShapeMismatch, Sum
 from matweld.fusion.rewrite import rewritten
 from matweld.fusion.space import Shapes
 from matweld.kernel import Kernel
@@ -98,6 +99,12 @@ class Program:
         if request.strict and self._left:
             step = self._left[0]
             raise ScheduleError(f"strict=True, but {step.node} would run in PyTorch: {step.reason}")
+        sums = [step for step in self._left if isinstance(step.node, Matmul | Reduction | Foreign)]
+        if options.batch_invariant and sums:
+            warnings.warn(
+                f"batch_invariant=True does not cover {sums[0].node}, which runs in PyTorch: {sums[0].reason}",
+                stacklevel=2,
+            )
         if self._gpu is not None:
             self._prepare()
 

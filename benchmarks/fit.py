@@ -23,7 +23,7 @@ from matweld.workloads import Workload
 TARGETS = {"H100": SM_90A, "H200": dataclasses.replace(SM_90A, l2_bytes=60 << 20, dram_gb_per_s=4330)}
 # The other regimes start from the tiled one's rates, and from these for what it lacks.
 GUESSES = dict(crowded=0.3, line_repeated=0.7, line_apart=1, own=1, wait=150, own_prologue=1, promotion=1, scale_load=6)
-GUESSES |= dict(doubled=0.15, split=200, exchange=25, tail=0.3)
+GUESSES |= dict(short_runs=0.03, idle=0.2, doubled=0.15, split=200, exchange=25, tail=0.3)
 
 
 def load(paths: list[Path], wanted: str) -> tuple[Counts, np.ndarray, np.ndarray, list[str]]:

@@ -86,7 +86,7 @@ def problems(kind: str, draw: random.Random) -> list[Workload]:
         rows = [x for x in rows if x.group in ("plain", "fused") and x.n % 8 == 0]
         for index in range(30):
             unit = 8 if index % 3 == 0 else 64
-            m, n, k = (size(low, 8192, unit) for low in (256, 256, 128))
+            m, n, k = (size(low, 8192, unit) for low in (520, 256, 128))
             op = draw.choice(["matmul", "matmul", "matmul", "bias_gelu", "bias_residual"])
             add(op, draw.choice(["TN", "TN", "TT", "NT"]), m, n, k)
         return rows
@@ -99,6 +99,9 @@ def problems(kind: str, draw: random.Random) -> list[Workload]:
         add(op, "TN", size(8, 3072, 1), size(1024, 16384, 64), size(512, 12288, 128))
     for _ in range(8):
         add("matmul", draw.choice(["TN", "NT"]), size(200, 4096, 8), size(16, 768, 8), size(1024, 32768, 64))
+    for _ in range(12):
+        op = draw.choice(["matmul", "matmul", "bias_gelu", "bias_residual", "swiglu"])
+        add(op, draw.choice(["TN", "TN", "TT"]), size(200, 512, 8), size(1024, 16384, 64), size(1024, 8192, 64))
     return rows
 
 

@@ -81,10 +81,13 @@ def _check_scale(side: int, operand: Shape, scale: Shape) -> None:
     if (len(scale) <= len(operand) and set(scale) <= {1, DYNAMIC}) or any(_fits(scale, shape) for shape in wanted):
         return
     name, turned = NAMES[side], (*scale[:-2], *scale[-2:][::-1])
-    choices = " or ".join(f"{list(shape)} for each {unit}" for shape, unit in zip(wanted, _UNITS[side], strict=True))
+    units = dict(zip(wanted[::-1], _UNITS[side][::-1], strict=True))  # with one block of K, a's two are the same
+    choices = " or ".join(f"{list(shape)} for each {units[shape]}" for shape in dict.fromkeys(wanted))
     hint = ""
     if any(_fits(turned, shape) for shape in wanted):
         hint = f"; {name}_scale.{'T' if len(scale) == 2 else 'mT'} would fit"
+    elif scale[-2:] == (1, 1):
+        hint = f"; for a scale on each matrix, expand it to {list(wanted[0])}"
     elif len(scale) == 1 and scale[0] == operand[side - 2]:
         hint = f"; {name}_scale[{'None' if side else ':, None'}] would fit"
     raise ShapeMismatch(

@@ -44,6 +44,8 @@ class Counts(NamedTuple):
     lines_repeated_apart: float  # the same, where only distant CTAs ask for them
     stage_dram_clocks: float
     dram_clocks: float  # of the whole launch
+    short_runs: float  # the weights come from DRAM in runs of at most 128 bytes a step
+    idle: float  # the share of the SMs that has no CTA, and so loads nothing
     stages_ahead: float
     multicast: float  # log2 of the cluster's size
     pingpong: float
@@ -101,7 +103,7 @@ def estimate(problem: Problem, plan: Plan) -> Estimate:
 
 def regime(problem: Problem, split_k: int) -> str:
     """Each has rates of its own."""
-    return "fp8" if problem.signature.promotes else "thin" if problem.has_few_rows or split_k > 1 else "tiled"
+    return "fp8" if problem.signature.promotes else "thin" if problem.uses <= COLD_TOKENS or split_k > 1 else "tiled"
 
 
 def count(problem: Problem, plan: Plan) -> Counts:
@@ -115,7 +117,7 @@ def count(problem: Problem, plan: Plan) -> Counts:
     running = min(clusters, plan.target.resident_clusters(plan.cluster, together))
     tiles = clusters * plan.cluster
     macros = plan.tile_m // MACRO_M * (plan.tile_n // plan.macro_n) * plan.k_steps
-    signature = plan.signature
+    signature, weights = plan.signature, plan.a if plan.signature.swapped else plan.b
     operand_bytes = _operand_dram_bytes(problem, plan, rows, columns)
     read, written = problem.bytes_of(signature.reads), problem.bytes_of(signature.writes)
     clocks_per_byte = CLOCKS_PER_MICROSECOND / (1000 * plan.target.dram_gb_per_s)
@@ -132,6 +134,8 @@ def count(problem: Problem, plan: Plan) -> Counts:
         stage_dram_clocks=operand_bytes * clocks_per_byte / (waves * steps),
         store_dram_clocks=written * clocks_per_byte / waves,
         dram_clocks=(operand_bytes + read + written) * clocks_per_byte,
+        short_runs=weights.itemsize * (plan.tile_k if weights.k_major else weights.rows // weights.parts) <= 128,
+        idle=max(0, 1 - tiles / plan.target.sm_count),
         stages_ahead=plan.stages - 1,
         multicast=math.log2(plan.sharers),
         pingpong=plan.pingpong,
@@ -302,7 +306,8 @@ def predict(c: Counts, r: Rates) -> Estimate:
     fill = r.fill * requests + r.multicast_fill * c.lines_multicast + r.stage_fill * c.stages_ahead
     clocks = (c.waves - 1) * period + main_loop + epilogue + r.relaunch * c.relaunches + fill + c.pingpong
     exchange = r.split * c.splits**0.5 + r.exchange * c.exchanged
-    clocks = _slowest(r.dram_sharpness, clocks + exchange * (c.waves / c.together - 1), r.all_dram * c.dram_clocks)
+    dram = (r.all_dram + r.short_runs * c.short_runs + r.idle * c.idle) * c.dram_clocks
+    clocks = _slowest(r.dram_sharpness, clocks + exchange * (c.waves / c.together - 1), dram)
     clocks += exchange + r.tail * epilogue * c.together
     fixed = r.launch + r.cluster_launch * c.multicast + r.late_start * c.late_start + r.crowded * c.crowded
     return Estimate(fixed + clocks / CLOCKS_PER_MICROSECOND, limits, main_loop, epilogue, c)

@@ -97,7 +97,7 @@ class Decision:
 def decide(problem: Problem, forced: MatmulParams, target: Target) -> Decision:
     search = _Search(problem, forced.given(), target)
     # Only forced params lead past the first round: to shallower stages, and then to plans that may spill.
-    depths = [search.tile_k] if search.tile_k else [search.usual_k >> halvings for halvings in range(3)]
+    depths = [search.tile_k] if search.tile_k else [search.usual_k >> x for x in range(1 if search.keeps_k else 3)]
     for search.accepts_spills, search.usual_k in itertools.product((False, True), depths):
         if ranked := search.rank():
             break
@@ -124,10 +124,10 @@ class _Search:
         # garbage collection, and a CUDA graph that is freed during a capture breaks that capture.
         self.nearest, self.progress = "", -1
         signature = problem.signature
-        self.accepts_spills, self.usual_k = (
-            False,
-            LINE_BYTES // min(x.itemsize for x in (signature.dtype, signature.slots[0].dtype)),
-        )
+        # The steps of K mark where it is split, and so decide the order of a sum.
+        is_ordered = signature.batch_invariant and given.get("split_k", 1) > 1
+        narrowest = min(signature.dtype.itemsize, signature.slots[0].dtype.itemsize)
+        self.accepts_spills, self.usual_k = False, LINE_BYTES // (signature.dtype.itemsize if is_ordered else narrowest)
         self.usual = {
             **USUAL,
             "evict_outputs": problem.bytes_of(signature.writes) > target.l2_bytes,
@@ -137,8 +137,7 @@ class _Search:
         }
         tile = given.get("cta_tile") or given.get("warp_tile")
         self.tile_k = tile[2] if tile else None
-        # The steps of K mark where it is split, and so decide the order of a sum.
-        self.keeps_k = bool(tile) or (signature.batch_invariant and given.get("split_k", 1) > 1)
+        self.keeps_k = bool(tile) or is_ordered
 
     def rank(self) -> list[Candidate]:
         """The most promising legal tilings, each in its best cluster, fastest first."""

@@ -402,6 +402,8 @@ class Plan:
         if not signature.is_bare:
             needed += sum(map(self.totals, signature.partial_slots)) + slab // 2 * len(signature.reductions)
             needed += slab // 2 * bool(self.copied)
+            held = len(signature.quantized) * self.accumulators // signature.weights  # as the accumulators go
+            needed += max(0, held - self.accumulators)
             reads = [signature.slots[slot] for slot in self.direct if slot in signature.read_slots]
             direct = sum(slab + 8 + (0 if read.pairs else slab // 2) for read in reads)  # lone values load unpacked
             tensors = len(self.staged_inputs) + len(signature.writes) - 2

@@ -228,10 +228,15 @@ class Problem:
         return self.n if self.signature.swapped else self.m
 
     @property
+    def uses(self) -> int:
+        """The rows that each weight meets."""
+        weights = self.signature.products[-1][not self.signature.swapped]
+        return self.tokens * (1 if weights.batch else self.batches)
+
+    @property
     def has_few_rows(self) -> bool:
         """Then the time goes into reading the weights, once."""
-        weights = self.signature.products[-1][not self.signature.swapped]
-        return self.tokens * (1 if weights.batch else self.batches) <= FEW_ROWS
+        return self.uses <= FEW_ROWS
 
     def bytes_of(self, tensors: tuple[Access, ...]) -> int:
         """Of those that have the output's shape."""

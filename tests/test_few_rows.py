@@ -150,6 +150,29 @@ def test_a_batch_invariant_kernel_leaves_the_compiler_no_choice_of_roundings():
         assert all(("--fmad=false" in kernel.cuda) == invariant for kernel in fused.compile(inputs).kernels)
 
 
+def test_a_forced_split_cuts_k_at_the_same_places_for_every_m():
+    fused = matweld.fuse(int8_linear, batch_invariant=True, params=MatmulParams(split_k=2))
+    w, scale = torch.empty(256, 384, dtype=torch.int8, device="meta"), normal("meta", 256)
+    assert {fused.compile([normal("meta", m, 384), w, scale]).kernels[-1].params.cta_tile[2] for m in (8, 8192)} == {64}
+
+
+def test_a_sum_left_to_pytorch_is_said_not_to_be_batch_invariant():
+    x = normal("meta", 8, 64, dtype=torch.float32)
+    with pytest.warns(UserWarning, match="batch_invariant=True does not cover .*matmul.* TF32 is off"):
+        matweld.fuse(F.linear, batch_invariant=True, tf32=False).compile([x, x])
+
+
+def test_two_quantised_outputs_do_not_spill():
+    def twice(*inputs):
+        y = matweld.scaled_mm(*inputs, out_dtype=torch.half)
+        return matweld.quantize_activations(y), matweld.quantize_activations(F.silu(y)), y
+
+    (kernel,) = (
+        matweld.fuse(twice).compile(workload(4096, 7168, 2048, "blockwise", dtype="e4m3").inputs("meta")).kernels
+    )
+    assert kernel.resources.spill_bytes == 0
+
+
 FP8_SCHEDULES = {
     "two macros along m": dict(cta_tile=(256, 128, 128), warp_tile=(128, 128, 128), cluster=(1, 2)),
     "a tile across blocks": dict(cta_tile=(64, 176, 128), warp_tile=(64, 176, 128), stages=2),
