@@ -114,6 +114,18 @@ class _Access:
     def moved(self, addresses: Integers) -> "_Access":
         return replace(self, addresses=addresses)
 
+    def clean_at(self, moves: list[Integers]) -> list[bool]:
+        """Which of these other addresses may give a clean report, priced in one call.
+
+        One unmeasured cp.async.cg would fail that call for all, so their reports alone decide.
+        """
+        if self.rule.by_lines or not moves:
+            return [True] * len(moves)
+        addresses = np.stack(moves)
+        active = np.broadcast_to(self.active, addresses.shape)
+        sources = None if self.sources is None else np.broadcast_to(self.sources, addresses.shape)
+        return list(cost_of(self.rule, addresses, active, sources).ways == 1)
+
     def report(self) -> BankReport:
         rule, lanes = self.rule, (self.addresses, self.active, self.sources)
         try:
@@ -154,7 +166,8 @@ def _swizzles(access: _Access, element: int) -> Iterator[Fix]:
         for base in range(7 - bits, lowest - 1, -1)
         for shift in range(bits, highest - base)
     )
-    for swizzle in itertools.chain(_TMA_SWIZZLES, others):
+    swizzles = [*_TMA_SWIZZLES, *others]
+    for swizzle in itertools.compress(swizzles, access.clean_at([each(access.addresses) for each in swizzles])):
         in_elements = replace(swizzle, base=swizzle.base - element.bit_length() + 1)
         known = f" (TMA's {_TMA_SWIZZLES[swizzle]}-byte swizzle)" if swizzle in _TMA_SWIZZLES else ""
         yield Fix(
@@ -177,12 +190,14 @@ def _pads(access: _Access, element: int, cute: CuteLayout | None) -> Iterator[tu
 
 
 def _paddings(access: _Access, element: int, cute: CuteLayout | None) -> Iterator[Fix]:
-    for pitch, pad in _pads(access, element, cute):
+    pads, addresses = list(_pads(access, element, cute)), access.addresses
+    moves = [addresses + addresses // pitch * pad for pitch, pad in pads]
+    for (pitch, pad), moved in itertools.compress(zip(pads, moves, strict=True), access.clean_at(moves)):
         elements = f"{counted(pad // element, 'element')} of {element}"
         yield Fix(
             f"pad by {pad} bytes ({elements}) after every {pitch} bytes, which is address + address / {pitch} * {pad}",
             {"pitch_bytes": pitch, "padding_bytes": pad},
-            access.moved(access.addresses + access.addresses // pitch * pad).report(),
+            access.moved(moved).report(),
         )
 
 
