@@ -1,3 +1,4 @@
+import gc
 import os
 import tempfile
 
@@ -13,6 +14,13 @@ torch.set_num_threads(1)
 
 _cache = tempfile.TemporaryDirectory(prefix="matweld-tests-")
 os.environ["MATWELD_CACHE_DIR"] = _cache.name
+
+
+def pytest_collection_finish():
+    """PyTorch's and pytest's objects last the whole run, so the garbage collector need not walk them each time."""
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 def pytest_runtest_setup(item):
