@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import partial
 
 from matweld import BankConflictWarning, MatmulParams
-from matweld.workloads import EPILOGUES, Workload
+from matweld.workloads import OPS, SCALED, Workload
 
 
 def seconds(function: Callable[[], object]) -> float:
@@ -24,9 +24,10 @@ def main() -> None:
             params = MatmulParams(cta_tile=(128, 256, 64), stmatrix="x4", epilogue_swizzle=swizzle)
             (kernel,) = work.definition().compile(work.inputs("meta"), params=params).kernels
             reports.append(seconds(kernel.bank_conflicts))
-    for op in EPILOGUES:
-        work = Workload("simulator", op, "bf16", "TN", 256, 256, 256)
+    for op in OPS:
+        work = Workload("simulator", op, "e4m3" if op in SCALED else "bf16", "TN", 256, 256, 256)
         simulations.append(seconds(partial(work.definition().execute, work.inputs("cpu"))))
+        print(f"Simulating {op}: {simulations[-1]:.3f}")
     for name, times in (("Bank report of a 128x256 kernel", reports), ("Simulating 256x256x256", simulations)):
         print(f"{name}: {min(times):.3f} to {max(times):.3f}")
 
