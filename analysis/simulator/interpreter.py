@@ -8,11 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from matweld.analysis.simulator.evaluation import Evaluator, evaluator
 from matweld.analysis.simulator.faults import Fault
 from matweld.analysis.simulator.registers import RegisterFile, Span
 from matweld.analysis.simulator.semantics import HANDLERS
 from matweld.analysis.simulator.state import Wait, Warp
-from matweld.codegen.expr import Binary, Element, Expr, Values, Var, constant
+from matweld.codegen.expr import Binary, Element, Expr, Registers, Values, Var, constant
 from matweld.codegen.ir import Assign, Comment, Declare, For, If, Issue, Let, Operand, Statement
 
 Step = Callable[[Warp], Iterable[Wait] | None]
@@ -32,9 +33,9 @@ def prepare(body: Sequence[Statement]) -> Callable[[Warp], Iterator[Wait]]:
 def _step(statement: Statement) -> Step:
     match statement:
         case Let(var, value):
-            return _let(var, value.evaluator)
+            return _let(var, evaluator(value))
         case Assign(Element(array, index), value):
-            at, of = index.evaluator, value.evaluator
+            at, of = evaluator(index), evaluator(value)
             return lambda warp: warp.values[array].assign(at(warp.values), of(warp.values), warp.mask)
         case Assign(Var() as var, value):
             # Mutable variables are uniform over the lanes that use them, so one number serves.
@@ -43,6 +44,8 @@ def _step(statement: Statement) -> Step:
             return lambda warp: warp.values.__setitem__(array, RegisterFile(array))
         case Issue():
             return _issue(statement)
+        case For() if pinned := _pinned(statement):
+            return _pin_all(statement, *pinned)
         case For():
             return _all_at_once(statement) if _is_elementwise(statement) else _loop(statement)
         case If():
@@ -50,7 +53,7 @@ def _step(statement: Statement) -> Step:
     raise TypeError(f"{statement} does nothing")
 
 
-def _let(var: Var, evaluate: Callable[[Values], Any]) -> Step:
+def _let(var: Var, evaluate: Evaluator) -> Step:
     may_be_number = var.type != "float"
 
     def let(warp: Warp) -> None:
@@ -71,9 +74,9 @@ def _issue(issue: Issue) -> Step:
     return run
 
 
-def _operand(operand: Operand, arg: Expr) -> Callable[[Values], Any]:
+def _operand(operand: Operand, arg: Expr) -> Evaluator:
     if not operand.count and operand.mode == "in":
-        return arg.evaluator
+        return evaluator(arg)
     assert isinstance(arg, Element)
     array, index, count = arg.array, arg.index.evaluator, max(1, operand.count)
 
@@ -106,8 +109,9 @@ def _is_elementwise(loop: For) -> bool:
         if not isinstance(target, Element):
             return False
         indices.setdefault(target.array, []).append(target.index)
-    read = {node for statement in maths for node in statement.value.walk()}
-    return read.isdisjoint(indices) and all(_are_distinct(own, loop) for own in indices.values())
+    read = (node for statement in maths for node in statement.value.walk() if isinstance(node, Element))
+    reads_its_own = all(node.index in indices[node.array] for node in read if node.array in indices)
+    return reads_its_own and all(_are_distinct(own, loop) for own in indices.values())
 
 
 def _are_distinct(indices: list[Expr], loop: For) -> bool:
@@ -131,12 +135,31 @@ def _all_at_once(loop: For) -> Step:
     return run
 
 
+def _pinned(loop: For) -> tuple[Registers, range] | None:
+    """The registers in a row that a loop pins, if it does nothing else and they all exist."""
+    match loop.body:
+        case [Issue(instruction, [Element(array, index)])] if loop.unrolled and instruction.family == "pin":
+            if {node for node in index.walk() if isinstance(node, Var)} == {loop.var}:
+                taken = [index.evaluator({loop.var: i}) for i in range(constant(loop.stop))]
+                if taken and taken == list(row := range(taken[0], min(taken[-1] + 1, array.size))):
+                    return array, row
+    return None
+
+
+def _pin_all(loop: For, array: Registers, row: range) -> Step:
+    def run(warp: Warp) -> None:
+        warp.statement = loop.body[0]
+        HANDLERS["pin"](warp, Span(warp.values[array], slice(row.start, row.stop)))
+
+    return run
+
+
 def _branch(branch: If) -> Step:
-    evaluate, then, otherwise = branch.condition.evaluator, prepare(branch.body), prepare(branch.otherwise)
+    evaluate, then, otherwise = evaluator(branch.condition), prepare(branch.body), prepare(branch.otherwise)
 
     def diverge(warp: Warp, condition: Any) -> Iterator[Wait]:
         outer = warp.mask
-        for body, taken in ((then, condition), (otherwise, ~condition))[: 1 + bool(branch.otherwise)]:
+        for body, taken in ((then, condition), (otherwise, ~condition)) if branch.otherwise else ((then, condition),):
             if warp.activate(taken if outer is None else taken & outer):
                 yield from body(warp)
         warp.activate(outer)

@@ -15,8 +15,18 @@ from matweld.analysis.simulator.shared import SMEM_START, SharedMemory
 from matweld.analysis.simulator.state import Cluster, Cta, Wait, Warp
 from matweld.analysis.simulator.tensors import POINTER_SHIFT, BoundMap, GlobalMemory
 from matweld.codegen.cuda import Source
-from matweld.codegen.expr import BLOCK, GRID, SMEM, THREAD, Var, round_up
-from matweld.codegen.ir import Issue, KernelIR, MapParam, Matrix, PointerParam, ScalarParam, Statement, walk
+from matweld.codegen.expr import BLOCK, GRID, SMEM, THREAD, Expr, Var, round_up
+from matweld.codegen.ir import (
+    Issue,
+    KernelIR,
+    MapParam,
+    Matrix,
+    PointerParam,
+    ScalarParam,
+    SharedBuffer,
+    Statement,
+    walk,
+)
 from matweld.fusion.errors import SimulationError
 
 MAX_OUTPUTS = 2**21
@@ -60,10 +70,15 @@ def simulate(
             _run([(warp, body(warp), Wait()) for warp in warps], source)
 
 
-def _meant_buffers(kernel: KernelIR, matrices: Sequence[Matrix]) -> dict[Statement, list[list[str]]]:
+def _meant_buffers(kernel: KernelIR, matrices: Sequence[Matrix]) -> dict[Statement, list[list[SharedBuffer]]]:
     launch = Launch(kernel, matrices)
+
+    def buffers(address: Expr) -> list[SharedBuffer]:
+        names = launch.buffers_of(address)
+        return [buffer for buffer in kernel.buffers if buffer.name in names]
+
     return {
-        issue: [launch.buffers_of(address) for _, address in issue.touches]
+        issue: [buffers(address) for _, address in issue.touches]
         for issue in walk(kernel.body)
         if isinstance(issue, Issue)
     }

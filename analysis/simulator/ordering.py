@@ -47,6 +47,8 @@ class Knowledge:
         self._parts: dict[Lanes, Events] = {}  # known to these lanes together, each having done its own share
 
     def of_each(self, lanes: Lanes) -> Events:
+        if not self._parts:
+            return self._common
         known = -1
         for lane in _single(lanes):
             known &= self._parts.get(lane, 0)

@@ -1,5 +1,7 @@
 """A warp's register arrays, which know when wgmma owns a part of them."""
 
+import functools
+import operator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,33 +10,58 @@ from matweld.analysis.simulator.faults import Fault, Site
 from matweld.codegen.expr import Registers
 
 
+@functools.cache
+def _unset(size: int, is_float: bool) -> Any:
+    return np.full((size, 32), np.float32("nan") if is_float else np.int64(0xFFFFFFFF))
+
+
+def _bits(index: Any) -> int:
+    if isinstance(index, slice):
+        return (1 << index.stop) - (1 << index.start)
+    return sum({1 << register for register in index.tolist()}) if isinstance(index, np.ndarray) else 1 << int(index)
+
+
 class RegisterFile:
     """An index is a number, a slice, or a column of numbers for all iterations of a loop."""
 
     def __init__(self, array: Registers) -> None:
-        unset = np.float32("nan") if array.type == "float" else np.int64(0xFFFFFFFF)
-        self.name, self.values = array.name, np.full((array.size, 32), unset)
-        self.in_flight = np.zeros(array.size, int)  # wgmmas that have yet to write each register
-        self.unpinned = np.zeros(array.size, bool)  # since a wgmma took it
+        self.name, self.values = array.name, _unset(array.size, array.type == "float").copy()
+        self._in_flight: list[int] = []  # for each wgmma that has yet to finish, a bit for each of its registers
+        self._unpinned = 0  # a bit for each register, since a wgmma took it
         self.wgmma: Site | None = None  # the last
         self.is_fenced = False  # by wgmma.fence, since the last ordinary access
 
     def __getitem__(self, index: Any) -> Any:
-        return self.values[self._touched(index)]
+        index = self._touched(index)
+        return self.values.take(index, 0) if isinstance(index, np.ndarray) else self.values[index]
 
     def assign(self, index: Any, value: Any, mask: Any) -> None:
         index = self._touched(index)
         self.values[index] = value if mask is None else np.where(mask, value, self.values[index])
 
-    def require_idle(self, index: Any) -> None:
-        if self.wgmma and np.count_nonzero(self.in_flight[index]):
+    def take(self, registers: slice, wgmma: Site) -> None:
+        self._in_flight.append(bits := _bits(registers))
+        self._unpinned |= bits
+        self.wgmma = wgmma
+
+    def give_back(self, registers: slice, needs_pin: bool) -> None:
+        self._in_flight.remove(bits := _bits(registers))
+        if not needs_pin:
+            self._unpinned &= ~bits | functools.reduce(operator.or_, self._in_flight, 0)
+
+    def pin(self, registers: slice) -> None:
+        self._require_idle(bits := _bits(registers))
+        self._unpinned &= ~bits
+
+    def _require_idle(self, bits: int) -> None:
+        if self.wgmma and any(taken & bits for taken in self._in_flight):
             raise Fault("accumulator", f"touches {self.name} while {self.wgmma} may be in flight", self.wgmma)
 
     def _touched(self, index: Any) -> Any:
         if isinstance(index, np.ndarray):
             index = index[:, 0]
-        if self.wgmma and np.count_nonzero(self.unpinned[index]):
-            self.require_idle(index)
+        if self.wgmma and self._unpinned and self._unpinned & _bits(index):
+            self._require_idle(_bits(index))
             text = f"touches {self.name} with no pin since {self.wgmma}, so the compiler may move it above the wait"
             raise Fault("accumulator", text, self.wgmma)
         self.is_fenced = False

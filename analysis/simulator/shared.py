@@ -55,9 +55,9 @@ class SharedMemory:
         self._writes: dict[str, list[Access]] = {buffer.name: [] for buffer in kernel.buffers}
         self._reads: dict[str, list[Access]] = {buffer.name: [] for buffer in kernel.buffers}
 
-    def buffer_at(self, first: int, end: int, meant: list[str]) -> SharedBuffer:
+    def buffer_at(self, first: int, end: int, meant: list[SharedBuffer]) -> SharedBuffer:
         """An address that is computed from a buffer's start must stay in that buffer."""
-        candidates = [buffer for buffer in self._buffers if buffer.name in meant] or self._buffers
+        candidates = meant or self._buffers
         for buffer in candidates:
             if buffer.offset <= first - SMEM_START and end - SMEM_START <= buffer.offset + buffer.size:
                 return buffer
@@ -90,6 +90,8 @@ def _same_lanes(old: Access, new: Access) -> bool:
     """Whether one thread makes both accesses of each byte that they share, so that program order holds."""
     if old.owners is None or new.owners is None or old.site.warp != new.site.warp:
         return False
+    if old.owners is new.owners:
+        return True
     before, after = set(old.owners.ravel().tolist()), set(new.owners.ravel().tolist())
     both = {owner >> 5 for owner in before} & {owner >> 5 for owner in after}
     return not any(owner >> 5 in both for owner in before ^ after)

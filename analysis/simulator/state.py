@@ -16,7 +16,7 @@ from matweld.analysis.simulator.ordering import ALL_LANES, Events, History, Know
 from matweld.analysis.simulator.shared import Access, Footprint, SharedMemory
 from matweld.analysis.simulator.tensors import GlobalMemory
 from matweld.codegen.expr import Var
-from matweld.codegen.ir import KernelIR, Statement
+from matweld.codegen.ir import KernelIR, SharedBuffer, Statement
 
 Work = Callable[[], None]
 
@@ -62,7 +62,7 @@ class Groups:
 class Cluster:
     kernel: KernelIR
     lines: dict[Statement, int]
-    meant: dict[Statement, list[list[str]]]  # for each shared operand, the buffers that its address is computed from
+    meant: dict[Statement, list[list[SharedBuffer]]]  # for each shared operand, those its address is computed from
     memories: dict[int, GlobalMemory]
     ctas: list["Cta"] = field(default_factory=list)
     history: History = field(default_factory=History)
@@ -123,7 +123,9 @@ class Warp:
 
     def each(self, value: Any) -> Any:
         """The active lanes' values."""
-        return value[self.lanes] if np.size(value) > 1 else np.full(len(self.lanes), value)
+        if isinstance(value, np.ndarray) and value.size > 1:
+            return value if self.mask is None else value[self.lanes]
+        return np.full(len(self.lanes), value)
 
     def same(self, value: Any) -> Any:
         """A value that every active lane must agree on."""
@@ -153,7 +155,7 @@ class Warp:
             raise Fault("exit", f"reaches into CTA {ctas[rank].index}, which has exited")
         return ctas[rank], address & 0xFFFFFF
 
-    def meant(self, operand: int) -> list[str]:
+    def meant(self, operand: int) -> list[SharedBuffer]:
         """`operand` counts those of the running instruction that touch shared memory."""
         return self.cta.cluster.meant[self.statement][operand]
 

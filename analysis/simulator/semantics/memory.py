@@ -1,17 +1,21 @@
 """Ordinary loads and stores, st.async, cp.async, ldmatrix and stmatrix."""
 
-from collections.abc import Callable
-from typing import Any
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from matweld.analysis.rules import LANES, Integers
 from matweld.analysis.simulator.faults import Fault
+from matweld.analysis.simulator.ordering import Lanes
 from matweld.analysis.simulator.registers import Span
 from matweld.analysis.simulator.semantics.sync import mbarrier_at
 from matweld.analysis.simulator.shared import Footprint
 from matweld.analysis.simulator.state import Warp
 from matweld.analysis.simulator.tensors import POINTER_SHIFT, Bytes
+
+_WORDS = {bits: np.dtype(f"u{min(4, bits // 8)}") for bits in (8, 16, 32, 64, 128)}  # by the width of the access
 
 
 def _global(warp: Warp, addresses: Integers, size: int) -> tuple[Bytes, Integers]:
@@ -22,36 +26,71 @@ def _global(warp: Warp, addresses: Integers, size: int) -> tuple[Bytes, Integers
     return memory.bytes, memory.indices(addresses - (slot << POINTER_SHIFT), size)
 
 
-def _shared_offsets(warp: Warp, addresses: Integers, size: int) -> Integers:
-    offsets = addresses - (warp.cta.index % len(warp.cta.cluster.ctas) << 24)
-    if (offsets % size).any():
+class _Pattern(NamedTuple):
+    """The bytes of shared memory that a warp moves at once. Warps and CTAs repeat a few, so they are cached."""
+
+    indices: Integers
+    footprint: Footprint
+    owners: Integers
+
+    @staticmethod
+    def of(indices: Integers, lanes: Integers) -> "_Pattern":
+        return _Pattern(indices, Footprint.of(indices, 1), indices * 32 + lanes[:, None])
+
+
+def _offsets(warp: Warp, address: Any) -> bytes:
+    """The active lanes' offsets into their own CTA's shared memory, as a cache's key."""
+    addresses, rank = warp.each(address).astype(np.int64, copy=False), warp.cta.index % len(warp.cta.cluster.ctas)
+    return (addresses - (rank << 24) if rank else addresses).tobytes()
+
+
+def _indices(offsets: bytes, size: int) -> Integers:
+    starts = np.frombuffer(offsets, np.int64)
+    if (starts % size).any():
         raise Fault("alignment", f"is misaligned: it moves {size} bytes of shared memory")
-    return offsets[:, None] + np.arange(size)
+    return starts[:, None] + np.arange(size)
 
 
-def _shared(warp: Warp, indices: Integers, lanes: Integers, write: bool) -> tuple[Bytes, Integers]:
-    """An ordinary access, in which `lanes` move the bytes at `indices`."""
+@functools.lru_cache(maxsize=4096)
+def _plain_pattern(offsets: bytes, size: int, active: Lanes) -> _Pattern:
+    return _Pattern.of(_indices(offsets, size), np.flatnonzero(active >> LANES & 1))
+
+
+@functools.lru_cache(maxsize=4096)
+def _matrix_pattern(offsets: bytes, count: int, transposed: bool) -> _Pattern:
+    """Lane 8i + r gives row r of matrix i. Lane l holds word l % 4 of each matrix's row, or column, l / 4."""
+    elements = _indices(offsets[: len(offsets) // 4 * count], 16).reshape(count, 8, 8, 2)
+    return _Pattern.of((elements.swapaxes(1, 2) if transposed else elements).reshape(count, 32, 4), LANES)
+
+
+def _shared(warp: Warp, pattern: _Pattern, write: bool) -> tuple[Bytes, Integers]:
+    """An ordinary access."""
     event = warp.cta.cluster.history.event(is_ordinary=True)
-    warp.access(warp.cta, Footprint.of(indices, 1), write, event, is_async=False, owners=indices * 32 + lanes[:, None])
+    warp.access(warp.cta, pattern.footprint, write, event, is_async=False, owners=pattern.owners)
     warp.knowledge.do(warp.active, 1 << event)
-    return warp.cta.smem.bytes, indices
+    return warp.cta.smem.bytes, pattern.indices
 
 
 def _bytes_at(warp: Warp, space: str, address: Any, size: int, write: bool) -> tuple[Bytes, Integers]:
     if space == "global":
         return _global(warp, warp.each(address), size)
-    return _shared(warp, _shared_offsets(warp, warp.each(address), size), warp.lanes, write)
+    return _shared(warp, _plain_pattern(_offsets(warp, address), size, warp.active), write)
+
+
+def _by_word(warp: Warp, words: Sequence[Any]) -> Any:
+    """A row of the active lanes' values for each word."""
+    return np.array([warp.each(word) for word in words])
 
 
 def _load(warp: Warp, space: str, bits: int, words: Span, address: Any) -> None:
     memory, indices = _bytes_at(warp, space, address, bits // 8, write=False)
-    words.file[words.indices][:, warp.lanes] = memory[indices].view(f"u{min(4, bits // 8)}").T
+    lanes = slice(None) if warp.mask is None else warp.lanes
+    words.file[words.indices][:, lanes] = memory.take(indices).view(_WORDS[bits]).T
 
 
 def _store(warp: Warp, space: str, bits: int, address: Any, *words: Any) -> None:
     memory, indices = _bytes_at(warp, space, address, bits // 8, write=True)
-    values = np.stack([warp.each(word) for word in words], -1)
-    memory[indices] = values.astype(f"u{min(4, bits // 8)}").view(np.uint8)
+    memory[indices] = _by_word(warp, words).T.astype(_WORDS[bits], order="C").view(np.uint8)
 
 
 def _store_in_cluster(warp: Warp, address: Any, *operands: Any) -> None:
@@ -62,29 +101,29 @@ def _store_in_cluster(warp: Warp, address: Any, *operands: Any) -> None:
         raise Fault("bounds", f"is out of bounds: it must write to CTA {cta.index}, which has its barrier")
     if (addresses % 16).any():
         raise Fault("alignment", "is misaligned: it moves 16 bytes of shared memory")
-    indices, event = (addresses & 0xFFFFFF)[:, None] + np.arange(16), cta.cluster.history.event(is_ordinary=True)
-    values = np.stack([warp.each(word) for word in words], -1).astype("u4").view(np.uint8)
+    indices, footprint, owners = _plain_pattern((addresses.astype(np.int64) & 0xFFFFFF).tobytes(), 16, warp.active)
+    event = cta.cluster.history.event(is_ordinary=True)
+    values = _by_word(warp, words).T.astype(np.uint32, order="C").view(np.uint8)
 
     def land() -> None:
         cta.smem.bytes[indices] = values
         state.land(indices.size, event)
 
-    access = warp.access(cta, Footprint.of(indices, 1), True, event, False, indices * 32 + warp.lanes[:, None])
+    access = warp.access(cta, footprint, True, event, False, owners)
     access.owners = None  # program order does not cover it
     cta.needs[event] = state.remote_store = warp.site
     state.in_flight.append((warp.site, land))
 
 
 def _copy(warp: Warp, bits: int, to: Any, source: Any) -> None:
-    indices = _shared_offsets(warp, warp.each(to), bits // 8)
+    indices, footprint, owners = _plain_pattern(_offsets(warp, to), bits // 8, warp.active)
     memory, sources = _global(warp, warp.each(source), bits // 8)
-    owners = indices * 32 + warp.lanes[:, None]
 
     def land() -> None:
         warp.cta.smem.bytes[indices], access.owners = memory[sources], owners
 
     event = warp.copies.add(land, warp, is_ordinary=True)
-    access = warp.access(warp.cta, Footprint.of(indices, 1), True, event, is_async=False, owners=owners)
+    access = warp.access(warp.cta, footprint, True, event, is_async=False, owners=owners)
     access.owners = None  # program order does not cover it until it has landed
 
 
@@ -100,20 +139,18 @@ def _commit_copies(warp: Warp) -> None:
 
 
 def _matrices(warp: Warp, count: int, transposed: bool, address: Any, write: bool) -> tuple[Bytes, Integers]:
-    """Lane 8i + r gives row r of matrix i. Lane l holds word l % 4 of each matrix's row, or column, l / 4."""
     warp.require_converged()
-    elements = _shared_offsets(warp, warp.each(address)[: 8 * count], 16).reshape(count, 8, 8, 2)
-    return _shared(warp, (elements.swapaxes(1, 2) if transposed else elements).reshape(count, 32, 4), LANES, write)
+    return _shared(warp, _matrix_pattern(_offsets(warp, address), count, transposed), write)
 
 
 def _ldmatrix(warp: Warp, count: int, transposed: bool, words: Span, address: Any) -> None:
     memory, indices = _matrices(warp, count, transposed, address, write=False)
-    words.file[words.indices][...] = memory[indices].view(np.uint32)[..., 0]
+    words.file[words.indices][...] = memory.take(indices).view(np.uint32)[..., 0]
 
 
 def _stmatrix(warp: Warp, count: int, transposed: bool, address: Any, *words: Any) -> None:
     memory, indices = _matrices(warp, count, transposed, address, write=True)
-    memory[indices] = np.stack([warp.each(word) for word in words]).astype(np.uint32)[..., None].view(np.uint8)
+    memory[indices] = _by_word(warp, words).astype(np.uint32)[..., None].view(np.uint8)
 
 
 HANDLERS: dict[str, Callable[..., None]] = {

@@ -8,22 +8,26 @@ from matweld.analysis.simulator.faults import Fault
 from matweld.analysis.simulator.ordering import ALL_LANES, contains
 from matweld.analysis.simulator.shared import SMEM_START
 from matweld.analysis.simulator.state import Cta, Wait, Warp
+from matweld.codegen.ir import SharedBuffer
 
 NAMED_BARRIERS = 16
 
 
-def _barrier_name(warp: Warp, cta: Cta, offset: int) -> str:
+def _barrier_buffer(warp: Warp, cta: Cta, offset: int) -> SharedBuffer:
     if offset % 8:
         raise Fault("alignment", "is misaligned: an mbarrier lies on a multiple of 8 bytes")
-    buffer = cta.smem.buffer_at(offset, offset + 8, warp.meant(-1))
+    return cta.smem.buffer_at(offset, offset + 8, warp.meant(-1))
+
+
+def _barrier_name(buffer: SharedBuffer, offset: int) -> str:
     return f"{buffer.name}[{(offset - SMEM_START - buffer.offset) // 8}]"
 
 
 def mbarrier_at(warp: Warp, address: int, by_tma: bool = False) -> tuple[Cta, MBarrier]:
     cta, offset = warp.locate(address)
-    name, barrier = _barrier_name(warp, cta, offset), cta.mbarriers.get(offset)
+    buffer, barrier = _barrier_buffer(warp, cta, offset), cta.mbarriers.get(offset)
     if barrier is None:
-        raise Fault("barrier", f"uses {name} of CTA {cta.index} before it is initialised")
+        raise Fault("barrier", f"uses {_barrier_name(buffer, offset)} of CTA {cta.index} before it is initialised")
     known, made = warp.known, barrier.made
     if not contains(known, barrier.initialisation):
         raise Fault("race", f"uses {barrier.name}, and nothing orders {made} before it", made)
@@ -37,14 +41,16 @@ def _initialise(warp: Warp, address: int, count: int) -> None:
     if not 0 < count < 1 << 20:
         raise Fault("barrier", f"sets a count of {count}, and an mbarrier takes 1 to 2^20 - 1")
     event = history.event(is_ordinary=True)
-    cta.mbarriers[offset] = MBarrier(_barrier_name(warp, cta, offset), count, warp.site, event, history)
+    name = _barrier_name(_barrier_buffer(warp, cta, offset), offset)
+    cta.mbarriers[offset] = MBarrier(name, count, warp.site, event, history)
     warp.knowledge.do(warp.active, 1 << event)
     warp.initialised |= 1 << event
 
 
 def _arrive(warp: Warp, address: Any, bytes_expected: int = 0) -> Wait:
     site, lanes_at = warp.site, dict[int, list[int]]()
-    for lane, at in zip(warp.lanes.tolist(), warp.each(address).tolist(), strict=True):
+    addresses = [address] * len(warp.lanes) if isinstance(address, int) else warp.each(address).tolist()
+    for lane, at in zip(warp.lanes.tolist(), addresses, strict=True):
         lanes_at.setdefault(at, []).append(1 << lane)
     for at, lanes in lanes_at.items():
         (cta, barrier), known = mbarrier_at(warp, at), warp.knowledge.of_all(sum(lanes))

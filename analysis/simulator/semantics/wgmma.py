@@ -9,7 +9,7 @@ import torch
 
 from matweld.analysis.descriptors import unit_addresses
 from matweld.analysis.rules import LANES, Integers
-from matweld.analysis.simulator.faults import Fault
+from matweld.analysis.simulator.faults import Fault, Site
 from matweld.analysis.simulator.registers import RegisterFile, Span
 from matweld.analysis.simulator.shared import Footprint
 from matweld.analysis.simulator.state import Warp
@@ -36,6 +36,12 @@ def _fragment(n: int) -> Integers:
 
 
 @functools.cache
+def _places(n: int) -> Integers:
+    """The inverse: where each element of the 16 x `n` lies among the (register, lane) pairs."""
+    return _fragment(n).argsort(None).reshape(16, n)
+
+
+@functools.cache
 def _floats(kind: str) -> Any:
     """The value of each pattern of 16 bits, or of 8."""
     if kind in FP8:
@@ -46,41 +52,45 @@ def _floats(kind: str) -> Any:
 
 def _values(kind: str, halves: Any) -> Any:
     """Rows of 16 halves as floats. TF32 takes two for a value, and ignores its last 13 bits."""
-    if kind in FP8:
-        return _floats(kind).take(halves.view(np.uint8))
     return (halves.view(np.uint32) & 0xFFFFE000).view(np.float32) if kind == "tf32" else _floats(kind).take(halves)
 
 
-def _narrow_sum(kinds: tuple[str, str], a: Any, b: Any, before: Any) -> Any:
+@functools.lru_cache(maxsize=1024)
+def _fp8(kind: str, rows: bytes) -> tuple[Any, Any]:
+    """Rows of 32 with K first: their values, and 64 to the power of each one's exponent, or 0 for a zero."""
+    values = _floats(kind).take(np.frombuffer(rows, np.uint8).reshape(-1, 32).T)
+    return values, np.ldexp((values != 0).astype("f8"), 6 * np.maximum(np.frexp(values)[1] - 1, FP8[kind][1]))
+
+
+def _narrow_sum(kinds: tuple[str, str], a_halves: Any, b_halves: Any, before: Any) -> Any:
     """FP8's products and the accumulator are each cut off 13 bits below the largest exponent, and so is their sum."""
-
-    def exponents(x: Any, least: int) -> Any:
-        return np.where(x == 0, -300, np.maximum(np.frexp(x)[1] - 1, least)).astype(np.int16)
-
-    of_a, of_b = (exponents(x, FP8[kind][1]) for x, kind in zip((a, b), kinds, strict=True))
-    largest = np.maximum((of_a[:, None] + of_b).max(-1), exponents(before, -126)).clip(-100)
+    (a, a_powers), (b, b_powers) = _fp8(kinds[0], a_halves.tobytes()), _fp8(kinds[1], b_halves.tobytes())
+    # 32 powers of 64 add up to less than the next, so their sum shows the largest. It is at least 64^-100.
+    of_products = (np.frexp(np.dot(a_powers.T, b_powers) + 64.0**-100)[1] - 1) // 6
+    largest = np.maximum(of_products, (before.view(np.int32) >> 23 & 0xFF) - 127)
     per_unit = np.ldexp(np.float32(1), FP8_SUM_BITS - largest)
-    total = (np.trunc(a[:, None] * b * per_unit[..., None]).sum(-1) + np.trunc(before * per_unit)) / per_unit
+    units = np.einsum("km,kn->kmn", a, b)
+    units *= per_unit
+    products = np.trunc(units, out=units).sum(0)  # whole numbers this small add up exactly, in any order
+    if np.isnan(products).any():  # but the order does choose among NaNs of either sign
+        products = np.trunc(a.T.copy()[:, None] * b.T.copy() * per_unit[..., None]).sum(-1)
+    total = (products + np.trunc(before * per_unit)) / per_unit
     return (total.view(np.int32) & -1 << 23 - FP8_SUM_BITS).view(np.float32)
 
 
-def _take(warp: Warp, registers: Span) -> None:
+def _take(registers: Span, site: Site) -> None:
     file, own = registers
     if not file.is_fenced:
         raise Fault("fence", f"has no wgmma.fence between it and the last ordinary access of {file.name}")
-    file.in_flight[own] += 1
-    file.unpinned[own], file.wgmma = True, warp.site
+    file.take(own, site)
 
 
 def _halves_in(registers: Span) -> Any:
     """Gives A's registers back. Their halves lie as an accumulator's 16 columns do."""
     file, own = registers
-    file.in_flight[own] -= 1
-    file.unpinned[own] = file.in_flight[own] > 0
-    halves = np.empty(16 * 16, np.uint16)
-    words = file.values[own].astype(np.int64)
-    halves[_fragment(16)] = np.stack([words & 0xFFFF, words >> 16], 1).reshape(8, 32)
-    return halves.reshape(16, 16)
+    file.give_back(own, needs_pin=False)
+    halves = file.values[own].astype(np.uint32).view(np.uint16).reshape(4, 32, 2).swapaxes(1, 2)
+    return halves.take(_places(16))
 
 
 def _mma(
@@ -88,30 +98,31 @@ def _mma(
 ) -> None:
     warp.require_converged()
     (file, own), first_row, add, halves = d, warp.index % 4 * 16, warp.same(add), warp.cta.smem.halves
-    shared = [_operand(warp.same(b), 0, n, b_k_major)]
-    _take(warp, d)
+    shared, site = [_operand(warp.same(b), 0, n, b_k_major)], warp.site
+    _take(d, site)
     if isinstance(a, Span):
-        _take(warp, a)
+        _take(a, site)
     else:
         shared.insert(0, _operand(warp.same(a), first_row, first_row + 16, a_k_major))
 
     def multiply() -> None:
         rows = _halves_in(a) if isinstance(a, Span) else halves.take(shared[0][0])
-        left, right = _values(kinds[0], rows), _values(kinds[1], halves.take(shared[-1][0]))
-        before = np.zeros((16, n), np.float32)
-        if add:
-            before.put(_fragment(n), file.values[own])
-        # In float64 the order of a sum hardly ever shows, and so neither does the macro's shape.
-        total = (
-            _narrow_sum(kinds, left, right, before) if kinds[0] in FP8 else np.dot(left.astype("f8"), right.T) + before
-        )
+        columns = halves.take(shared[-1][0])
+        before = file.values[own].take(_places(n)) if add else np.zeros((16, n), np.float32)
+        if kinds[0] in FP8:
+            total = _narrow_sum(kinds, rows, columns, before)
+        else:
+            # In float64 the order of a sum hardly ever shows, and so neither does the macro's shape.
+            total = np.dot(_values(kinds[0], rows).astype("f8"), _values(kinds[1], columns).T) + before
         file.values[own] = total.take(_fragment(n))
-        file.in_flight[own] -= 1
+        file.give_back(own, needs_pin=True)
 
     event = warp.mmas.add(multiply, warp)
     for operand, (_, footprint) in enumerate(shared):
         warp.access(warp.cta, footprint, False, event, is_async=True, operand=operand)
-    warp.cta.wgmmas.setdefault((warp.statement, warp.index // 4), (warp.site, [0] * 4))[1][warp.index % 4] += 1
+    if (key := (warp.statement, warp.index // 4)) not in warp.cta.wgmmas:
+        warp.cta.wgmmas[key] = site, [0] * 4
+    warp.cta.wgmmas[key][1][warp.index % 4] += 1
 
 
 def _fence(warp: Warp) -> None:
@@ -132,8 +143,7 @@ def _wait(warp: Warp, pending: int) -> None:
 
 
 def _pin(warp: Warp, register: Span) -> None:
-    register.file.require_idle(register.indices)
-    register.file.unpinned[register.indices] = False
+    register.file.pin(register.indices)
 
 
 HANDLERS: dict[str, Callable[..., None]] = {

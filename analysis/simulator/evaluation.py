@@ -1,0 +1,50 @@
+"""Expressions that remember their results. A launch's CTAs compute the same addresses, and often the same prologue."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from matweld.codegen.expr import Binary, Call, Element, Expr, Values, Var
+
+Evaluator = Callable[[Values], Any]
+MAX_RESULTS = 1024  # of one expression
+
+
+def evaluator(expr: Expr) -> Evaluator:
+    """As `expr.evaluator`, but results are shared and must not be changed. Registers are still read every time."""
+    if isinstance(expr, Element):
+        array, index = expr.array, evaluator(expr.index)
+        return lambda values: values[array][index(values)]
+    if not isinstance(expr, Call) and not any(child.children for child in expr.children):
+        return expr.evaluator  # one operator is quicker than a look-up
+    inputs: dict[Expr, Var] = {}
+    compute = _over_variables(expr, inputs).evaluator
+    reads, results = list(map(evaluator, inputs)), dict[Hashable, Any]()
+
+    def evaluate(values: Values) -> Any:
+        given = [read(values) for read in reads]
+        key = tuple([value if isinstance(value, int) else value.tobytes() for value in given])
+        if (result := results.get(key)) is None:
+            if len(results) == MAX_RESULTS:
+                results.clear()
+            result = results[key] = compute(dict(zip(inputs.values(), given, strict=True)))
+        return result
+
+    return evaluate
+
+
+def _over_variables(expr: Expr, inputs: dict[Expr, Var]) -> Expr:
+    """With a variable in the place of each register. `inputs` gains what it reads, in order, with their variables."""
+    match expr:
+        case Var():
+            return inputs.setdefault(expr, expr)
+        case Element():
+            return inputs.setdefault(expr, Var(expr.array.name, expr.type))
+        case Binary(op, left, right):
+            return Binary(op, _over_variables(left, inputs), _over_variables(right, inputs), expr.type)
+        case Call():
+            children = [_over_variables(child, inputs) for child in expr.children]
+            return replace(expr, args=tuple(children[: len(expr.args)]))
+    return expr
