@@ -4,8 +4,6 @@ from collections.abc import Callable, Hashable
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from matweld.codegen.expr import Binary, Call, Element, Expr, Values, Var
 
 Evaluator = Callable[[Values], Any]

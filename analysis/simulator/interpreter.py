@@ -10,17 +10,19 @@ import numpy as np
 
 from matweld.analysis.simulator.evaluation import Evaluator, evaluator
 from matweld.analysis.simulator.faults import Fault
+from matweld.analysis.simulator.loops import is_elementwise, pinned
 from matweld.analysis.simulator.registers import RegisterFile, Span
 from matweld.analysis.simulator.semantics import HANDLERS
 from matweld.analysis.simulator.state import Wait, Warp
-from matweld.codegen.expr import Binary, Element, Expr, Registers, Values, Var, constant
+from matweld.codegen.expr import Element, Expr, Registers, Values, Var, constant
 from matweld.codegen.ir import Assign, Comment, Declare, For, If, Issue, Let, Operand, Statement
 
 Step = Callable[[Warp], Iterable[Wait] | None]
+Shape = tuple[int, ...]  # the counts of the enclosing loops that run all at once, the innermost first
 
 
-def prepare(body: Sequence[Statement]) -> Callable[[Warp], Iterator[Wait]]:
-    steps = [(statement, _step(statement)) for statement in body if not isinstance(statement, Comment)]
+def prepare(body: Sequence[Statement], shape: Shape = ()) -> Callable[[Warp], Iterator[Wait]]:
+    steps = [(statement, _step(statement, shape)) for statement in body if not isinstance(statement, Comment)]
 
     def block(warp: Warp) -> Iterator[Wait]:
         for warp.statement, step in steps:
@@ -30,7 +32,7 @@ def prepare(body: Sequence[Statement]) -> Callable[[Warp], Iterator[Wait]]:
     return block
 
 
-def _step(statement: Statement) -> Step:
+def _step(statement: Statement, shape: Shape) -> Step:
     match statement:
         case Let(var, value):
             return _let(var, evaluator(value))
@@ -41,13 +43,13 @@ def _step(statement: Statement) -> Step:
             # Mutable variables are uniform over the lanes that use them, so one number serves.
             return lambda warp: warp.values.__setitem__(var, warp.same(value.evaluator(warp.values)))
         case Declare(array):
-            return lambda warp: warp.values.__setitem__(array, RegisterFile(array))
+            return lambda warp: warp.values.__setitem__(array, RegisterFile(array, shape))
         case Issue():
-            return _issue(statement)
-        case For() if pinned := _pinned(statement):
-            return _pin_all(statement, *pinned)
+            return _load_in_turn(statement, shape) if shape else _issue(statement)
+        case For() if registers := pinned(statement):
+            return _pin_all(statement.body[0], *registers)
         case For():
-            return _all_at_once(statement) if _is_elementwise(statement) else _loop(statement)
+            return _all_at_once(statement, shape) if shape or is_elementwise(statement) else _loop(statement)
         case If():
             return _branch(statement)
     raise TypeError(f"{statement} does nothing")
@@ -99,34 +101,9 @@ def _loop(loop: For) -> Step:
     return run
 
 
-def _is_elementwise(loop: For) -> bool:
-    """Whether it is maths on registers in which no iteration reads or overwrites what another wrote."""
-    maths = [s for s in loop.body if isinstance(s, Let | Assign)]
-    if not loop.unrolled or len(maths) < len(loop.body):
-        return False
-    indices: dict[Expr, list[Expr]] = {}
-    for target in (s.target for s in maths if isinstance(s, Assign)):
-        if not isinstance(target, Element):
-            return False
-        indices.setdefault(target.array, []).append(target.index)
-    read = (node for statement in maths for node in statement.value.walk() if isinstance(node, Element))
-    reads_its_own = all(node.index in indices[node.array] for node in read if node.array in indices)
-    return reads_its_own and all(_are_distinct(own, loop) for own in indices.values())
-
-
-def _are_distinct(indices: list[Expr], loop: For) -> bool:
-    """Whether they never repeat over the loop's iterations."""
-    match indices:
-        case [Binary("+", base, offset)] if offset is loop.var:
-            return {loop.var, *(s.var for s in loop.body if isinstance(s, Let))}.isdisjoint(base.walk())
-    if any({node for node in index.walk() if isinstance(node, Var)} != {loop.var} for index in indices):
-        return False
-    taken = [index.evaluator({loop.var: i}) for index in indices for i in range(constant(loop.stop))]
-    return len(set(taken)) == len(taken)
-
-
-def _all_at_once(loop: For) -> Step:
-    body, iterations = prepare(loop.body), np.arange(constant(loop.stop))[:, None]
+def _all_at_once(loop: For, outer: Shape) -> Step:
+    count = constant(loop.stop)
+    body, iterations = prepare(loop.body, (count, *outer)), np.arange(count).reshape(count, *[1] * len(outer), 1)
 
     def run(warp: Warp) -> Iterator[Wait]:
         warp.values[loop.var] = iterations
@@ -135,21 +112,24 @@ def _all_at_once(loop: For) -> Step:
     return run
 
 
-def _pinned(loop: For) -> tuple[Registers, range] | None:
-    """The registers in a row that a loop pins, if it does nothing else and they all exist."""
-    match loop.body:
-        case [Issue(instruction, [Element(array, index)])] if loop.unrolled and instruction.family == "pin":
-            if {node for node in index.walk() if isinstance(node, Var)} == {loop.var}:
-                taken = [index.evaluator({loop.var: i}) for i in range(constant(loop.stop))]
-                if taken and taken == list(row := range(taken[0], min(taken[-1] + 1, array.size))):
-                    return array, row
-    return None
+def _load_in_turn(load: Issue, shape: Shape) -> Step:
+    """Within loops that run all at once, each iteration's load is still an access of its own, in the loops' order."""
+    handler, facts = HANDLERS[load.instruction.family], load.instruction.facts
+    span, address = (_operand(*pair) for pair in zip(load.instruction.operands, load.args, strict=True))
+    iterations = [iteration[::-1] for iteration in np.ndindex(shape[::-1])]
 
-
-def _pin_all(loop: For, array: Registers, row: range) -> Step:
     def run(warp: Warp) -> None:
-        warp.statement = loop.body[0]
-        HANDLERS["pin"](warp, Span(warp.values[array], slice(row.start, row.stop)))
+        (file, registers), addresses = span(warp.values), np.broadcast_to(address(warp.values), (*shape, 32))
+        for iteration in iterations:
+            handler(warp, *facts, Span(file, (registers, *iteration)), addresses[iteration])
+
+    return run
+
+
+def _pin_all(pin: Statement, array: Registers, registers: slice) -> Step:
+    def run(warp: Warp) -> None:
+        warp.statement = pin
+        warp.values[array].pin(registers)
 
     return run
 

@@ -11,21 +11,28 @@ from matweld.codegen.expr import Registers
 
 
 @functools.cache
-def _unset(size: int, is_float: bool) -> Any:
-    return np.full((size, 32), np.float32("nan") if is_float else np.int64(0xFFFFFFFF))
+def _unset(shape: tuple[int, ...], is_float: bool) -> Any:
+    return np.full(shape, np.float32("nan") if is_float else np.int64(0xFFFFFFFF))
 
 
 def _bits(index: Any) -> int:
     if isinstance(index, slice):
         return (1 << index.stop) - (1 << index.start)
-    return sum({1 << register for register in index.tolist()}) if isinstance(index, np.ndarray) else 1 << int(index)
+    return (
+        sum({1 << register for register in index.ravel().tolist()})
+        if isinstance(index, np.ndarray)
+        else 1 << int(index)
+    )
 
 
 class RegisterFile:
-    """An index is a number, a slice, or a column of numbers for all iterations of a loop."""
+    """An index is a number, a slice, or an array of numbers for all iterations of some loops.
 
-    def __init__(self, array: Registers) -> None:
-        self.name, self.values = array.name, _unset(array.size, array.type == "float").copy()
+    An array that such loops declare exists once for each of their `iterations`, along axes before the lanes'.
+    """
+
+    def __init__(self, array: Registers, iterations: tuple[int, ...] = ()) -> None:
+        self.name, self.values = array.name, _unset((array.size, *iterations, 32), array.type == "float").copy()
         self._in_flight: list[int] = []  # for each wgmma that has yet to finish, a bit for each of its registers
         self._unpinned = 0  # a bit for each register, since a wgmma took it
         self.wgmma: Site | None = None  # the last
@@ -59,7 +66,7 @@ class RegisterFile:
 
     def _touched(self, index: Any) -> Any:
         if isinstance(index, np.ndarray):
-            index = index[:, 0]
+            index = index.reshape(index.shape[: 1 - self.values.ndim])
         if self.wgmma and self._unpinned and self._unpinned & _bits(index):
             self._require_idle(_bits(index))
             text = f"touches {self.name} with no pin since {self.wgmma}, so the compiler may move it above the wait"
@@ -72,4 +79,4 @@ class Span(NamedTuple):
     """Registers in a row, as an instruction's operand."""
 
     file: RegisterFile
-    indices: slice
+    indices: Any  # a slice, with an iteration after it if the array has those
