@@ -8,6 +8,7 @@ from typing import Any
 from matweld.codegen.target import Target
 from matweld.fusion.errors import counted
 from matweld.lowering.steps import CopyStep, EmptyStep, GemmStep, KernelStep, Step, TorchStep, ZerosStep
+from matweld.scheduler import occupancy
 from matweld.scheduler.heuristic import ALTERNATIVES, Candidate, Decision
 from matweld.scheduler.plan import Plan
 
@@ -107,9 +108,10 @@ def _reasons(decision: Decision) -> dict[str, str]:
         ),
         "warp_tile": (
             f"{counted(plan.groups_per_tile, 'warpgroup')} a tile, with {plan.accumulators} accumulators among a"
-            f" thread's {plan.registers} registers." + " That may spill." * plan.may_spill
+            f" thread's {plan.registers} registers." + " That may spill." * occupancy.may_spill(plan)
         ),
-        "stages": f"{plan.stage_bytes / 1024:g} KiB each, out of {plan.target.smem_bytes // 1024} KiB.",
+        "stages": f"{plan.stage_bytes / 1024:g} KiB each, out of {plan.target.smem_bytes // 1024} KiB."
+        + f" {counts.together} CTAs share an SM." * (counts.together > 1),
         "operand_swizzle": f"a stage arrives as {sum(tile.chunks * tile.lines for tile in (plan.a, plan.b))} lines.",
         "warp_specialized": "a producer warp loads ahead across tiles."
         if plan.warp_specialized
@@ -165,8 +167,8 @@ def _swizzle_reason(plan: Plan) -> str:
 def _comparison(decision: Decision, name: str) -> str:
     if name in decision.forced.given():
         return " Forced."
-    if name == "pingpong":
-        rival = next((c for c in decision.runners_up if c.plan.pingpong != decision.best.plan.pingpong), None)
+    if name in ("pingpong", "split_k"):
+        rival = next((c for c in decision.runners_up if c.plan.choices[name] != decision.best.plan.choices[name]), None)
     else:
         rival = decision.rival(name) if name in ALTERNATIVES else None
     return "" if rival is None else f" {rival.plan.choices[name]!r} would be {_margin(rival, decision.best)}."

@@ -14,7 +14,8 @@ from scipy.optimize import least_squares
 
 from matweld import MatmulParams
 from matweld.codegen.target import SM_90A
-from matweld.scheduler.cost import Counts, count, predict, regime
+from matweld.scheduler.cost import predict
+from matweld.scheduler.counts import Counts, count, regime
 from matweld.scheduler.params import FIELDS
 from matweld.scheduler.plan import Plan
 from matweld.scheduler.rates import RATES, TILED, Rates

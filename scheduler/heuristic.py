@@ -1,7 +1,7 @@
 """Fills the params that the user left out: a pure function of the problem and the target.
 
-The search first ranks tilings, each completed with the usual value of every other param. It then tries the other
-values of those params, one at a time, on the best few. The cost model decides throughout.
+The search first ranks tilings and splits of K, each completed with the usual value of every other param. It
+then tries the other values of those params, one at a time, on the best few. The cost model decides throughout.
 """
 
 import functools
@@ -17,7 +17,8 @@ from matweld.codegen.instructions.wgmma import MACRO_M, macro_k
 from matweld.codegen.target import Target
 from matweld.fusion.dtypes import SCALE_BLOCK
 from matweld.fusion.errors import ScheduleError
-from matweld.scheduler import cost
+from matweld.scheduler import cost, occupancy
+from matweld.scheduler.counts import regime
 from matweld.scheduler.params import DIRECT_STORE, MACRO_WIDTHS, SWIZZLES, MatmulParams, macro_named, macro_width
 from matweld.scheduler.plan import MAX_CLUSTER, BrokenRule, Plan, can_stage, widest_swizzles
 from matweld.scheduler.problem import Problem
@@ -86,7 +87,7 @@ class Decision:
         """The fastest legal schedule with this tiling and another value of one param."""
         plan = self.best.plan
         search = _Search(self.problem, self.forced.given(), plan.target)
-        search.accepts_spills = plan.may_spill
+        search.accepts_spills = occupancy.may_spill(plan)
         kept = _order(plan) | _residence(plan) | {"tile_k": plan.tile_k}
         found = (search.complete(self.best.tiling, kept | {name: value}) for value in ALTERNATIVES[name])
         others = [other for other in found if other and other.plan.choices[name] != plan.choices[name]]
@@ -114,7 +115,7 @@ def _order(plan: Plan) -> dict[str, Any]:
 
 def _residence(plan: Plan) -> dict[str, Any]:
     """What lets CTAs share an SM, if they do."""
-    return {} if plan.persistent or plan.ctas_per_sm == 1 else {"stages": plan.stages, "persistent": False}
+    return {} if plan.persistent or occupancy.ctas_per_sm(plan) == 1 else {"stages": plan.stages, "persistent": False}
 
 
 class _Search:
@@ -182,9 +183,11 @@ class _Search:
     def _smaller(self, first: Candidate) -> Candidate:
         """The best of this plan and those whose shorter rings let CTAs share an SM."""
         plan, found = first.plan, [first]
-        if cost.regime(self.problem, plan.split_k) != "tiled" and "stages" not in self.given:
+        if regime(self.problem, plan.split_k) != "tiled" and "stages" not in self.given:
             for ctas in range(2, 5):
-                if (stages := min(plan.stages, plan.stages_for(ctas))) > 2 and ctas <= plan.ctas_by_registers:
+                if (
+                    stages := min(plan.stages, occupancy.stages_for(plan, ctas))
+                ) > 2 and ctas <= occupancy.ctas_by_registers(plan):
                     found += filter(None, [self.complete(first.tiling, {"stages": stages, "persistent": False})])
         return min(found, key=BY_TIME)
 
@@ -192,11 +195,9 @@ class _Search:
         """The best value of `cluster` or `tile_group`, which need no new plan."""
         order = _order(first.plan)
         values = [] if name in self.given else [value for value in ALTERNATIVES[name] if value != order[name]]
-        orders = (order | {name: value} for value in values)
-        plans = (
-            first.plan.reordered(**x) for x in orders if math.prod(x["cluster"]) * first.plan.split_k <= MAX_CLUSTER
-        )
-        others = (Candidate(first.tiling, plan, cost.estimate(self.problem, plan)) for plan in plans)
+        plans = (first.plan.reordered(**order | {name: value}) for value in values)
+        legal = (plan for plan in plans if plan.cluster <= MAX_CLUSTER)
+        others = (Candidate(first.tiling, plan, cost.estimate(self.problem, plan)) for plan in legal)
         return min([first, *others], key=BY_TIME)
 
     def refine(self, best: Candidate) -> Candidate:
@@ -239,7 +240,7 @@ class _Search:
                 if broken.progress < Plan.STORE_RULES:
                     return None
             else:
-                if self.accepts_spills or not plan.may_spill:
+                if self.accepts_spills or not occupancy.may_spill(plan):
                     return Candidate(tiling, plan, cost.estimate(self.problem, plan))
         return None
 

@@ -20,9 +20,9 @@ MAX_WARPGROUPS = 4
 MAX_CLUSTER = 8
 MAX_STAGES = 32
 MAX_MACROS = 128  # wgmma instructions in one step of one warpgroup, all unrolled
-RESERVED_BYTES = 1024  # of shared memory, which the driver adds for each CTA
 SM_REGISTERS = 65536
 WORKING_REGISTERS = 32  # the least that a thread needs beside its accumulators
+SCALE_LOADER_REGISTERS = 56  # what a producer that loads scales keeps, if the consumers can spare it
 
 
 class BrokenRule(ScheduleError):
@@ -183,13 +183,11 @@ class Plan:
         if self.warp_specialized and self.groups > 1 and self.held + 96 > self.launch_registers:
             # The producer hands its registers over. 40 spares it spills, but 192 accumulators then spill.
             self.producer_registers = 32 if self.groups > 2 else 24 if self.accumulators > 160 else 40
-            spare = self.launch_registers * (self.groups + 1) - self.groups * (
-                self.held + 40 + self.macro_n // 4 * self.signature.swapped
-            )
-            if self.signature.scale_slots and spare >= 56:  # for the warps that load them
-                self.producer_registers = 56
-            pool = self.launch_registers * (self.groups + 1) - self.producer_registers
-            self.registers = pool // self.groups // 8 * 8
+            pool = self.launch_registers * (self.groups + 1)
+            enough = self.held + 40 + self.macro_n // 4 * self.signature.swapped  # with each column's scale
+            if self.signature.scale_slots and pool - self.groups * enough >= SCALE_LOADER_REGISTERS:
+                self.producer_registers = SCALE_LOADER_REGISTERS
+            self.registers = (pool - self.producer_registers) // self.groups // 8 * 8
         if self.held + WORKING_REGISTERS > self.registers:
             raise BrokenRule(
                 f"warp_tile {self.choices['warp_tile']} takes {self.held} accumulator registers a thread, and"
@@ -212,7 +210,8 @@ class Plan:
         """`operand_swizzle` is for the last product, which is the longest."""
         signature = self.signature
         products, parts = signature.products, signature.b_parts
-        a_runs, b_runs = (2 * groups if count > 1 else 1 for count, groups in self._sides)
+        a_runs = 2 * self.groups_m if signature.a_parts > 1 else 1
+        b_runs = 2 * self.groups_n if parts > 1 else 1
         self.tiles = []
         for number, (a, b, *_) in enumerate(products, start=1):
             usual = widest_swizzles(a, b, self.tile_k, self.macro_n)
@@ -240,21 +239,21 @@ class Plan:
             round_up(max(tile.bytes for tile in tiles), 8 * max(tile.swizzle for tile in tiles))
             for tiles in zip(*self.tiles, strict=True)
         )
-        self.scales: dict[int, ScaleTile] = {}  # by the operand's slot
-        self.scale_stride = 0
-        for side, (rows, extents) in enumerate(
-            [(self.tile_rows, [self.warp_rows]), (self.tile_columns, [self.warp_columns, self.macro_n])]
-        ):
-            for slot in filter(signature.scale_slots.__contains__, signature.sides(0)[side]):
-                self.scales[slot] = ScaleTile(
-                    side, rows, math.gcd(signature.scaled_rows(side), *extents), self.scale_stride
-                )
-                self.scale_stride += self.scales[slot].bytes
+        self._scales()
         self.stage_bytes = self.a_stride + self.b_stride + self.scale_stride
 
-    @property
-    def _sides(self) -> list[tuple[int, int]]:
-        return [(self.signature.a_parts, self.groups_m), (self.signature.b_parts, self.groups_n)]
+    def _scales(self) -> None:
+        """A granule never lies in two blocks, in two warpgroups or in two macros."""
+        signature = self.signature
+        self.scales: dict[int, ScaleTile] = {}  # by the operand's slot
+        self.scale_stride = 0
+        extents = self.warp_rows, math.gcd(self.warp_columns, self.macro_n)
+        for side, rows in enumerate((self.tile_rows, self.tile_columns)):
+            granule = math.gcd(signature.scaled_rows(side), extents[side])
+            for slot in signature.sides(0)[side]:
+                if slot in signature.scale_slots:
+                    self.scales[slot] = ScaleTile(side, rows, granule, self.scale_stride)
+                    self.scale_stride += self.scales[slot].bytes
 
     def _store(self) -> None:
         """Decides which tensors pass through shared memory, and how many columns the epilogue takes at a time."""
@@ -384,41 +383,6 @@ class Plan:
         """How many warps leave a partial result when they reduce along M or N, of this size."""
         return ceil_div(size, self.warp_columns) if axis else 4 * ceil_div(size, self.warp_rows)
 
-    @property
-    def may_spill(self) -> bool:
-        """Legal, but short of registers by margins that were read off ptxas's logs."""
-        signature, slab = self.signature, self.slab_columns // 2
-        boxes = self.a.chunks + self.b.chunks
-        if self.producer_registers and boxes > self.producer_registers // 3:
-            return True
-        needed = self.accumulators + sum(map(self.vector_registers, self.prefetched)) + WORKING_REGISTERS
-        if signature.promotes and needed - 4 + self.macro_n // 2 + self.scale_registers > self.registers:
-            return True
-        if signature.prologue:
-            vectors = sum(map(self.vector_registers, signature.vector_slots))
-            words = 4 * self.macros_m * (self.k_steps + 2)
-            if needed + vectors + words + min(40, signature.prologue_slots) > self.registers:
-                return True
-        if not signature.is_bare:
-            needed += sum(map(self.totals, signature.partial_slots)) + slab // 2 * len(signature.reductions)
-            needed += slab // 2 * bool(self.copied)
-            held = len(signature.quantized) * self.accumulators // signature.weights  # as the accumulators go
-            needed += max(0, held - self.accumulators)
-            reads = [signature.slots[slot] for slot in self.direct if slot in signature.read_slots]
-            direct = sum(slab + 8 + (0 if read.pairs else slab // 2) for read in reads)  # lone values load unpacked
-            tensors = len(self.staged_inputs) + len(signature.writes) - 2
-            needed += 4 + direct + max(0, tensors) * slab // 2 + max(0, slab - 32)
-            if signature.maths_slots > 20:  # ptxas interleaves long maths over a whole slab
-                needed += slab * min(6, int(signature.maths_slots) // 7)
-        return needed > self.registers
-
-    @property
-    def scale_registers(self) -> int:
-        """What one macro's factors take in a thread."""
-        granules = {tile.side: tile.granule for tile in self.scales.values()}
-        columns = self.macro_n // max(4, granules[1]) if 1 in granules else 1
-        return columns * (1 + (granules.get(0) == 1)) if granules else 0
-
     def buffers(self) -> dict[str, SharedBuffer]:
         warps, names = 4 * self.groups, self.signature.names
         wanted = [("a_ring", self.stages * self.a_stride, 1024), ("b_ring", self.stages * self.b_stride, 1024)]
@@ -439,27 +403,6 @@ class Plan:
     def cluster_tiles(self, m: Any, n: Any) -> tuple[Any, Any]:
         """Rows and columns in the grid of what one cluster computes at a time."""
         return ceil_div(m, self.tile_rows * self.cluster_m), ceil_div(n, self.tile_columns * self.cluster_n)
-
-    @property
-    def ctas_by_registers(self) -> int:
-        """How many fit an SM at once, with the registers that ptxas usually takes."""
-        if self.producer_registers:
-            return 1
-        words = 8 * self.macros_m * self.k_steps * bool(self.signature.prologue)
-        registers = self.held + self.scale_registers + words + (26 if self.signature.is_bare else 40)
-        return max(1, SM_REGISTERS // (round_up(registers, 8) * self.threads))
-
-    def stages_for(self, ctas: int) -> int:
-        """The most with which so many fit an SM's shared memory."""
-        return (
-            (self.target.smem_bytes + RESERVED_BYTES) // ctas - RESERVED_BYTES - self.other_bytes
-        ) // self.stage_bytes
-
-    @property
-    def ctas_per_sm(self) -> int:
-        return next(
-            ctas for ctas in range(self.ctas_by_registers, 0, -1) if ctas == 1 or self.stages <= self.stages_for(ctas)
-        )
 
     @property
     def resident_clusters(self) -> int:

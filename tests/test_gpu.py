@@ -158,10 +158,32 @@ def test_many_runs_of_other_fusions_give_the_same_bits(kind, params):
     assert not torch.stack([differs(fused(*inputs), first) for _ in range(500)]).any()
 
 
+@pytest.mark.parametrize("op", ["blockwise", "blockwise_swiglu_quantized"])
+@pytest.mark.parametrize(("m", "params"), [(15, dict(split_k=4)), (448, dict(split_k=2)), (4096, {})])
+def test_many_runs_of_fp8_and_split_k_give_the_same_bits(op, m, params):
+    work = workload(m, 2112, 1536, op, dtype="e4m3")
+    inputs = work.inputs("cuda")
+    program = work.definition().compile(inputs, params=MatmulParams(**params))
+    first = [x.float() for x in program(*inputs)]
+    assert not torch.stack([differs([x.float() for x in program(*inputs)], first) for _ in range(500)]).any()
+
+
+@pytest.mark.parametrize("dtype", ["e4m3", "e5m2"])
+def test_the_simulator_sums_fp8_as_the_tensor_cores_do(dtype):
+    work = workload(64, 128, 512, "blockwise", dtype=dtype, out_dtype="fp32")
+    inputs, params = work.inputs("cpu"), MatmulParams(split_k=2)
+    (simulated,), (real,) = (
+        work.definition().execute([x.to(to) for x in inputs], params=params) for to in ("cpu", "cuda")
+    )
+    assert torch.equal(simulated, real.cpu())
+
+
 @kinds("reduction", "prologue-apart")
-def test_two_streams_share_no_scratch_memory(kind):
+@pytest.mark.parametrize("split_k", [1, 4])
+def test_two_streams_share_no_scratch_memory(kind, split_k):
     """Both streams wait until all their calls are queued, and a call fills only a part of the card."""
-    fused, sets = kind.fused(cta_tile=(128, 128, 64)), [noise(kind.inputs("cuda", 512, 512, 2048)) for _ in range(2)]
+    fused = kind.fused(cta_tile=(128, 128, 64), split_k=split_k)
+    sets = [noise(kind.inputs("cuda", 512, 512, 2048)) for _ in range(2)]
     expected, streams, results = [fused(*inputs) for inputs in sets], [torch.cuda.Stream(), torch.cuda.Stream()], []
     torch.cuda.synchronize()
     for stream in streams:

@@ -110,7 +110,7 @@ def params(draw):
     )
     for name in ("warp_specialized", "pingpong", "persistent", "dependent_launch", "smem_epilogue"):
         values[name] = draw(st.booleans())
-    values["smem_inputs"] = pick(False, False, True)
+    values |= dict(smem_inputs=pick(False, False, True), swap_ab=pick(False, True), split_k=pick(1, 2, 3, 5))
     groups = [("mma_macro", "warp_tile", "cta_tile"), *((name,) for name in values)]
     forced = draw(st.lists(st.sampled_from(groups[:1] * 3 + groups), min_size=2, max_size=6))
     return {name: values[name] for group in forced for name in group}
