@@ -1,4 +1,4 @@
-"""Few rows and FP8 beside cuBLAS, cuBLASLt and DeepGEMM, as the Markdown tables of docs/decode.md.
+"""Few rows and FP8 beside cuBLAS, cuBLASLt and DeepGEMM, as the Markdown tables of docs/decode.md and docs/fp8.md.
 
 DeepGEMM runs if it is installed. Otherwise its times are those that peers.csv states for this card.
 """

@@ -21,6 +21,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::matweld.BankConflictWarning")
 
 COOPERATIVE = dict(cta_tile=(128, 256, 64), warp_tile=(64, 256, 64))
 COUNTED = measured("kernel_counts")
+CONFLICTED = [row for row in COUNTED if row["wavefronts"] > row["ideal"]]
 
 
 def kernel_of(work, arch=None, **params):
@@ -35,7 +36,7 @@ def test_totals_equal_those_of_ncu(row):
     assert report.is_clean == (row["wavefronts"] == row["ideal"]) == (not report.fixes)
 
 
-@pytest.mark.parametrize("row", [row for row in COUNTED if row["wavefronts"] > row["ideal"]], ids=range(8))
+@pytest.mark.parametrize("row", CONFLICTED, ids=range(len(CONFLICTED)))
 def test_the_fix_that_is_offered_works(row):
     work = Workload(**row["workload"])
     (fix,) = kernel_of(work, **row["params"]).bank_conflicts().fixes
