@@ -138,8 +138,11 @@ class Executions:
             if isinstance(entry, tuple):
                 active = active & (entry[0].evaluator(values) == entry[1])
         self._counted: list[For] = []
-        for loop in reversed([entry for entry in scope if isinstance(entry, For)]):
-            if loop.var not in values and self._can_count(loop):
+        loops = [entry for entry in scope if isinstance(entry, For)]
+        bounds = frozenset().union(*(launch.inputs(loop.stop) for loop in loops))
+        for loop in reversed(loops):
+            # A tightened bound may depend on an inner loop, which then needs an axis and must not be counted too.
+            if loop.var not in values and loop.var not in bounds and self._can_count(loop):
                 self._counted.append(loop)
             else:
                 active = active & (values[loop.var] < loop.stop.evaluator(values))

@@ -87,20 +87,28 @@ def test_the_largest_sizes_are_counted_exactly(params):
     assert kernel.bank_conflicts().wavefronts == macros * (64 + 128) // 4 + m * n * 2 // 128
 
 
+RESIDUAL, WIDE = (workload(264, 136, 72, "bias_residual", out_dtype=dtype) for dtype in ("bf16", "fp32"))
+
+
 @pytest.mark.parametrize(
-    ("out_dtype", "params"),
+    ("work", "params"),
     [
-        ("bf16", dict(cta_tile=(64, 64, 64), pingpong=True, cluster=(2, 1), epilogue_swizzle=0, smem_inputs=True)),
+        (RESIDUAL, dict(cta_tile=(64, 64, 64), pingpong=True, cluster=(2, 1), epilogue_swizzle=0, smem_inputs=True)),
         (
-            "bf16",
+            RESIDUAL,
             dict(cta_tile=(128, 32, 32), stmatrix=False, epilogue_swizzle=0, smem_epilogue=True, persistent=False),
         ),
-        ("bf16", dict(cta_tile=(64, 48, 64), stmatrix="x2", warp_specialized=False, persistent=True)),
-        ("fp32", dict(cta_tile=(64, 64, 64), epilogue_swizzle=0, smem_epilogue=True, cluster=(1, 3))),
-        ("fp32", dict(cta_tile=(64, 64, 64), epilogue_swizzle=128)),
+        (RESIDUAL, dict(cta_tile=(64, 48, 64), stmatrix="x2", warp_specialized=False, persistent=True)),
+        (WIDE, dict(cta_tile=(64, 64, 64), epilogue_swizzle=0, smem_epilogue=True, cluster=(1, 3))),
+        (WIDE, dict(cta_tile=(64, 64, 64), epilogue_swizzle=128)),
+        (workload(200, 72, 640, "blockwise", dtype="e4m3"), dict(cta_tile=(192, 24, 128), split_k=1, pingpong=False)),
+        (workload(9, 136, 1296, "blockwise_swiglu_quantized", dtype="e4m3"), dict(swap_ab=True, split_k=3)),
+        (workload(24, 80, 336, "int8_swiglu"), dict(fuse_prologue=True, split_k=2)),
+        (workload(72, 77, 200, "gelu_a", "NT"), dict(fuse_prologue=True)),
+        (workload(72, 72, 136, "residual_squares"), {}),
     ],
 )
-def test_totals_equal_a_count_over_the_simulated_launch(monkeypatch, out_dtype, params):
+def test_totals_equal_a_count_over_the_simulated_launch(monkeypatch, work, params):
     counted = collections.Counter()
 
     def spy(family, describe):
@@ -108,7 +116,8 @@ def test_totals_equal_a_count_over_the_simulated_launch(monkeypatch, out_dtype, 
 
         def counting(warp, *args):
             if (found := describe(*args)) is not None:
-                addresses = np.broadcast_to(found[1], 32) & 0xFFFFFF
+                addresses = np.full(32, None)
+                addresses[warp.lanes] = (warp.each(found[1]) & 0xFFFFFF).tolist()
                 counted[found[0]] += matweld.analysis.wavefronts(found[0], addresses.tolist())
             return handler(warp, *args)
 
@@ -118,14 +127,13 @@ def test_totals_equal_a_count_over_the_simulated_launch(monkeypatch, out_dtype, 
     spy("ldmatrix", lambda count, turns, words, address: (f"ldmatrix.x{count}", address))
     spy("st", lambda space, bits, address, *words: (f"st.b{bits}", address) if space == "shared" else None)
     spy("ld", lambda space, bits, words, address: (f"ld.b{bits}", address) if space == "shared" else None)
-    work = workload(264, 136, 72, "bias_residual", out_dtype=out_dtype)
     inputs = work.inputs("cpu")
     program = work.definition().compile(inputs, arch=SMALL_CARD, params=MatmulParams(**params))
     program(*inputs)
     reported = collections.Counter()
-    for access in program.kernels[0].bank_conflicts().accesses:
-        if not access.instruction.startswith("wgmma"):
-            reported[access.instruction] += access.wavefronts
+    for access in (access for kernel in program.kernels for access in kernel.bank_conflicts().accesses):
+        if not access.instruction.startswith(("wgmma", "st.async")):
+            reported[access.instruction.removesuffix(".trans")] += access.wavefronts
     assert counted and reported == counted
 
 
@@ -157,11 +165,14 @@ def test_loops_whose_trips_differ(size):
         store(k, 0)
     with k.code.loop("outer", k.size) as outer, k.code.loop("triangle", outer):
         store(k, 0)
+    with k.code.loop("by_four", k.size, 0, 4) as i, k.code.unrolled("later", 4) as j, k.code.when(i + j < k.size):
+        store(k, 0)
     assert [access.wavefronts for access in k.report(size=size, warps=2, ctas=7).accesses] == [
         7 * size,
         3 * sum(len(range(cta + warp, size, 7)) for cta in range(7) for warp in range(2)),
         2 * sum(len(range(cta % 2, size, 2)) for cta in range(7)),
         2 * 7 * sum(range(size)),
+        2 * 7 * size,
     ]
 
 
