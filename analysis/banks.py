@@ -10,11 +10,16 @@ from matweld.analysis.report import AccessReport, BankReport, Place, Sample, Ski
 from matweld.analysis.rules import Flags, Integers, Unmeasured, cost_of, rule_of
 from matweld.codegen.expr import Expr
 from matweld.codegen.instructions.memory import CopyWrite, RemoteWrite
+from matweld.codegen.instructions.tcgen05 import ThreadRead
 from matweld.codegen.instructions.wgmma import OperandRead
 from matweld.codegen.ir import For, If, Issue, KernelIR, Matrix, Statement, Touch
 from matweld.fusion.errors import InputError
 
-EXEMPT = {"tma": "TMA is not subject to conflicts", "mbarrier": "mbarriers are not subject to conflicts"}
+EXEMPT = {
+    "tma": "TMA is not subject to conflicts",
+    "mbarrier": "mbarriers are not subject to conflicts",
+    "tcgen05.alloc": "it writes one word",
+}
 
 
 def kernel_report(kernel: KernelIR, matrices: Sequence[Matrix], lines: dict[Statement, int]) -> BankReport:
@@ -22,7 +27,8 @@ def kernel_report(kernel: KernelIR, matrices: Sequence[Matrix], lines: dict[Stat
     accesses, exempt, unanalysed = [], [], []
     for issue, scope in _issues(kernel.body, ()):
         for touch, address in issue.touches:
-            name = issue.instruction.name.replace("_", ".", 1) if touch.kind in ("wgmma", *EXEMPT) else touch.kind
+            is_named = isinstance(touch, OperandRead) or touch.kind in EXEMPT
+            name = issue.instruction.name.replace("_", ".", 1) if is_named else touch.kind
             name = name.replace("st.", "st.async.") if isinstance(touch, RemoteWrite) else name
             place = Place(name, " or ".join(launch.buffers_of(address)) or "smem", lines[issue], touch.write)
             if touch.kind in EXEMPT:
@@ -78,9 +84,10 @@ _BLOCKS = rule_of("ldmatrix.x4")  # wgmma reads 8x8 blocks as ldmatrix does
 def _operand(
     touch: OperandRead, descriptors: Integers, active: Flags
 ) -> tuple[Integers, Integers, Integers, Integers, Flags]:
-    """A warpgroup reads each operand once. Returns each read's wavefronts, ideal, ways and worst four blocks."""
-    reads = (np.arange(active.shape[-2]) % 4 == 0) & active[..., 0]
-    distinct, back = np.unique(descriptors[..., 0], return_inverse=True)
+    """Each issuer, a warpgroup or a thread, reads once. Returns wavefronts, ideal, ways and the worst four blocks."""
+    times = active.sum(-1) if isinstance(touch, ThreadRead) else (np.arange(active.shape[-2]) % 4 == 0) & active[..., 0]
+    reads, of_first_lane = times > 0, np.take_along_axis(descriptors, active.argmax(-1)[..., None], -1)[..., 0]
+    distinct, back = np.unique(of_first_lane, return_inverse=True)
     units = unit_addresses(distinct, touch.rows, touch.k_major).reshape(len(distinct), -1)
     padded = np.pad(units, ((0, 0), (0, -units.shape[1] % 32)), constant_values=-1).reshape(len(units), -1, 32)
     cost = cost_of(_BLOCKS, padded, padded >= 0)
@@ -88,4 +95,4 @@ def _operand(
     wavefronts, ideal, ways = (
         each[back.reshape(reads.shape)] for each in (cost.wavefronts.sum(-1), cost.ideal.sum(-1), cost.ways.max(-1))
     )
-    return wavefronts * reads, ideal * reads, np.where(reads, ways, 1), worst, (worst >= 0) & reads[..., None]
+    return wavefronts * times, ideal * times, np.where(reads, ways, 1), worst, (worst >= 0) & reads[..., None]

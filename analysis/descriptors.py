@@ -1,4 +1,4 @@
-"""The addresses that wgmma reads through a descriptor, from the PTX ISA's canonical layouts.
+"""The addresses that wgmma and tcgen05.mma read through a descriptor, from the PTX ISA's canonical layouts.
 
 This states the hardware's side a second time on purpose: it shares nothing with the scheduler's layouts.
 """
@@ -16,6 +16,10 @@ def swizzle(address: Any, width: Any) -> Any:
     return address ^ (address // 128 % (width // 16) * 16)
 
 
+def swizzle_bytes(descriptor: Any) -> Any:
+    return _SWIZZLE_BYTES[descriptor >> 62 & 3]
+
+
 def unit_addresses(descriptor: Any, rows: int, k_major: bool) -> Integers:
     """The address of each 16-byte unit of a `rows` x 16 operand, as [..., rows / 8, 2, 8].
 
@@ -24,7 +28,7 @@ def unit_addresses(descriptor: Any, rows: int, k_major: bool) -> Integers:
     """
     fields = np.asarray(descriptor, np.int64)[..., None, None, None]
     start, leading, stride = ((fields >> shift & 0x3FFF) * 16 for shift in (0, 16, 32))
-    width = _SWIZZLE_BYTES[fields >> 62 & 3]
+    width = swizzle_bytes(fields)
     block, half, unit = np.ix_(range(rows // 8), range(2), range(8))
     if k_major:
         offset = block * stride + half * np.where(width == 16, leading, 16)

@@ -78,7 +78,8 @@ def _panel(axes: Axes, heading: str, access: AccessReport, of_source: bool) -> N
         text, middle = counted(count, "wavefront"), first + sample.phase_lanes / 2 - 0.5
         axes.text(BANKS, middle, text, color=colour, rotation=270, ha="left", va="center", fontsize=8)
     axes.set(xlim=(-0.5, BANKS - 0.5), ylim=(31.5, -0.5), xticks=range(0, BANKS, 4), yticks=range(0, 32, 4))
-    axes.set(xlabel="bank", ylabel="row of the 8x8 blocks" if access.instruction.startswith("wgmma") else "lane")
+    is_mma = access.instruction.startswith(("wgmma", "tcgen05"))
+    axes.set(xlabel="bank", ylabel="row of the 8x8 blocks" if is_mma else "lane")
     axes.set_xticks([bank - 0.5 for bank in range(4, BANKS, 4)], minor=True)
     axes.tick_params(which="minor", length=0)
     axes.grid(which="minor", axis="x", color=RULE, linewidth=0.5)

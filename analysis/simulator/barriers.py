@@ -21,6 +21,7 @@ class MBarrier:
     bytes_landed: int = 0
     expected_at: tuple[Site, ...] = ()
     in_flight: list[tuple[Site, Callable[[], None]]] = field(default_factory=list)  # they land when a warp waits
+    owed: list[Callable[[], object]] = field(default_factory=list)  # committed MMAs, which happen when a wait passes
     gathered: Events = 0
     released: Events = 0  # what was gathered when the last phase completed
     completions: tuple[int, ...] = ()  # the events of the last two phases
@@ -43,6 +44,8 @@ class MBarrier:
     def passes(self, parity: int) -> bool:
         while self.phases % 2 == parity and self.in_flight:
             self.in_flight.pop(0)[1]()
+        while self.phases % 2 != parity and self.owed:
+            self.owed.pop(0)()
         return self.phases % 2 != parity
 
     def witness(self, known: Events, site: Site) -> Events:

@@ -7,7 +7,18 @@ from matweld.codegen.ir import Issue, Statement
 from matweld.fusion.errors import SimulationError
 
 Kind = Literal[
-    "deadlock", "barrier", "unwritten", "race", "fence", "accumulator", "bounds", "alignment", "exit", "divergence"
+    "deadlock",
+    "barrier",
+    "unwritten",
+    "race",
+    "fence",
+    "accumulator",
+    "bounds",
+    "alignment",
+    "exit",
+    "divergence",
+    "allocation",
+    "descriptor",
 ]
 
 

@@ -122,6 +122,8 @@ def _exit(warp: Warp) -> Fault | None:
     for event, site in cta.needs.items():
         if not contains(cta.known_at_exit, event):
             return Fault("exit", f"CTA {cta.index} exits while {site} may still need its shared memory", site)
+    for held in cta.tmem.allocations:
+        return Fault("exit", f"CTA {cta.index} exits with {held} of tensor memory, from {held.made}", held.made)
     for site, counts in cta.wgmmas.values():
         if len(set(counts)) > 1:
             return Fault("divergence", f"{site} needs its whole warpgroup, whose warps ran it {counts} times", site)

@@ -6,6 +6,7 @@ pass such sets between threads. So a missing one shows whatever order the warps 
 
 import functools
 import operator
+from collections.abc import Callable
 
 Events = int
 Lanes = int  # a bit for each lane
@@ -13,7 +14,7 @@ ALL_LANES = (1 << 32) - 1
 
 
 class History:
-    """Numbers a cluster's events. An event is even, and the odd bit after it says that a proxy fence has followed."""
+    """Numbers a cluster's events. An event is even, and the odd bit after it says that its fence has followed."""
 
     def __init__(self) -> None:
         self._count = 0
@@ -71,11 +72,18 @@ class Knowledge:
     def do(self, lanes: Lanes, events: Events) -> None:
         self._parts[lanes] = self._parts.get(lanes, 0) | events
 
-    def fence(self, lanes: Lanes, history: History) -> None:
-        self.learn(lanes, history.fenced(self._common))
+    def learn_from(self, lanes: Lanes, other: "Knowledge") -> None:
+        """Each of the lanes learns what it knows in `other`."""
+        self.learn(lanes, other._common)
+        for holders, events in other._parts.items():
+            if holders & lanes and holders.bit_count() == 1:
+                self.do(holders, events)
+
+    def fence(self, lanes: Lanes, fenced: Callable[[Events], Events]) -> None:
+        self.learn(lanes, fenced(self._common))
         for holders, events in self._parts.items():
             if not holders & ~lanes:
-                self._parts[holders] = history.fenced(events)
+                self._parts[holders] = fenced(events)
 
     def share(self) -> None:
         self._common, self._parts = self.of_all(ALL_LANES), {}

@@ -1,4 +1,4 @@
-"""A warp's register arrays, which know when wgmma owns a part of them."""
+"""A warp's register arrays, which know when a wgmma or a load from tensor memory owns a part of them."""
 
 import functools
 import operator
@@ -33,9 +33,9 @@ class RegisterFile:
 
     def __init__(self, array: Registers, iterations: tuple[int, ...] = ()) -> None:
         self.name, self.values = array.name, _unset((array.size, *iterations, 32), array.type == "float").copy()
-        self._in_flight: list[int] = []  # for each wgmma that has yet to finish, a bit for each of its registers
-        self._unpinned = 0  # a bit for each register, since a wgmma took it
-        self.wgmma: Site | None = None  # the last
+        self._in_flight: list[int] = []  # for each taker that has yet to finish, a bit for each of its registers
+        self._unpinned = 0  # a bit for each register, since it was taken
+        self._taker: Site | None = None  # the last
         self.is_fenced = False  # by wgmma.fence, since the last ordinary access
 
     def __getitem__(self, index: Any) -> Any:
@@ -46,10 +46,15 @@ class RegisterFile:
         index = self._touched(index)
         self.values[index] = value if mask is None else np.where(mask, value, self.values[index])
 
-    def take(self, registers: slice, wgmma: Site) -> None:
+    def take(self, registers: slice, taker: Site) -> None:
         self._in_flight.append(bits := _bits(registers))
         self._unpinned |= bits
-        self.wgmma = wgmma
+        self._taker = taker
+
+    def take_alone(self, registers: slice, taker: Site) -> None:
+        """For an instruction that keeps no order with others in flight."""
+        self._require_idle(_bits(registers))
+        self.take(registers, taker)
 
     def give_back(self, registers: slice, needs_pin: bool) -> None:
         self._in_flight.remove(bits := _bits(registers))
@@ -61,16 +66,16 @@ class RegisterFile:
         self._unpinned &= ~bits
 
     def _require_idle(self, bits: int) -> None:
-        if self.wgmma and any(taken & bits for taken in self._in_flight):
-            raise Fault("accumulator", f"touches {self.name} while {self.wgmma} may be in flight", self.wgmma)
+        if self._taker and any(taken & bits for taken in self._in_flight):
+            raise Fault("accumulator", f"touches {self.name} while {self._taker} may be in flight", self._taker)
 
     def _touched(self, index: Any) -> Any:
         if isinstance(index, np.ndarray):
             index = index.reshape(index.shape[: 1 - self.values.ndim])
-        if self.wgmma and self._unpinned and self._unpinned & _bits(index):
+        if self._taker and self._unpinned and self._unpinned & _bits(index):
             self._require_idle(_bits(index))
-            text = f"touches {self.name} with no pin since {self.wgmma}, so the compiler may move it above the wait"
-            raise Fault("accumulator", text, self.wgmma)
+            text = f"touches {self.name} with no pin since {self._taker}, so the compiler may move it above the wait"
+            raise Fault("accumulator", text, self._taker)
         self.is_fenced = False
         return index
 

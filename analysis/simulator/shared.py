@@ -39,7 +39,7 @@ class Access:
     end: int
     bits: int  # the bytes that no later write has covered
     write: bool
-    is_async: bool  # TMA and wgmma, which go through the async proxy
+    is_async: bool  # TMA and the MMAs, which go through the async proxy
     event: int  # its completion
     owners: Integers | None = None  # for an ordinary access, 32 times each byte's offset plus the lane that moves it
 

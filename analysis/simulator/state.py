@@ -14,6 +14,7 @@ from matweld.analysis.simulator.barriers import MBarrier, Rendezvous
 from matweld.analysis.simulator.faults import Fault, Site
 from matweld.analysis.simulator.ordering import ALL_LANES, Events, History, Knowledge, Lanes
 from matweld.analysis.simulator.shared import Access, Footprint, SharedMemory
+from matweld.analysis.simulator.tensor_memory import TensorMemory
 from matweld.analysis.simulator.tensors import GlobalMemory
 from matweld.codegen.expr import Var
 from matweld.codegen.ir import KernelIR, SharedBuffer, Statement
@@ -59,6 +60,21 @@ class Groups:
 
 
 @dataclass
+class Issuer:
+    """One thread's tcgen05 MMAs."""
+
+    mmas: Groups = field(default_factory=Groups)
+    commits: int = 0
+    issued: Events = 0  # what its next commit shows to be complete
+
+    def commit(self) -> Callable[[], Events]:
+        """Returns what forces all the MMAs up to here."""
+        self.mmas.commit()
+        number = self.commits = self.commits + 1
+        return lambda: self.mmas.wait(self.commits - number)
+
+
+@dataclass
 class Cluster:
     kernel: KernelIR
     lines: dict[Statement, int]
@@ -79,6 +95,7 @@ class Cta:
     named: dict[int, Rendezvous] = field(default_factory=dict)
     needs: dict[int, Site] = field(default_factory=dict)  # events that must be complete before it exits
     wgmmas: dict[tuple[Statement, int], tuple[Site, list[int]]] = field(default_factory=dict)  # runs, in each warpgroup
+    tmem: TensorMemory = field(default_factory=TensorMemory)
     known_at_exit: Events = 0
     spare_registers: int = 0  # for each lane
 
@@ -107,6 +124,10 @@ class Warp:
     mmas: Groups = field(default_factory=Groups)
     copies: Groups = field(default_factory=Groups)
     stores: dict[Lanes, Groups] = field(default_factory=lambda: defaultdict(Groups))  # each thread waits for its own
+    issuers: dict[Lanes, Issuer] = field(default_factory=lambda: defaultdict(Issuer))
+    loads: Groups = field(default_factory=Groups)  # from tensor memory
+    loaded: Events = 0  # those of them that it has waited for
+    acquired: Knowledge = field(default_factory=Knowledge)  # as of each lane's last tcgen05.fence::after_thread_sync
 
     @property
     def site(self) -> Site:
@@ -139,6 +160,10 @@ class Warp:
     def require_converged(self) -> None:
         if self.mask is not None:
             raise Fault("divergence", f"must run in every lane of the warp, but only {len(self.lanes)} are active")
+
+    def require_one_thread(self) -> None:
+        if len(self.lanes) != 1:
+            raise Fault("divergence", f"is for one thread to issue, but {len(self.lanes)} do")
 
     def require_global(self) -> None:
         if not self.may_touch_global:

@@ -2,7 +2,13 @@
 
 from collections.abc import Callable
 
-from matweld.analysis.simulator.semantics import memory, sync, tma, wgmma
+from matweld.analysis.simulator.semantics import memory, sync, tcgen05, tma, wgmma
 from matweld.analysis.simulator.state import Wait
 
-HANDLERS: dict[str, Callable[..., Wait | None]] = {**memory.HANDLERS, **sync.HANDLERS, **tma.HANDLERS, **wgmma.HANDLERS}
+HANDLERS: dict[str, Callable[..., Wait | None]] = {
+    **memory.HANDLERS,
+    **sync.HANDLERS,
+    **tcgen05.HANDLERS,
+    **tma.HANDLERS,
+    **wgmma.HANDLERS,
+}

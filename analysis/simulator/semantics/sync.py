@@ -131,7 +131,7 @@ def _warp_sync(warp: Warp) -> None:
 
 
 def _proxy_fence(warp: Warp) -> None:
-    warp.knowledge.fence(warp.active, warp.cta.cluster.history)
+    warp.knowledge.fence(warp.active, warp.cta.cluster.history.fenced)
 
 
 def _wait_for_previous_kernel(warp: Warp) -> None:

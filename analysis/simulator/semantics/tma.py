@@ -18,8 +18,7 @@ from matweld.codegen.ir import TensorMap
 
 def _require_issuer(warp: Warp) -> None:
     warp.require_global()
-    if len(warp.lanes) != 1:
-        raise Fault("divergence", f"is for one thread to issue, but {len(warp.lanes)} do")
+    warp.require_one_thread()
 
 
 @functools.lru_cache(maxsize=4096)

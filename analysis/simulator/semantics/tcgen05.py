@@ -1,0 +1,245 @@
+"""Blackwell's MMA, and the allocation, loads and fences of tensor memory."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from matweld.analysis.descriptors import swizzle_bytes
+from matweld.analysis.rules import Integers
+from matweld.analysis.simulator.faults import Fault
+from matweld.analysis.simulator.ordering import contains
+from matweld.analysis.simulator.registers import Span
+from matweld.analysis.simulator.semantics.sync import mbarrier_at
+from matweld.analysis.simulator.semantics.wgmma import FP8, _floats, _fragment, _operand, _values
+from matweld.analysis.simulator.shared import Footprint
+from matweld.analysis.simulator.state import Wait, Warp
+from matweld.analysis.simulator.tensor_memory import BAND, TMEM_COLUMNS, Allocation, Order, Use, cells
+
+# By the instruction's kind, then by the number in its descriptor.
+_TYPES = {"f16": {0: "f16", 1: "bf16"}, "tf32": {2: "tf32"}, "f8f6f4": {0: "e4m3", 1: "e5m2"}}
+
+# Fields as (lowest bit, width, the one value that is taken, meaning).
+Fixed = tuple[tuple[int, int, int, str], ...]
+_FIXED_IN_FORM: Fixed = (
+    (0, 4, 0, "sparsity and saturation"),
+    (4, 2, 1, "the accumulator's type"),
+    (6, 1, 0, "reserved"),
+    (23, 1, 0, "reserved"),
+    (29, 1, 0, "reserved"),
+    (30, 2, 0, "the weight-stationary shift"),
+)
+_FIXED_IN_OPERAND: Fixed = (
+    (14, 2, 0, "reserved"),
+    (30, 2, 0, "reserved"),
+    (46, 3, 1, "the version"),
+    (49, 3, 0, "the base offset"),
+    (52, 1, 0, "an absolute leading offset"),
+    (53, 8, 0, "reserved"),
+    (61, 1, 0, "the swizzle's lowest bit"),
+)
+
+
+class Form(NamedTuple):
+    """What an instruction descriptor says. Each pair is for A and B."""
+
+    m: int
+    n: int
+    types: tuple[str, str]
+    k_major: tuple[bool, bool]
+    negates: bool  # the product
+
+
+def _field(bits: int, lowest: int, width: int) -> int:
+    return bits >> lowest & (1 << width) - 1
+
+
+def _require_fixed(what: str, bits: int, fields: Fixed) -> None:
+    for lowest, width, wanted, meaning in fields:
+        if (value := _field(bits, lowest, width)) != wanted:
+            place = f"bits {lowest} to {lowest + width - 1}" if width > 1 else f"bit {lowest}"
+            raise Fault("descriptor", f"has {value} in {place} ({meaning}) of {what}, which must be {wanted}")
+
+
+@functools.cache
+def _form(kind: str, bits: int) -> Form:
+    what, types = f"its instruction descriptor {bits:#010x}", _TYPES[kind]
+    _require_fixed(what, bits, _FIXED_IN_FORM)
+    m, n, a, b = 16 * _field(bits, 24, 5), 8 * _field(bits, 17, 6), _field(bits, 7, 3), _field(bits, 10, 3)
+    k_major = not _field(bits, 15, 1), not _field(bits, 16, 1)
+    if m not in (64, 128) or not 8 <= n <= 256:
+        raise Fault("descriptor", f"has the shape {m} x {n} in {what}; M is 64 or 128, and N is 8 to 256")
+    if a not in types or b not in types or (kind == "f16" and a != b):
+        legal = " or ".join(map(str, types)) + ", the same for both" * (kind == "f16")
+        raise Fault("descriptor", f"has the types {a} and {b} in {what}; with kind::{kind} they are {legal}")
+    if kind != "f16" and not all(k_major):
+        raise Fault("descriptor", f"has an MN-major operand in {what}, which is simulated only for kind::f16")
+    return Form(m, n, (types[a], types[b]), k_major, _field(bits, 13, 1) != _field(bits, 14, 1))
+
+
+@functools.lru_cache(maxsize=2048)
+def _tile(name: str, descriptor: int, rows: int, k_major: bool) -> tuple[Integers, Footprint]:
+    """With these fields fixed, a descriptor means what wgmma's does."""
+    _require_fixed(f"{name}'s descriptor {descriptor % (1 << 64):#018x}", descriptor, _FIXED_IN_OPERAND)
+    start, width = 16 * _field(descriptor, 0, 14), int(swizzle_bytes(descriptor))
+    if width > 16 and start % (8 * width) + (32 if k_major else width) > width:
+        text = f"{name} starts {start % (8 * width)} bytes into a swizzle pattern, and must fit in its first line"
+        raise Fault("alignment", f"is misaligned: {text} of {width}")
+    return _operand(descriptor, 0, rows, k_major)
+
+
+def _matrix(kind: str, halves: Any) -> Any:
+    return (_floats(kind).take(halves.view(np.uint8)) if kind in FP8 else _values(kind, halves)).astype("f8")
+
+
+def _order(warp: Warp) -> Order:
+    return Order(warp.site, warp.known, warp.acquired.of_each(warp.active))
+
+
+def _allocate(warp: Warp, columns: int, address: Any) -> Wait:
+    warp.require_converged()
+    (cta, offset), tmem, site = warp.locate(warp.same(address)), warp.cta.tmem, warp.site
+    if columns not in (32, 64, 128, 256, 512):
+        raise Fault("allocation", f"asks for {columns} columns; it takes a power of two from 32 to {TMEM_COLUMNS}")
+    if cta is not warp.cta:
+        raise Fault("bounds", "is out of bounds: it must write to its own CTA's shared memory")
+    if offset % 4:
+        raise Fault("alignment", "is misaligned: it moves 4 bytes of shared memory")
+    if tmem.relinquished:
+        raise Fault("allocation", f"allocates after {tmem.relinquished}", tmem.relinquished)
+    if (last := tmem.latest) and last.made.warp != warp.index:
+        raise Fault("allocation", f"is in another warp than {last.made}; one warp makes every allocation", last.made)
+    if last and columns > last.columns:
+        raise Fault("allocation", f"asks for {columns} columns, more than the {last.columns} of {last.made}", last.made)
+
+    def is_over() -> bool:
+        if (first := tmem.room_for(columns)) is None:
+            return False
+        event = cta.cluster.history.event(is_ordinary=True)
+        warp.access(cta, Footprint(offset, offset + 4, 0b1111), True, event, is_async=False)
+        cta.smem.bytes.view(np.uint32)[offset // 4] = first
+        warp.knowledge.do(warp.active, 1 << event)
+        tmem.latest = Allocation(first, columns, site, event)
+        tmem.allocations.append(tmem.latest)
+        return True
+
+    return Wait(is_over, lambda: (f"{columns} free columns of tensor memory", tuple(a.made for a in tmem.allocations)))
+
+
+def _relinquish(warp: Warp) -> None:
+    warp.require_converged()
+    tmem = warp.cta.tmem
+    if (last := tmem.latest) and last.made.warp != warp.index and not contains(warp.known, last.event):
+        raise Fault("allocation", f"could as well come before {last.made}, since nothing orders them", last.made)
+    tmem.relinquished = warp.site
+
+
+def _deallocate(warp: Warp, columns: int, address: Any) -> None:
+    warp.require_converged()
+    tmem, first, order = warp.cta.tmem, int(warp.same(address)), _order(warp)
+    if (first, columns) not in [(each.first, each.columns) for each in tmem.allocations]:
+        held = " and ".join(map(str, tmem.allocations)) or "none"
+        text = f"frees {columns} columns at {first:#x}, which is not an allocation: the CTA holds {held}"
+        raise Fault("allocation", text, *(each.made for each in tmem.allocations))
+    allocation = tmem.holding(first, columns, order.known)
+    allocation.require_idle(order)
+    tmem.allocations.remove(allocation)
+
+
+def _mma(warp: Warp, kind: str, *operands: Any) -> None:
+    warp.require_one_thread()
+    d, a, b, bits, adds = (int(warp.same(operand)) for operand in operands)
+    (m, n, types, k_major, negates), (lane, column), order = _form(kind, bits), divmod(d, 1 << 16), _order(warp)
+    tiles, halves = (_tile("A", a, m, k_major[0]), _tile("B", b, n, k_major[1])), warp.cta.smem.halves
+    if lane and (m, lane) != (64, BAND):
+        text = f"its accumulator starts in lane {lane}, and with M = {m} must start in lane 0{' or 16' * (m == 64)}"
+        raise Fault("alignment", f"is misaligned: {text}")
+    allocation = warp.cta.tmem.holding(column, n, order.known)
+    # Each quarter of the lanes holds a quarter of the rows, which fill half of it if M is 64.
+    start = column - allocation.first
+    accumulator = allocation.values.reshape(4, 32, -1)[:, lane : lane + m // 4, start : start + n]
+
+    def multiply() -> None:
+        left, right = (_matrix(each, halves.take(tile[0])) for each, tile in zip(types, tiles, strict=True))
+        total = np.dot(-left if negates else left, right.T).reshape(accumulator.shape)
+        if adds:
+            total += accumulator
+        accumulator[...] = total
+
+    issuer = warp.issuers[warp.active]
+    event = issuer.mmas.add(multiply, warp)
+    issuer.issued |= 1 << event
+    for operand, (_, footprint) in enumerate(tiles):
+        warp.access(warp.cta, footprint, False, event, is_async=True, operand=operand)
+    written, pipeline = cells(range(lane // BAND, 8, 128 // m), column, n), (warp.index, warp.active, kind, m, n, d)
+    allocation.write(Use(order.site, written, event, pipeline), order, bool(adds))
+
+
+def _commit(warp: Warp, address: Any) -> Wait:
+    """The barrier counts the arrival at once, but the MMAs happen only when a wait passes on it.
+
+    A thread's commits within its CTA arrive in order, so a wait for the last lets the CTA exit.
+    """
+    warp.require_one_thread()
+    (cta, barrier), issuer = mbarrier_at(warp, warp.same(address)), warp.issuers[warp.active]
+    arrival = cta.cluster.history.event()
+    cta.needs[arrival] = warp.site
+    issuer.issued |= (cta is warp.cta) << arrival
+    barrier.owed.append(issuer.commit())
+    _fence_before(warp)
+    barrier.arrive(warp.knowledge.of_all(warp.active) | issuer.issued | 1 << arrival, warp.site, 0)
+    return Wait()
+
+
+def _load(warp: Warp, columns: int, registers: Span, address: Any) -> None:
+    warp.require_converged()
+    (lane, column), (file, own), order = divmod(int(warp.same(address)), 1 << 16), registers, _order(warp)
+    quarter = warp.index % 4 * 32
+    if not quarter <= lane <= quarter + BAND:
+        text = f"it takes lanes {lane} to {lane + BAND - 1}, and its warp reaches only {quarter} to {quarter + 31}"
+        raise Fault("bounds", f"is out of bounds: {text}")
+    if lane % BAND:
+        raise Fault("alignment", f"is misaligned: it starts in lane {lane}, which is no multiple of {BAND}")
+    allocation = warp.cta.tmem.holding(column, columns, order.known)
+    start = column - allocation.first
+
+    def land() -> None:
+        file.values[own] = allocation.values[lane : lane + BAND, start : start + columns].take(_fragment(columns))
+        file.give_back(own, needs_pin=True)
+        use.is_waited_for = True
+
+    file.take_alone(own, order.site)
+    use = Use(order.site, cells(range(lane // BAND, lane // BAND + 1), column, columns), warp.loads.add(land, warp))
+    allocation.read(use, order)
+
+
+def _wait_for_loads(warp: Warp) -> None:
+    """Each lane waits only for its own."""
+    warp.require_converged()
+    warp.loads.commit()
+    done = warp.loads.wait(0)
+    warp.loaded |= done
+    warp.knowledge.do(warp.active, done)
+
+
+def _fence_before(warp: Warp) -> None:
+    if warp.loaded:
+        warp.knowledge.fence(warp.active, lambda events: events | (events & warp.loaded) << 1)
+
+
+def _fence_after(warp: Warp) -> None:
+    warp.acquired.learn_from(warp.active, warp.knowledge)
+
+
+HANDLERS: dict[str, Callable[..., Wait | None]] = {
+    "tcgen05.alloc": _allocate,
+    "tcgen05.relinquish": _relinquish,
+    "tcgen05.dealloc": _deallocate,
+    "tcgen05.mma": _mma,
+    "tcgen05.commit": _commit,
+    "tcgen05.ld": _load,
+    "tcgen05.wait.ld": _wait_for_loads,
+    "tcgen05.fence.before": _fence_before,
+    "tcgen05.fence.after": _fence_after,
+}
