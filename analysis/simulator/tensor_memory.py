@@ -107,7 +107,7 @@ def _require_after(old: Use, order: Order, does: str, shared: int) -> None:
 class TensorMemory:
     allocations: list[Allocation] = field(default_factory=list)
     latest: Allocation | None = None  # whether freed or not
-    relinquished: Site | None = None
+    closed: Site | None = None  # no allocation may follow it
 
     def room_for(self, columns: int) -> int | None:
         """The highest free place, so that a kernel which takes its address to be 0 goes out of bounds."""

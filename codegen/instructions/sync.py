@@ -69,7 +69,10 @@ wait_for_previous_kernel = Instruction(
     "wait_for_previous_kernel", "griddepcontrol.wait", "griddepcontrol.wait;", feature="dependent_launch"
 )
 allow_next_kernel = Instruction(
-    "allow_next_kernel", "hint", "griddepcontrol.launch_dependents;", feature="dependent_launch"
+    "allow_next_kernel",
+    "griddepcontrol.launch_dependents",
+    "griddepcontrol.launch_dependents;",
+    feature="dependent_launch",
 )
 
 

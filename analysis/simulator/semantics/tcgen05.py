@@ -106,14 +106,14 @@ def _allocate(warp: Warp, columns: int, address: Any) -> Wait:
         raise Fault("bounds", "is out of bounds: it must write to its own CTA's shared memory")
     if offset % 4:
         raise Fault("alignment", "is misaligned: it moves 4 bytes of shared memory")
-    if tmem.relinquished:
-        raise Fault("allocation", f"allocates after {tmem.relinquished}", tmem.relinquished)
     if (last := tmem.latest) and last.made.warp != warp.index:
         raise Fault("allocation", f"is in another warp than {last.made}; one warp makes every allocation", last.made)
     if last and columns > last.columns:
         raise Fault("allocation", f"asks for {columns} columns, more than the {last.columns} of {last.made}", last.made)
 
     def is_over() -> bool:
+        if tmem.closed:
+            raise Fault("allocation", f"allocates after {tmem.closed}", tmem.closed)
         if (first := tmem.room_for(columns)) is None:
             return False
         event = cta.cluster.history.event(is_ordinary=True)
@@ -127,12 +127,17 @@ def _allocate(warp: Warp, columns: int, address: Any) -> Wait:
     return Wait(is_over, lambda: (f"{columns} free columns of tensor memory", tuple(a.made for a in tmem.allocations)))
 
 
-def _relinquish(warp: Warp) -> None:
-    warp.require_converged()
+def _end_allocations(warp: Warp) -> None:
+    """launch_dependents ends them too: the next kernel could take the columns, then wait for this one."""
     tmem = warp.cta.tmem
     if (last := tmem.latest) and last.made.warp != warp.index and not contains(warp.known, last.event):
         raise Fault("allocation", f"could as well come before {last.made}, since nothing orders them", last.made)
-    tmem.relinquished = warp.site
+    tmem.closed = warp.site
+
+
+def _relinquish(warp: Warp) -> None:
+    warp.require_converged()
+    _end_allocations(warp)
 
 
 def _deallocate(warp: Warp, columns: int, address: Any) -> None:
@@ -162,7 +167,8 @@ def _mma(warp: Warp, kind: str, *operands: Any) -> None:
 
     def multiply() -> None:
         left, right = (_matrix(each, halves.take(tile[0])) for each, tile in zip(types, tiles, strict=True))
-        total = np.dot(-left if negates else left, right.T).reshape(accumulator.shape)
+        # BLAS would hand a larger product than one of 16 rows to its threads, which costs far more than it saves.
+        total = ((-left if negates else left).reshape(m // 16, 16, -1) @ right.T.copy()).reshape(accumulator.shape)
         if adds:
             total += accumulator
         accumulator[...] = total
@@ -233,6 +239,7 @@ def _fence_after(warp: Warp) -> None:
 
 
 HANDLERS: dict[str, Callable[..., Wait | None]] = {
+    "griddepcontrol.launch_dependents": _end_allocations,
     "tcgen05.alloc": _allocate,
     "tcgen05.relinquish": _relinquish,
     "tcgen05.dealloc": _deallocate,
