@@ -2,7 +2,7 @@
 
 from matweld import analysis
 from matweld.definition import FusionDefinition
-from matweld.fp8 import quantize_activations, quantize_weights, scaled_mm
+from matweld.fp8 import quantize_activations, quantize_nvfp4, quantize_weights, scaled_mm
 from matweld.fusion.dtypes import DataType
 from matweld.fusion.errors import (
     BankConflictWarning,
@@ -34,6 +34,7 @@ __all__ = [
     "analysis",
     "fuse",
     "quantize_activations",
+    "quantize_nvfp4",
     "quantize_weights",
     "scaled_mm",
 ]

@@ -8,9 +8,13 @@ from typing import Any
 import torch
 
 from matweld.definition import FusionDefinition
-from matweld.fusion.dtypes import FP8_TYPES, DataType
+from matweld.fusion.dtypes import FP8_TYPES, DataType, copyable
 from matweld.fusion.ir import Graph
+from matweld.fusion.regions import GemmRegion, segment
+from matweld.fusion.rewrite import rewritten
 from matweld.fusion.scaled import BLOCKED_AXES, Quantize, ScaledMatmul, spread
+from matweld.lowering.steps import allows_tf32
+from matweld.program import checked_shapes
 
 EAGER_MARGIN = 1.1
 TINY = 1024  # below this many elements a norm is too noisy to compare
@@ -46,22 +50,24 @@ def floor(dtype: torch.dtype, k: int, tf32: bool = False, fp8: bool = False) -> 
 
 
 def compare(fd: FusionDefinition, inputs: Sequence[Any], outputs: Sequence[torch.Tensor]) -> list[Accuracy]:
-    gemms = fd.compile(list(inputs))._gemms
-    k = max((step.k for step in gemms), default=0)
-    tf32 = any(step.kernel._plan.signature.dtype is DataType.Float for step in gemms)
+    """It schedules nothing, so the outputs may come from any target."""
     graph = fd._graph
-    fp8 = any(isinstance(node, ScaledMatmul) for node in graph.ops())
+    shapes = checked_shapes(graph, inputs)
+    gemms = [x for x in segment(rewritten(graph, shapes), shapes, allows_tf32()) if isinstance(x, GemmRegion)]
+    k = max((gemm.depth for gemm in gemms), default=0)
+    tf32 = any(gemm.products[0].a.use.node.dtype is DataType.Float for gemm in gemms)
+    fp8 = any(isinstance(node, ScaledMatmul) and not node.is_nvfp4 for node in graph.ops())
     exact, eager = graph.evaluate(inputs, exact=True), graph.evaluate(inputs)
     if [(x.shape, x.dtype) for x in outputs] != [(x.shape, x.dtype) for x in eager]:
         return [_UNLIKE] * len(eager)
-    results = zip(graph.outputs, *(_dequantized(graph, each) for each in (outputs, exact, eager)), strict=True)
-    return [_judge(ours, best, theirs, floor(node.dtype.value, k, tf32, fp8)) for node, ours, best, theirs in results]
+    results = zip(outputs, *(_dequantized(graph, each) for each in (outputs, exact, eager)), strict=True)
+    return [_judge(ours, best, theirs, floor(copyable(x).dtype, k, tf32, fp8)) for x, ours, best, theirs in results]
 
 
 def _dequantized(graph: Graph, outputs: Sequence[torch.Tensor]) -> Iterator[torch.Tensor]:
-    """FP8 is widened, and multiplied by its scales if those are an output too."""
+    """FP8 is widened, and multiplied by its scales if those are an output too. FP4 is compared as bytes."""
     for node, x in zip(graph.outputs, outputs, strict=True):
-        x = x.double() if node.dtype in FP8_TYPES else x
+        x = x.double() if node.dtype in FP8_TYPES else copyable(x)
         if isinstance(node, Quantize) and node.args[1] in graph.outputs:
             x = x * spread(outputs[graph.outputs.index(node.args[1])], x.shape, BLOCKED_AXES[0])
         yield x

@@ -1,4 +1,4 @@
-"""FP8 from PyTorch: the scaled product, and the helpers that quantise its operands. A tracer sees custom ops."""
+"""FP8 and NVFP4 from PyTorch: the scaled product, and helpers that quantise its operands. A tracer sees custom ops."""
 
 import functools
 from collections.abc import Sequence
@@ -8,12 +8,21 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from matweld.fusion import ir
-from matweld.fusion.dtypes import SCALE_BLOCK, DataType, data_type
+from matweld.fusion.dtypes import NVFP4_BLOCK, SCALE_BLOCK, DataType, data_type
 from matweld.fusion.errors import InputError
-from matweld.fusion.scaled import BLOCKED_AXES, ScaledMatmul, block_scales, quantized, unquantizable, wrong_dtypes
+from matweld.fusion.scaled import (
+    BLOCKED_AXES,
+    ScaledMatmul,
+    block_scales,
+    nvfp4_quantized,
+    quantized,
+    unquantizable,
+    wrong_dtypes,
+)
 from matweld.program import Compiler, Request
 
 MAX_WEIGHTS = 1024  # shapes of b, each with its own programs
+NVFP4_ARCH = "sm_120a"  # what scaled_mm simulates for FP4 tensors that are on no GPU
 
 
 def scaled_mm(
@@ -29,6 +38,9 @@ def scaled_mm(
 
     `a_scale` is one element, `[..., M, 1]` or `[..., M, ceil(K / 128)]`. `b_scale` is one element, `[..., 1, N]` or
     `[..., ceil(K / 128), ceil(N / 128)]`. With `batch_invariant`, a row's result does not depend on M.
+
+    For NVFP4, `a [..., M, K / 2]` and `b [..., K / 2, N]` are float4_e2m1fn_x2. Their scales are e4m3 and not negative,
+    `[..., M, K / 16]` and `[..., K / 16, N]`, in plain order.
     """
     if not isinstance(out_dtype, torch.dtype):
         raise InputError(f"scaled_mm: out_dtype must be a torch.dtype, not {out_dtype!r}")
@@ -52,6 +64,20 @@ def quantize_weights(w: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     return quantized(wide, scales, BLOCKED_AXES[1], torch.float8_e4m3fn), scales
 
 
+def quantize_nvfp4(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """`x [..., K]` as pairs of e2m1 `[..., K / 2]`, and their e4m3 scales `[..., K / 16]`.
+
+    For a weight `[N, K]`, `scaled_mm` takes the transposes of both.
+    """
+    _check_source("quantize_nvfp4", x, 1)
+    if x.shape[-1] % NVFP4_BLOCK:
+        raise InputError(
+            f"quantize_nvfp4 takes a last axis that is a multiple of {NVFP4_BLOCK}, not the shape {list(x.shape)};"
+            " pad it with zeros"
+        )
+    return nvfp4_quantized(x.detach().float().contiguous())
+
+
 def add_product(graph: ir.Graph, args: Sequence[ir.Node], out_dtype: torch.dtype) -> ir.Node:
     """`args` are a, b and their scales, at known shapes."""
     if problem := wrong_dtypes([arg.dtype.value for arg in args], out_dtype):
@@ -68,11 +94,12 @@ def _is_traced() -> bool:
 
 def _scaled_mm(a: Any, b: Any, a_scale: Any, b_scale: Any, out_dtype: torch.dtype, invariant: bool) -> torch.Tensor:
     inputs = a, b, a_scale, b_scale
-    return _compiler(getattr(b, "shape", None), out_dtype, invariant).program(inputs)._run(inputs)[0]
+    arch = NVFP4_ARCH if getattr(b, "dtype", None) is torch.float4_e2m1fn_x2 and not b.is_cuda else None
+    return _compiler(getattr(b, "shape", None), out_dtype, invariant, arch).program(inputs)._run(inputs)[0]
 
 
 @functools.lru_cache(MAX_WEIGHTS)
-def _compiler(weight: torch.Size | None, out_dtype: torch.dtype, batch_invariant: bool) -> Compiler:
+def _compiler(weight: torch.Size | None, out_dtype: torch.dtype, batch_invariant: bool, arch: str | None) -> Compiler:
     """A compiler knows only its latest programs at a glance, so a model's layers do not share one."""
 
     def graph_for(inputs: Sequence[Any]) -> ir.Graph:
@@ -86,7 +113,7 @@ def _compiler(weight: torch.Size | None, out_dtype: torch.dtype, batch_invariant
         graph.outputs.append(add_product(graph, args, out_dtype))
         return graph
 
-    return Compiler(graph_for, Request(batch_invariant=bool(batch_invariant)))
+    return Compiler(graph_for, Request(arch, batch_invariant=bool(batch_invariant)))
 
 
 def _check_source(name: str, x: object, rank: int) -> None:

@@ -130,7 +130,8 @@ def checked_stride_order(stride_order: object, rank: int) -> list[int]:
     return places
 
 
-def _refuse_fp8(name: str, args: Sequence[ir.Node]) -> None:
+def _refuse_narrow(name: str, args: Sequence[ir.Node]) -> None:
+    ir.refuse_fp4(name, args)
     for arg in args:
         if arg.dtype in FP8_TYPES:
             raise DefinitionError(f"{name} is not defined on {arg.dtype.name}; cast to DataType.Float first")
@@ -145,7 +146,7 @@ def _promoted(op: PointwiseOp, args: Sequence[ir.Node]) -> DataType:
     def rank(node: ir.Node) -> int:
         return 2 if node.is_scalar else not node.shape
 
-    _refuse_fp8(op.name, args)
+    _refuse_narrow(op.name, args)
     if op.result == "bool":
         return DataType.Bool
     if op.name == "where":
@@ -209,14 +210,14 @@ class Ops:
             w = self._recorder.add(ir.View(w.dtype, (w,), (1, 0), (ir.DYNAMIC,) * 2))
         result: ir.Node = ir.Matmul(x.dtype, (x, w))
         if added:
-            _refuse_fp8("linear with a bias", added)
+            _refuse_narrow("linear with a bias", added)
             result = ir.Pointwise(x.dtype, (self._recorder.add(result), *added), POINTWISE["add"])
         return self._define(result, "linear", *args)
 
     def scaled_mm(
         self, a: Value, b: Value, a_scale: Value, b_scale: Value, out_dtype: DataType = DataType.BFloat16
     ) -> Value:
-        """The product of FP8 operands, with a scale for each tensor, each row or column, or each block."""
+        """The product of FP8 or NVFP4 operands, with their scales as `matweld.scaled_mm` takes them."""
         args = tuple(map(self._tensor, (a, b, a_scale, b_scale)))
         if problem := scaled.wrong_dtypes([arg.dtype.value for arg in args], checked_dtype(out_dtype).value):
             raise DefinitionError(f"scaled_mm's {problem}")
@@ -336,7 +337,7 @@ class Ops:
         return self._reduction(extreme, name, node, keepdim)
 
     def _reduction(self, reduction: ir.Reduction, name: str, arg: ir.Node, keepdim: bool, **keywords: object) -> Value:
-        _refuse_fp8(name, [arg])
+        _refuse_narrow(name, [arg])
         result: ir.Node = reduction
         if keepdim:
             rest = itertools.count()
@@ -369,6 +370,7 @@ class Ops:
 
     def _same_dtype(self, name: str, *values: Value) -> tuple[ir.Node, ...]:
         nodes = tuple(map(self._tensor, values))
+        ir.refuse_fp4(name, nodes)
         if len({node.dtype for node in nodes}) > 1 or not nodes[0].dtype.value.is_floating_point:
             dtypes = " and ".join(node.dtype.name for node in nodes)
             raise DefinitionError(f"{name} needs operands of one floating-point dtype, not {dtypes}; cast them first")

@@ -79,7 +79,7 @@ class Program:
 
     def __init__(self, compiler: Compiler, inputs: Sequence[Any]) -> None:
         self._compiler, self._graph, request = compiler, compiler.graph_for(inputs), compiler.request
-        shapes = _shapes(self._graph, inputs)
+        shapes = checked_shapes(self._graph, inputs)
         tensors = {node: x for node, x in zip(self._graph.inputs, inputs, strict=True) if not node.is_scalar}
         self._wants_gradient = any(x.requires_grad for x in tensors.values())
         self._device = _device(tensors)
@@ -162,7 +162,7 @@ def _geometry(x: Any) -> Any:
     return type(x), x.shape, x.stride(), x.dtype, x.device, x.data_ptr() % ALIGNMENT, x.is_neg(), x.requires_grad
 
 
-def _shapes(graph: Graph, inputs: Sequence[Any]) -> Shapes:
+def checked_shapes(graph: Graph, inputs: Sequence[Any]) -> Shapes:
     if len(inputs) != len(graph.inputs):
         names = ", ".join(node.name for node in graph.inputs)
         raise InputError(f"the fusion takes {len(graph.inputs)} inputs ({names}), but {len(inputs)} were given")

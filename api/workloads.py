@@ -10,7 +10,8 @@ from typing import Any
 import torch
 
 from matweld.definition import FusionDefinition
-from matweld.fusion.dtypes import E4M3_MAX, FP8_TYPES, SCALE_BLOCK, DataType, data_type
+from matweld.fp8 import quantize_nvfp4
+from matweld.fusion.dtypes import E4M3_MAX, FP8_TYPES, NVFP4_BLOCK, SCALE_BLOCK, DataType, data_type
 from matweld.fusion.errors import InputError
 from matweld.fusion.scaled import BLOCKED_AXES, block_scales, quantized, scale_shapes
 from matweld.scheduler.problem import MAX_SIZE
@@ -20,6 +21,7 @@ DTYPES = HALVES | {"tf32": torch.float32}
 OUTPUT_DTYPES = DTYPES | {"fp32": torch.float32, "float32": torch.float32}
 FP8 = {"e4m3": torch.float8_e4m3fn, "float8_e4m3fn": torch.float8_e4m3fn}
 FP8 |= {"e5m2": torch.float8_e5m2, "float8_e5m2": torch.float8_e5m2}
+SCALED_DTYPES = FP8 | {"nvfp4": torch.float4_e2m1fn_x2}
 LORA_RANK = 16
 LAYOUTS = ("TN", "TT", "NT", "NN")
 COLUMNS = ("name", "op", "dtype", "layout", "m", "n", "k")
@@ -89,6 +91,7 @@ SCALED: dict[str, tuple[tuple[str, ...], Callable[..., Any]]] = {
     "blockwise_swiglu": (("b",), _scaled_swiglu),
     "blockwise_swiglu_quantized": (("b",), lambda ops, *inputs: ops.quantize_activations(_scaled_swiglu(ops, *inputs))),
 }
+NVFP4_OPS = ("blockwise", "blockwise_swiglu")  # those of SCALED that take NVFP4 too
 OPS = EPILOGUES | SCALED
 
 
@@ -117,23 +120,36 @@ class Workload:
 
     @property
     def result_dtype(self) -> str:
-        return self.out_dtype or ("bf16" if self.dtype in FP8 else self.dtype)
+        return self.out_dtype or ("bf16" if self.dtype in SCALED_DTYPES else self.dtype)
 
     @property
     def unsupported(self) -> str | None:
         for what, value, known in (
             ("epilogue", self.op, OPS),
-            ("dtype", self.dtype, DTYPES | FP8),
+            ("dtype", self.dtype, DTYPES | SCALED_DTYPES),
             ("output dtype", self.result_dtype, OUTPUT_DTYPES),
         ):
             if value not in known:
                 return f"the {what} {value!r} is not one of {', '.join(known)}"
+        if self.dtype == "nvfp4":
+            return self._unsupported_in_nvfp4
         if self.op in SCALED and self.dtype not in FP8:
-            return f"the epilogue {self.op!r} takes the dtype e4m3 or e5m2, not {self.dtype!r}"
+            also = "; nvfp4 serves too" * (self.op in NVFP4_OPS)
+            return f"the epilogue {self.op!r} takes the dtype e4m3 or e5m2, not {self.dtype!r}{also}"
         if self.dtype in FP8 and self.op not in SCALED:
             return (
                 f"the dtype {self.dtype!r} needs scales, so its epilogue is one of {', '.join(SCALED)}, not {self.op!r}"
             )
+        return None
+
+    @property
+    def _unsupported_in_nvfp4(self) -> str | None:
+        if self.op not in NVFP4_OPS:
+            return f"the dtype 'nvfp4' takes the epilogue {' or '.join(NVFP4_OPS)}, not {self.op!r}"
+        if self.layout != "TN":
+            return f"the dtype 'nvfp4' packs its values along K, so its layout is TN, not {self.layout}"
+        if self.k % NVFP4_BLOCK:
+            return f"the dtype 'nvfp4' takes a K that is a multiple of {NVFP4_BLOCK}, not {self.k}"
         return None
 
     def definition(self) -> FusionDefinition:
@@ -150,7 +166,7 @@ class Workload:
         return fd
 
     def inputs(self, device: str) -> list[torch.Tensor]:
-        """Standard normal values, quantised for FP8. Int8 weights are uniform, with scales that bring them near 1."""
+        """Standard normal values, quantised if scaled. Int8 weights are uniform, with scales that bring them near 1."""
         if self.unsupported:
             raise InputError(self.unsupported)
         dtype = DTYPES.get(self.dtype, torch.float32)
@@ -176,7 +192,10 @@ class Workload:
         return inputs
 
     def _quantized(self, x: torch.Tensor, side: int) -> tuple[torch.Tensor, torch.Tensor]:
-        """In the layout of `x`. A's scales have M contiguous, and the blocks' scales of B have K."""
+        """In the layout of `x`. In FP8, A's scales have M contiguous, and the blocks' scales of B have K."""
+        if self.dtype == "nvfp4":
+            values, scales = quantize_nvfp4(x.mT if side else x)
+            return (values.mT, scales.mT) if side else (values, scales)
         is_blockwise = self.op != "rowwise"
         *batch, rows, columns = scale_shapes(side, x.shape)[is_blockwise]
         values, scales = torch.empty_like(x, dtype=FP8[self.dtype]), x.new_empty(*batch, columns, rows).mT
@@ -190,17 +209,18 @@ class Workload:
         """Those of the GEMM alone. For a dual GEMM that is one over both weights.
 
         In FP8 they are as cuBLASLt demands: e4m3 and TN, with M padded to 4, N to 16, and K to 16 or to 4 blocks.
+        For NVFP4 they are bf16.
         """
         n = self.n * (1 + OPS[self.op][0].count("b"))
-        if self.op not in SCALED:
-            return replace(self, op="matmul", n=n).inputs(device)
+        if self.dtype not in FP8:
+            return replace(self, op="matmul", dtype="bf16" if self.dtype == "nvfp4" else self.dtype, n=n).inputs(device)
         op, unit = ("rowwise", 16) if self.op == "rowwise" else ("blockwise", 4 * SCALE_BLOCK)
         m, n, k = (size + -size % step for size, step in ((self.m, 4), (n, 16), (self.k, unit)))
         return replace(self, op=op, dtype="e4m3", layout="TN", m=m, n=n, k=k).inputs(device)
 
     def bare(self, device: str = "cuda") -> tuple[Callable[..., Any], list[torch.Tensor]]:
         """PyTorch's GEMM alone, and its inputs."""
-        return _bare_scaled_mm if self.op in SCALED else torch.matmul, self.bare_inputs(device)
+        return _bare_scaled_mm if self.dtype in FP8 else torch.matmul, self.bare_inputs(device)
 
 
 def _bare_scaled_mm(*inputs: torch.Tensor) -> Any:

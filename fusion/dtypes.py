@@ -1,6 +1,7 @@
 """Element types, under nvFuser's names."""
 
 import enum
+from collections.abc import Callable
 
 import torch
 
@@ -14,6 +15,7 @@ class DataType(enum.Enum):
     BFloat16 = torch.bfloat16
     Float8_e4m3fn = torch.float8_e4m3fn
     Float8_e5m2 = torch.float8_e5m2
+    Float4_e2m1fn_x2 = torch.float4_e2m1fn_x2  # an element is a byte of two values, the first in the low nibble
     Int = torch.int64
     Int32 = torch.int32
     Short = torch.int16
@@ -38,6 +40,8 @@ class DataType(enum.Enum):
 
 HALF_TYPES = (DataType.Half, DataType.BFloat16)
 FP8_TYPES = (DataType.Float8_e4m3fn, DataType.Float8_e5m2)
+FP4 = DataType.Float4_e2m1fn_x2
+SCALED_TYPES = (*FP8_TYPES, FP4)  # the operands of scaled_mm, which have no arithmetic of their own
 FLOAT_TYPES = (*HALF_TYPES, DataType.Float)
 KERNEL_TYPES = (*FLOAT_TYPES, DataType.Bool)  # what generated maths reads and writes; it holds a Bool as 0.0 or 1.0
 READ_TYPES = (*KERNEL_TYPES, DataType.Char, DataType.Byte)
@@ -45,6 +49,20 @@ READ_TYPES = (*KERNEL_TYPES, DataType.Char, DataType.Byte)
 SCALE_BLOCK = 128  # FP8 values that share a scale: along K, and for weights along N too
 E4M3_MAX = 448.0
 LEAST_AMAX = 2.0**-64  # a block's scale is max(its largest magnitude, this) / E4M3_MAX, so never zero
+
+NVFP4_BLOCK = 16  # FP4 values along K that share an e4m3 scale
+NVFP4_BLOCK_BYTES = NVFP4_BLOCK // 2
+E2M1_VALUES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # by the low three bits; the fourth is the sign
+
+
+def copyable(x: torch.Tensor) -> torch.Tensor:
+    """The same memory in a dtype that PyTorch copies on every device, which FP4 is not."""
+    return x.view(torch.uint8) if x.dtype is FP4.value else x
+
+
+def moved(x: torch.Tensor, move: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
+    """`move(x)`, for a function that may copy elements but computes nothing."""
+    return move(copyable(x)).view(x.dtype) if x.dtype is FP4.value else move(x)
 
 
 def data_type(dtype: torch.dtype) -> DataType:

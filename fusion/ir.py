@@ -8,11 +8,11 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import zip_longest
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 
-from matweld.fusion.dtypes import FP8_TYPES, HALF_TYPES, DataType
+from matweld.fusion.dtypes import FP4, FP8_TYPES, HALF_TYPES, DataType, moved
 from matweld.fusion.errors import DefinitionError
 from matweld.fusion.pointwise import PointwiseOp
 
@@ -42,6 +42,14 @@ def as_tensor(value: torch.Tensor | Number, dtype: torch.dtype) -> torch.Tensor:
     return value.to(dtype) if isinstance(value, torch.Tensor) else torch.tensor(value, dtype=dtype, device="cpu")
 
 
+def refuse_fp4(name: str, nodes: Iterable["Node"]) -> None:
+    if any(node.dtype is FP4 for node in nodes):
+        raise DefinitionError(
+            f"{name} is not defined on {FP4.name}, which packs two values in an element; only views and scaled_mm's"
+            " operands take it, and matweld.quantize_nvfp4 makes it"
+        )
+
+
 def contiguous_strides(shape: Shape) -> Shape:
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
@@ -54,6 +62,7 @@ class Node:
     name: str = field(init=False)
     position: int = field(init=False)  # in its graph
     is_scalar: bool = field(init=False)  # a number, as against a tensor
+    takes_fp4: ClassVar[bool] = False  # as an operand or as its result
 
     def __post_init__(self) -> None:
         of_scalars = isinstance(self, Pointwise | Cast) and all(arg.is_scalar for arg in self.args)
@@ -79,6 +88,7 @@ class Node:
 @dataclass(eq=False, repr=False)
 class TensorInput(Node):
     declared: Shape
+    takes_fp4 = True
 
     def infer(self, *shapes: Shape) -> Shape:
         return self.declared
@@ -141,6 +151,8 @@ class Cast(Node):
 class Alias(Node):
     """The elements of its operand, or some of them, under other indices. It computes nothing."""
 
+    takes_fp4 = True
+
 
 @dataclass(eq=False, repr=False)
 class View(Alias):
@@ -180,7 +192,7 @@ class Reshape(Alias):
         return tuple(total // given if size == DYNAMIC else size for size in self.sizes)
 
     def evaluate(self, dtype: torch.dtype, *args: torch.Tensor) -> torch.Tensor:
-        return args[0].reshape(self.sizes)
+        return moved(args[0], lambda x: x.reshape(self.sizes))
 
     def maths(self) -> str:
         return f"reshape({self._names()}, {list(self.sizes)})"
@@ -232,7 +244,8 @@ class Arrange(Alias):
     order: tuple[int, ...]
 
     def evaluate(self, dtype: torch.dtype, *args: torch.Tensor) -> torch.Tensor:
-        return args[0].permute(self.order).contiguous().permute([self.order.index(i) for i in range(len(self.order))])
+        dense = moved(args[0].permute(self.order), torch.Tensor.contiguous)
+        return dense.permute([self.order.index(i) for i in range(len(self.order))])
 
     def maths(self) -> str:
         return f"arrange({self._names()}, order={list(self.order)})"
@@ -248,6 +261,7 @@ class Foreign(Node):
     label: str
     function: Callable[..., Any]
     result: Shape | None
+    takes_fp4 = True
 
     def infer(self, *shapes: Shape) -> Shape:
         return self.result or ()
@@ -263,6 +277,7 @@ class Foreign(Node):
 class Pick(Node):
     index: int
     result: Shape
+    takes_fp4 = True
 
     def infer(self, *shapes: Shape) -> Shape:
         return self.result
@@ -359,6 +374,8 @@ class Graph:
     def add(self, node: Node) -> Node:
         if len(self.nodes) == MAX_NODES:
             raise DefinitionError(f"a fusion has at most {MAX_NODES:,} values; cut this one into several")
+        if not node.takes_fp4:
+            refuse_fp4(node.maths(), (node, *node.args))
         node.name = f"{'S' if node.is_scalar else 'T'}{len(self.nodes)}"
         node.position = len(self.nodes)
         node.shape = node.infer(*(arg.shape for arg in node.args))
@@ -377,10 +394,11 @@ class Graph:
         return [node for node in self.nodes if node in live]
 
     def evaluate(self, inputs: Sequence[torch.Tensor | Number], exact: bool = False) -> list[torch.Tensor]:
-        """The outputs by eager PyTorch: in the graph's dtypes, or with every float widened to float64."""
+        """The outputs by eager PyTorch: in the graph's dtypes, or with every float but FP4 widened to float64."""
 
         def dtype(node: Node) -> torch.dtype:
-            return torch.float64 if exact and node.dtype.value.is_floating_point else node.dtype.value
+            widens = exact and node.dtype.value.is_floating_point and node.dtype is not FP4
+            return torch.float64 if widens else node.dtype.value
 
         values = {node: as_tensor(x, dtype(node)) for node, x in zip(self.inputs, inputs, strict=True)}
         for node in self.ops():

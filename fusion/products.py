@@ -5,7 +5,7 @@ from dataclasses import dataclass, fields, replace
 
 from matweld.fusion.dtypes import FLOAT_TYPES, FP8_TYPES, HALF_TYPES, DataType
 from matweld.fusion.ir import Alias, Cast, Node, Sum, broadcast_shapes
-from matweld.fusion.scaled import BLOCKED_AXES, ScaledMatmul
+from matweld.fusion.scaled import ScaledMatmul
 from matweld.fusion.space import Axes, Role, Shapes, Space, Use, aligned, arguments, is_transparent
 from matweld.fusion.writer import Computation, Writer, obstacle
 
@@ -18,8 +18,8 @@ class Unfusable(Exception):
 class Operand:
     """A tensor in memory, or with a `prologue` the value of `use` as computed from such tensors.
 
-    An FP8 operand may have a `scale` for each block. Only its leading axes have digits: those that count blocks (A's
-    last, and B's last two) are empty.
+    An operand of `scaled_mm` may have a `scale` for each block. Its axes that count blocks have no digits: the one
+    along K, and for B in FP8 the one along N too.
     """
 
     use: Use
@@ -88,9 +88,10 @@ def place_product(
     indices = [tuple(map(space.whole, own)) for own in placed]
     uses = [aligned(arg, own, shapes) for arg, own in zip(node.args[:2], indices, strict=True)]
     scales: list[Use | None] = [None, None]
-    for side, scale in node.scales.items() if isinstance(node, ScaledMatmul) else ():
-        counting = len(BLOCKED_AXES[side])
-        scales[side] = aligned(scale, indices[side][:-counting] + ((),) * counting, shapes)
+    if isinstance(node, ScaledMatmul):
+        for side, scale in node.scales.items():
+            from_end = enumerate(indices[side], start=-len(indices[side]))
+            scales[side] = aligned(scale, tuple(() if i in node.blocked_axes(side) else x for i, x in from_end), shapes)
 
     def behind(use: Use, casts: bool) -> Use:
         while is_transparent(use.node) or (casts and isinstance(use.node, Cast) and use.node.is_exact):

@@ -4,7 +4,7 @@ import itertools
 from dataclasses import dataclass, field
 
 from matweld.fusion import formula
-from matweld.fusion.dtypes import FLOAT_TYPES, FP8_TYPES, HALF_TYPES, DataType
+from matweld.fusion.dtypes import FLOAT_TYPES, FP4, HALF_TYPES, SCALED_TYPES, DataType
 from matweld.fusion.ir import (
     Arrange,
     Cast,
@@ -79,6 +79,12 @@ class GemmRegion(Region):
     scaled: int = 0
     reductions: list["ReductionRegion"] = field(default_factory=list)
     quantized: list[Quantization] = field(default_factory=list)
+
+    @property
+    def depth(self) -> int:
+        """The K of one accumulator in values, where the space counts FP4's bytes."""
+        stored = sum(self.space.sizes[axis] for axis in {product.k_axis for product in self.products})
+        return stored * (2 if self.products[0].a.use.node.dtype is FP4 else 1)
 
 
 @dataclass(eq=False)
@@ -315,7 +321,7 @@ class _Segmenter:
         if any(user is not node and user not in earlier.members for user in placed):
             return
         space, first, last = region.space, earlier.products[0], region.products[0]
-        scales = None if first.a.use.node.dtype in FP8_TYPES else self._scales(node, earlier, region)
+        scales = None if first.a.use.node.dtype in SCALED_TYPES else self._scales(node, earlier, region)
         is_dual = (
             scales is None
             and len(earlier.products) == len(region.products) == 1

@@ -44,6 +44,11 @@ def users_of(graph: Graph) -> dict[Node, list[Node | None]]:
     return users
 
 
+def _has_blocks_along_n(product: Node) -> bool:
+    """Whether neighbouring columns of its weight share a scale."""
+    return isinstance(product, ScaledMatmul) and 1 in product.sides and not product.is_nvfp4
+
+
 class _Copier:
     """Leaves out slices that take a whole axis, which `fd.ops.slice` makes for each axis that it does not cut."""
 
@@ -82,7 +87,11 @@ class _ScaleMover(_Copier):
             return super()._rewrite(node)
         shapes, operands = self.shapes, [self.new[arg] for arg in node.args[:2]]
         scales = {side: self.new[scale] for side, scale in node.scales.items() if shapes[operands[0]][-1]}
-        kept = {side: x for side, x in scales.items() if is_blockwise(side, shapes[operands[side]], shapes[x])}
+        kept = {
+            side: x
+            for side, x in scales.items()
+            if node.is_nvfp4 or is_blockwise(side, shapes[operands[side]], shapes[x])
+        }
         factors = [scale for side, scale in scales.items() if side not in kept]
         result: Node = ScaledMatmul(DataType.Float, (*operands, *kept.values()), tuple(kept))
         for factor, part in zip(factors, ("product", "rows"), strict=False):
@@ -124,8 +133,7 @@ class _Rewriter(_Copier):
         if not isinstance(product, Matmul) or len(shapes[product.args[1]]) < 2 or len(slices) > 2 or not all(fits):
             return []
         cuts = (range(shapes[whole][-1])[x.part] for x in slices if isinstance(x, Slice))
-        has_blocks = isinstance(product, ScaledMatmul) and 1 in product.sides
-        if has_blocks and any(cut.start % SCALE_BLOCK or cut.step != 1 for cut in cuts):
+        if _has_blocks_along_n(product) and any(cut.start % SCALE_BLOCK or cut.step != 1 for cut in cuts):
             return []
         chain, stack = {whole}, [whole]
         while stack:
@@ -145,6 +153,8 @@ class _Rewriter(_Copier):
         sliced: dict[Node, Node] = {}
 
         def of_blocks(scale: Node) -> Node:
+            if not _has_blocks_along_n(chain[0]):
+                return self._cut(scale, -1, part)
             first, leading = range(shapes[chain[0]][-1])[part.part].start // SCALE_BLOCK, shapes[scale][:-1]
             cut = Slice(scale.dtype, (self.new[scale],), len(leading), slice(first, first + blocks(width)))
             return self._add(cut, f"{scale.name}_{part.name}", (*leading, blocks(width)))

@@ -1,5 +1,6 @@
-"""The nodes of FP8: a product of scaled operands, and the quantisation that makes such an operand."""
+"""The nodes of FP8 and NVFP4: a product of scaled operands, and the quantisation that makes such an operand."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,12 +8,25 @@ from dataclasses import dataclass
 import torch
 import torch.nn.functional as F
 
-from matweld.fusion.dtypes import E4M3_MAX, FLOAT_TYPES, FP8_TYPES, LEAST_AMAX, SCALE_BLOCK, DataType
+from matweld.fusion.dtypes import (
+    E2M1_VALUES,
+    E4M3_MAX,
+    FLOAT_TYPES,
+    FP4,
+    FP8_TYPES,
+    LEAST_AMAX,
+    NVFP4_BLOCK,
+    NVFP4_BLOCK_BYTES,
+    SCALE_BLOCK,
+    DataType,
+)
 from matweld.fusion.ir import DYNAMIC, Matmul, Node, Shape, ShapeMismatch
 
 NAMES = "a", "b"
-BLOCKED_AXES = (-1,), (-2, -1)  # of a and of b
+BLOCKED_AXES = (-1,), (-2, -1)  # of a and of b, in FP8
+K_AXES = -1, -2
 _UNITS = ("row", f"1x{SCALE_BLOCK} block"), ("column", f"{SCALE_BLOCK}x{SCALE_BLOCK} block")
+_PER_TENSOR = "for a scale on a whole tensor, multiply the result"
 
 
 def blocks(size: int) -> int:
@@ -39,6 +53,29 @@ def quantized(x: torch.Tensor, scales: torch.Tensor, axes: tuple[int, ...], dtyp
     return (x / spread(scales, x.shape, axes)).clamp(-E4M3_MAX, E4M3_MAX).to(dtype)
 
 
+def nvfp4_quantized(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """The packed values and the scales of a contiguous tensor, whose last axis is whole blocks."""
+    x = x.unflatten(-1, (x.shape[-1] // NVFP4_BLOCK, NVFP4_BLOCK))
+    sizes = x.abs()
+    largest = sizes.amax(-1)
+    wanted = largest / largest.new_full((), E2M1_VALUES[-1])  # CUDA would multiply by a number's rounded reciprocal
+    scales = wanted.clamp_max(E4M3_MAX).where(largest < math.inf, math.nan).to(torch.float8_e4m3fn)
+    divisors = scales.to(x.dtype).unsqueeze(-1)
+    sizes = sizes / divisors.where(divisors > 0, math.inf)
+    codes = x.signbit().to(torch.uint8) * len(E2M1_VALUES)
+    for code, (low, high) in enumerate(itertools.pairwise(E2M1_VALUES)):
+        codes = codes + (sizes >= (low + high) / 2 if code % 2 else sizes > (low + high) / 2)  # a tie goes to even
+    codes = codes.flatten(-2)
+    return (codes[..., ::2] | codes[..., 1::2] << 4).view(FP4.value), scales
+
+
+def _unpacked(x: torch.Tensor, axis: int, dtype: torch.dtype) -> torch.Tensor:
+    """FP4's values. `axis` counts from the end, and doubles."""
+    table = torch.tensor([*E2M1_VALUES, *(-value for value in E2M1_VALUES)], dtype=dtype, device=x.device)
+    pairs = x.view(torch.uint8)
+    return table[torch.stack([pairs & 15, pairs >> 4], axis).flatten(axis - 1, axis).int()]
+
+
 def unquantizable(dtype: torch.dtype) -> str | None:
     is_wide = dtype.is_floating_point and dtype.itemsize > 1
     return None if is_wide else f"takes a floating-point tensor of 16 bits or more, not {dtype}"
@@ -46,11 +83,25 @@ def unquantizable(dtype: torch.dtype) -> str | None:
 
 def wrong_dtypes(given: Sequence[torch.dtype], out: object) -> str | None:
     """`given` are those of a, b and their scales."""
-    for name, operand, scale in zip(NAMES, given[:2], given[2:], strict=True):
-        if operand not in [dtype.value for dtype in FP8_TYPES]:
+    is_nvfp4, fp8 = FP4.value in given[:2], [dtype.value for dtype in FP8_TYPES]
+    for name, operand in zip(NAMES, given[:2], strict=True):
+        if operand is torch.uint8:
+            return f"{name} is torch.uint8; if its bytes are pairs of FP4 values, pass {name}.view({FP4.value})"
+        if is_nvfp4 and operand is not FP4.value:
+            cause = "FP4 does not mix with FP8" if operand in fp8 else "the other operand is FP4"
+            return f"{name} must be {FP4.value}, not {operand}, since {cause}; quantize_nvfp4 gives it"
+        if not is_nvfp4 and operand not in fp8:
             helper = "quantize_activations" if name == "a" else "quantize_weights"
-            return f"{name} must be torch.float8_e4m3fn or torch.float8_e5m2, not {operand}; {helper} gives the first"
-        if scale is not torch.float32:
+            return (
+                f"{name} must be torch.float8_e4m3fn or torch.float8_e5m2, not {operand}; {helper} gives the first,"
+                " and quantize_nvfp4 gives FP4 for both operands"
+            )
+    for name, scale in zip(NAMES, given[2:], strict=True):
+        if is_nvfp4 and scale is not torch.float8_e4m3fn:
+            hint = f"if its bytes are e4m3, pass {name}_scale.view(torch.float8_e4m3fn)"
+            hint = hint if scale is torch.uint8 else _PER_TENSOR
+            return f"{name}_scale must be torch.float8_e4m3fn for FP4 operands, not {scale}; {hint}"
+        if not is_nvfp4 and scale is not torch.float32:
             return f"{name}_scale must be torch.float32, not {scale}"
     if out not in [dtype.value for dtype in FLOAT_TYPES]:
         return f"out_dtype must be bfloat16, float16 or float32, not {out}; for FP8, call quantize_activations on it"
@@ -95,11 +146,53 @@ def _check_scale(side: int, operand: Shape, scale: Shape) -> None:
     )
 
 
+def _check_nvfp4_scale(side: int, operand: Shape, scale: Shape) -> None:
+    name, depth, rows = NAMES[side], operand[K_AXES[side]], operand[K_AXES[1 - side]]
+    if depth != DYNAMIC and depth % NVFP4_BLOCK_BYTES:
+        raise ShapeMismatch(
+            f"K must be a multiple of {NVFP4_BLOCK} for FP4 operands, but {name} is {list(operand)} with two values in"
+            f" each element, so K is {2 * depth}"
+        )
+    count = DYNAMIC if depth == DYNAMIC else depth // NVFP4_BLOCK_BYTES
+    wanted = (*operand[:-2], *((count, rows) if side else (rows, count)))
+    if _fits(scale, wanted):
+        return
+    bands, groups, turn, hint = -(-rows // 128), -(-count // 4), ".T" if len(scale) <= 2 else ".mT", ""
+    if _fits((*scale[:-2], *scale[-2:][::-1]), wanted):
+        hint = f"; {name}_scale{turn} would fit, unless it is in cuBLAS's blocked order"
+    elif set(scale) <= {1}:
+        hint = f"; {_PER_TENSOR}"
+    elif DYNAMIC not in (rows, count, *scale) and math.prod(scale) == 512 * bands * groups:
+        hint = (
+            "; if it is in cuBLAS's 128x4 blocked order, the plain order is"
+            f" {name}_scale.view({bands}, {groups}, 32, 4, 4).permute(0, 3, 2, 1, 4)"
+            f".reshape({128 * bands}, {4 * groups})[:{rows}, :{count}]{'.T' * side}"
+        )
+    elif len(scale) == 1:
+        hint = "; docs/fp8.md shows how to get the plain order from cuBLAS's flat 128x4 blocked order"
+    raise ShapeMismatch(
+        f"{name} is {list(operand)} with two values in each element, so {name}_scale must be {list(wanted)}, for each"
+        f" {NVFP4_BLOCK} of K, not {list(scale)}{hint}"
+    )
+
+
 @dataclass(eq=False, repr=False)
 class ScaledMatmul(Matmul):
-    """The product of the dequantised operands. `args` ends with a scale for each of `sides`: 0 is a, 1 is b."""
+    """The product of the dequantised operands. `args` ends with a scale for each of `sides`: 0 is a, 1 is b.
+
+    The shapes of FP4 operands count K in bytes.
+    """
 
     sides: tuple[int, ...] = (0, 1)
+    takes_fp4 = True
+
+    @property
+    def is_nvfp4(self) -> bool:
+        return self.args[0].dtype is FP4
+
+    def blocked_axes(self, side: int) -> tuple[int, ...]:
+        """Those of a block scale that count blocks, from the end."""
+        return (K_AXES[side],) if self.is_nvfp4 else BLOCKED_AXES[side]
 
     @property
     def scales(self) -> dict[int, Node]:
@@ -111,15 +204,19 @@ class ScaledMatmul(Matmul):
             raise ShapeMismatch(f"a must be [..., M, K] and b [..., K, N], not {list(a)} and {list(b)}")
         result = super().infer(a, b)
         for side, scale in zip(self.sides, scales, strict=True):
-            _check_scale(side, shapes[side], scale)
+            (_check_nvfp4_scale if self.is_nvfp4 else _check_scale)(side, shapes[side], scale)
         return result
 
     def evaluate(self, dtype: torch.dtype, *args: torch.Tensor) -> torch.Tensor:
-        operands = [x.to(_working(dtype)) for x in args[:2]]
+        working, pairs = _working(dtype), zip(args[:2], K_AXES, strict=True)
+        operands = [_unpacked(x, axis, working) if self.is_nvfp4 else x.to(working) for x, axis in pairs]
         for side, scale in zip(self.sides, args[2:], strict=True):
             shape = operands[side].shape
-            axes = BLOCKED_AXES[side] if is_blockwise(side, shape, scale.shape) else ()
-            operands[side] = operands[side] * spread(scale, shape, axes)
+            if self.is_nvfp4:
+                scale = scale.to(working).repeat_interleave(NVFP4_BLOCK, K_AXES[side])
+            elif is_blockwise(side, shape, scale.shape):
+                scale = spread(scale, shape, BLOCKED_AXES[side])
+            operands[side] = operands[side] * scale
         return torch.matmul(*operands).to(dtype)
 
     def maths(self) -> str:

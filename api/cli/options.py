@@ -14,10 +14,11 @@ import torch
 import typer
 
 from matweld.definition import FusionDefinition
+from matweld.fusion.dtypes import FP4, copyable
 from matweld.fusion.errors import InputError
 from matweld.program import Program
 from matweld.scheduler.params import FIELDS, MatmulParams
-from matweld.workloads import FP8, LAYOUTS, OPS, Workload
+from matweld.workloads import LAYOUTS, OPS, SCALED_DTYPES, Workload
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,8 @@ class Job:
             torch.backends.cuda.matmul.allow_tf32 = self.workload.dtype == "tf32"  # for the reference too
             return self.workload.definition(), self.workload.inputs(device)
         fd, inputs = self._defined
-        return fd, [_moved(x, device) for x in inputs]
+        has_fp4 = any(node.dtype is FP4 for node in fd._graph.inputs)
+        return fd, [_moved(x, device, has_fp4) for x in inputs]
 
     @functools.cached_property
     def _defined(self) -> tuple[FusionDefinition, Sequence[Any]]:
@@ -58,14 +60,20 @@ class Job:
         return fd.compile(inputs, arch=self.arch, params=self.params, batch_invariant=self.batch_invariant)
 
 
-def _moved(x: Any, device: str) -> Any:
-    """Keeps strides and alignment, which `Tensor.to` does not. A meta tensor becomes random values."""
+def _moved(x: Any, device: str, has_fp4: bool) -> Any:
+    """Keeps strides and alignment, which `Tensor.to` does not. A meta tensor becomes random values.
+
+    Beside FP4 an e4m3 tensor may hold scales, so its values are not negative.
+    """
     if not isinstance(x, torch.Tensor) or x.layout is not torch.strided:
         return x
-    storage = x.detach().as_strided((x.untyped_storage().nbytes() // x.itemsize,), (1,), 0)
-    if x.is_meta and device != "meta":
-        storage = torch.randn(storage.shape, device=device).to(x.dtype)
-    return storage.to(device).as_strided(x.shape, x.stride(), x.storage_offset())
+    storage = copyable(x.detach()).as_strided((x.untyped_storage().nbytes() // x.itemsize,), (1,), 0)
+    if x.is_meta and device != "meta" and x.dtype is FP4.value:
+        storage = torch.randint(256, storage.shape, dtype=torch.uint8, device=device)
+    elif x.is_meta and device != "meta":
+        values = torch.randn(storage.shape, device=device)
+        storage = (values.abs() if has_fp4 and x.dtype is torch.float8_e4m3fn else values).to(x.dtype)
+    return storage.to(device).view(x.dtype).as_strided(x.shape, x.stride(), x.storage_offset())
 
 
 def _integers(flag: str, text: str) -> tuple[int, ...]:
@@ -101,10 +109,10 @@ _FILE = inspect.Parameter(
 _PROBLEM = [
     _flag("mnk", str, "M,N,K of a fusion given by flags alone.", "Fusion"),
     _flag("batch", int, "The number of products, if there is a batch axis.", "Fusion"),
-    _flag("dtype", str, "bf16 (the default), fp16, tf32 for fp32 operands, or e4m3 or e5m2 for FP8.", "Fusion"),
+    _flag("dtype", str, "bf16 (the default), fp16, tf32 for fp32 operands, e4m3 or e5m2 for FP8, or nvfp4.", "Fusion"),
     _flag("layout", str, f"{', '.join(LAYOUTS)}. The default, TN, is a linear layer.", "Fusion"),
-    _flag("epilogue", str, f"{', '.join(OPS)}. The default is matmul, or for FP8 blockwise.", "Fusion"),
-    _flag("out_dtype", str, "bf16, fp16 or fp32. The default is the operands', or for FP8 bf16.", "Fusion"),
+    _flag("epilogue", str, f"{', '.join(OPS)}. The default is matmul, or for FP8 and NVFP4 blockwise.", "Fusion"),
+    _flag("out_dtype", str, "bf16, fp16 or fp32. The default is the operands', or for FP8 and NVFP4 bf16.", "Fusion"),
 ]
 _OPTIONS = [
     _flag("arch", str, "The target: sm_90a.", "Params"),
@@ -137,7 +145,7 @@ def _job(flags: dict[str, Any]) -> Job:
     if len(sizes) != 3:
         raise InputError(f"--mnk takes three sizes, such as 4096,4096,4096, not {problem['mnk']!r}")
     dtype, layout = (problem["dtype"] or "bf16").lower(), problem["layout"] or "TN"
-    op = problem["epilogue"] or ("blockwise" if dtype in FP8 else "matmul")
+    op = problem["epilogue"] or ("blockwise" if dtype in SCALED_DTYPES else "matmul")
     out_dtype = problem["out_dtype"] and problem["out_dtype"].lower()
     workload = Workload(
         "x".join(map(str, sizes)),

@@ -173,7 +173,9 @@ class _Variant:
             sides = [(product.a, self.gemm.m), (product.b, self.gemm.n)][:: -1 if self.swapped else 1]
             sides += [(region.products[-1].b, self.gemm.n)] * region.is_dual
             if not region.space.sizes[product.k_axis]:
-                yield [self.operands.zeros(operand, rows, batch) for operand, rows in sides]
+                zeros = [self.operands.zeros(operand, rows, batch) for operand, rows in sides]
+                self.scales += [scales for _, scales in zeros]
+                yield [values for values, _ in zeros]
                 continue
             arguments: list[Argument] = []
             for number, (operand, rows) in enumerate(sides):
@@ -240,14 +242,10 @@ class _Variant:
             notes=list(self._notes()),
             m=size_of(gemm.m),
             n=size_of(gemm.n) * plan.signature.weights,
-            k=self._depth(),
+            k=gemm.region.depth,
             batches=problem.batches,
         )
         return [*gemm.before, *self.operands.steps, step]
-
-    def _depth(self) -> int:
-        region = self.gemm.region
-        return sum(region.space.sizes[axis] for axis in {product.k_axis for product in region.products})
 
     def _partial(self, reduction: ReductionRegion, axis: int, parts: int) -> tuple[Strided, Matrix, int]:
         """The buffer of a reduction's partial results, its matrix, and the count of parts over the whole batch."""

@@ -5,10 +5,11 @@ from typing import NamedTuple
 
 from matweld.codegen.expr import round_up
 from matweld.codegen.ir import Matrix
-from matweld.fusion.dtypes import FP8_TYPES, DataType
+from matweld.fusion.dtypes import FP4, FP8_TYPES, NVFP4_BLOCK_BYTES, DataType
 from matweld.fusion.errors import ScheduleError
 from matweld.fusion.products import Operand
-from matweld.fusion.space import Digit, Index, Shapes, Space
+from matweld.fusion.scaled import K_AXES
+from matweld.fusion.space import Digit, Index, Shapes, Space, Use
 from matweld.lowering.geometry import ALIGNMENT, Placements, Strided, access_of, padded, size_of, tma_obstacle
 from matweld.lowering.plain import copied, prologue_step, readable
 from matweld.lowering.steps import Options, Step, ZerosStep
@@ -60,6 +61,8 @@ class Operands:
         """As a matrix of rows, or of the weights' blocks of rows, by blocks of K."""
         if operand.scale is None:
             return None
+        if operand.use.node.dtype is FP4:
+            return self._nvfp4_scales(operand.scale, groups, K_AXES[is_weights])
         tensor, node = Strided.of(operand.scale, self.space, self.placements), operand.scale.node
         counted = zip(self.shapes[node][::-1], self.placements[node].strides[::-1], strict=True)
         blocks = {Digit(-1 - i, 1, size): stride for i, (size, stride) in enumerate(list(counted)[: 1 + is_weights])}
@@ -71,11 +74,34 @@ class Operands:
         matrix = tensor.matrix(groups)
         return Argument(tensor, matrix, Access(tensor.dtype, inner=None, batch=access_of(matrix).batch))
 
-    def zeros(self, operand: Operand, rows: Index, batch: list[Index]) -> Argument:
-        """For a K of 0. An operand that is broadcast along K still has elements, which must not count."""
-        node, groups = operand.use.node, [rows, (Digit(-1, 1, ALIGNMENT),), *batch]
-        tensor = Strided.fresh(node.name, node.dtype, padded(groups[:2], node.dtype))
-        self.steps.append(ZerosStep(node.name, tensor))
+    def _nvfp4_scales(self, scale: Use, groups: list[Index], k_axis: int) -> Argument:
+        """TMA loads them as it does their operand, with a row for each of its rows."""
+        count, stride = self.shapes[scale.node][k_axis], self.placements[scale.node].strides[k_axis]
+        blocks = (Digit(-1, 1, count),) if count > 1 else ()
+        tensor = Strided.of(scale, self.space, self.placements)
+        tensor = replace(tensor, strides=tensor.strides | dict.fromkeys(blocks, stride))
+        groups = [groups[0], blocks, *groups[2:]]
+        need = "TMA loads NVFP4's scales in rows of contiguous blocks, a multiple of 16 bytes apart"
+        if reason := need if _inner(tensor, groups) != 1 else _obstacle(tensor, groups):
+            tensor = copied(tensor, _order([tensor], groups, 1), reason, self.steps)
+        return _loadable(tensor, groups, 1)
+
+    def zeros(self, operand: Operand, rows: Index, batch: list[Index]) -> tuple[Argument, Argument | None]:
+        """For a K of 0: the operand, and the scales that FP4 cannot do without.
+
+        An operand that is broadcast along K still has elements, which must not count.
+        """
+        node = operand.use.node
+        values = self._zeros(node.name, node.dtype, ALIGNMENT, rows, batch)
+        if node.dtype is not FP4:
+            return values, None
+        count = ALIGNMENT // NVFP4_BLOCK_BYTES
+        return values, self._zeros(f"{node.name}_scales", DataType.Float8_e4m3fn, count, rows, batch)
+
+    def _zeros(self, name: str, dtype: DataType, depth: int, rows: Index, batch: list[Index]) -> Argument:
+        groups = [rows, (Digit(-1, 1, depth),), *batch]
+        tensor = Strided.fresh(name, dtype, padded(groups[:2], dtype))
+        self.steps.append(ZerosStep(name, tensor))
         return _loadable(tensor, groups, 1)
 
     def fuse(self, operand: Operand, groups: list[Index]) -> tuple[Argument, Prologue, list[Argument]]:

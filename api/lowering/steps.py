@@ -9,6 +9,7 @@ from torch._C._dynamo.guards import _empty_strided_cpu, _empty_strided_cuda  # t
 
 from matweld.analysis.simulator import check_work
 from matweld.codegen.target import Target
+from matweld.fusion.dtypes import copyable, moved
 from matweld.fusion.ir import Alias, Cast, Node, Pick, Shape, as_tensor
 from matweld.kernel import GemmKernel, Kernel
 from matweld.lowering.geometry import ALIGNMENT, Placement, Strided
@@ -62,8 +63,9 @@ class TorchStep(Step):
         if isinstance(result, torch.Tensor):
             result = result.to("cpu" if node.is_scalar else device, node.dtype.value, copy=isinstance(node, Cast))
             # Later kernels were planned for this layout.
-            result = result if isinstance(node, Alias) and not node.args[0].is_scalar else result.contiguous()
-            result = result.clone() if result.data_ptr() % ALIGNMENT else result
+            if not isinstance(node, Alias) or node.args[0].is_scalar:
+                result = moved(result, torch.Tensor.contiguous)
+            result = moved(result, torch.clone) if result.data_ptr() % ALIGNMENT else result
         values[node] = result
 
 
@@ -115,19 +117,20 @@ class CopyStep(Step):
         source, target, tensor = self.source, self.target, values[self.source.base]
         sizes, strides = [atom.size for atom in target.strides], [source.strides.get(x, 0) for x in target.strides]
         values[target.base] = buffer = tensor.new_empty(target.span, dtype=target.dtype.value)
-        given = tensor.as_strided(sizes, strides, tensor.storage_offset() + source.offset)
-        buffer.as_strided(sizes, list(target.strides.values())).copy_(given)
+        given = copyable(tensor).as_strided(sizes, strides, tensor.storage_offset() + source.offset)
+        copyable(buffer).as_strided(sizes, list(target.strides.values())).copy_(given)
 
 
 @dataclass
 class ZerosStep(Step):
-    """Stands in for an operand whose K is 0."""
+    """Stands in for an operand whose K is 0, or for its scales."""
 
     name: str
     target: Strided
 
     def run(self, values: Values, device: torch.device) -> None:
-        values[self.target.base] = torch.zeros(self.target.span, dtype=self.target.dtype.value, device=device)
+        values[self.target.base] = buffer = torch.empty(self.target.span, dtype=self.target.dtype.value, device=device)
+        copyable(buffer).zero_()
 
 
 class Allocation(NamedTuple):

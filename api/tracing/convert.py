@@ -11,7 +11,7 @@ from torch._subclasses import FakeTensorMode
 from torch.utils._pytree import tree_leaves
 
 from matweld.fusion import ir
-from matweld.fusion.dtypes import FP8_TYPES, DataType, data_type
+from matweld.fusion.dtypes import SCALED_TYPES, DataType, data_type
 from matweld.fusion.errors import DefinitionError, InputError
 from matweld.tracing import rules
 from matweld.tracing.aten import storage
@@ -92,7 +92,7 @@ class _Converter(Builder):
     @property
     def _is_float(self) -> bool:
         """Whether the result is of a floating-point type that has arithmetic."""
-        return self.result.is_floating_point() and self.dtype not in FP8_TYPES
+        return self.result.is_floating_point() and self.dtype not in SCALED_TYPES
 
     def _afresh(self, node: ir.Node, own: object) -> ir.Node:
         """The same values from a node of their own, so that a kernel stores them a second time."""
@@ -118,7 +118,7 @@ class _Converter(Builder):
         return Value(self.foreign(op, *args, **kwargs), result, fill)
 
     def _pointwise(self, op: Any, args: Any, kwargs: Any) -> ir.Node | None:
-        if any(x.node.dtype in FP8_TYPES for x in _tensors(args, kwargs)):
+        if any(x.node.dtype in SCALED_TYPES for x in _tensors(args, kwargs)):
             return None
         is_float = self._is_float
         rule = rules.ARITHMETIC.get(op) if is_float else None

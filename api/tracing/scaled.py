@@ -1,4 +1,4 @@
-"""The rules for FP8, and stand-ins for PyTorch's scaled products.
+"""The rules for FP8 and NVFP4, and stand-ins for PyTorch's scaled products.
 
 PyTorch's meta functions refuse the sizes and strides that cuBLASLt does. A stand-in takes any, and its rule decides at
 known shapes whether the product is ours or PyTorch's.
@@ -13,7 +13,7 @@ from torch.nn.functional import ScalingType
 
 from matweld.fp8 import add_product
 from matweld.fusion import ir
-from matweld.fusion.dtypes import FP8_TYPES, DataType
+from matweld.fusion.dtypes import FP4, FP8_TYPES, DataType
 from matweld.fusion.errors import InputError
 from matweld.fusion.scaled import BlockScales, Quantize, blocks
 from matweld.tracing.builder import Builder, Value
@@ -74,7 +74,17 @@ def _with_bias(b: Builder, args: list[ir.Node], bias: Value | None) -> ir.Node |
     return b.op("add", product, b.reshape(bias.node, product.shape[1:]))
 
 
+def _refuse_fp4(*operands: Value) -> None:
+    """A blocked scale may have the shape of a plain one, so taking it as ours could give a wrong result."""
+    if any(x.node.dtype is FP4 for x in operands):
+        raise InputError(
+            "PyTorch's scaled products take the scales of FP4 in cuBLAS's 128x4 blocked order, which a fusion does not;"
+            " call matweld.scaled_mm with scales in plain order, as docs/fp8.md shows"
+        )
+
+
 def _by_shapes(b: Builder, x: Value, y: Value, x_scale: Value, y_scale: Value, *rest: Any) -> ir.Node | None:
+    _refuse_fp4(x, y)
     bias, result_scale, *_ = *rest, None, None
     (m, k), n = x.node.shape, y.node.shape[1]
     has_tall_blocks = blocks(m) > 1 and x_scale.node.shape == (blocks(m), blocks(k))
@@ -85,6 +95,7 @@ def _by_shapes(b: Builder, x: Value, y: Value, x_scale: Value, y_scale: Value, *
 
 
 def _by_recipes(b: Builder, x: Value, y: Value, *rest: Any) -> ir.Node | None:
+    _refuse_fp4(x, y)
     x_scales, x_recipe, x_swizzle, y_scales, y_recipe, y_swizzle, bias, _, contracted, *_ = *rest, ()
     is_plain = not any((*x_swizzle, *y_swizzle)) and list(contracted) in ([], [1, 0])
     if not is_plain or list(x_recipe) not in _RECIPES[0] or list(y_recipe) not in _RECIPES[1]:
