@@ -34,7 +34,9 @@ def kernel_report(kernel: KernelIR, matrices: Sequence[Matrix], lines: dict[Stat
             if touch.kind in EXEMPT:
                 exempt.append(Skipped(**vars(place), reason=EXEMPT[touch.kind]))
                 continue
-            exprs = [address, *([issue.args[touch.source]] if isinstance(touch, CopyWrite) else [])]
+            exprs = [address]
+            if isinstance(touch, CopyWrite):  # only a source's place within a line counts, or for .ca its alignment
+                exprs.append(launch.without_shifts(issue.args[touch.source], 128 if ".cg" in touch.kind else 16))
             try:
                 accesses.append(_access(place, touch, exprs, launch, scope))
             except Unanalysable as reason:

@@ -5,6 +5,8 @@ axis only if something that is asked for depends on it. Any other loop multiplie
 """
 
 import functools
+import math
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -12,9 +14,9 @@ from typing import Any
 import numpy as np
 
 from matweld.analysis.rules import Flags, Integers
-from matweld.codegen.expr import BLOCK, GRID, SMEM, THREAD, Binary, Expr, Var, constant
+from matweld.codegen.expr import BLOCK, GRID, SMEM, THREAD, Binary, Call, Expr, Var, constant, lift
 from matweld.codegen.ir import For, KernelIR, Let, Matrix, PointerParam, walk
-from matweld.codegen.primitives import minimum
+from matweld.codegen.primitives import minimum, widen
 
 MAX_WARP_EXECUTIONS = 1 << 15  # that differ, of one statement
 Scope = tuple[For | tuple[Expr, bool], ...]  # the loops and branches around a statement
@@ -58,6 +60,29 @@ class Launch:
             return frozenset().union(*map(self.inputs, expr.children))
         meaning = self.meaning(expr)
         return frozenset({expr}) | (frozenset() if meaning is None else self.inputs(meaning))
+
+    def without_shifts(self, expr: Expr, unit: int) -> Expr:
+        """A sum less its terms that move all lanes alike, by a multiple of `unit`."""
+        if THREAD not in self.inputs(expr) and self._divisor(expr) % unit == 0:
+            return lift(0)
+        if (meaning := self.meaning(expr)) is not None:
+            return self.without_shifts(meaning, unit)
+        if isinstance(expr, Binary) and expr.op == "+":
+            return self.without_shifts(expr.left, unit) + self.without_shifts(expr.right, unit)
+        return expr
+
+    def _divisor(self, expr: Expr) -> int:
+        """Of every value that it takes."""
+        if (meaning := self.meaning(expr)) is not None:
+            return self._divisor(meaning)
+        match expr:
+            case Binary("+" | "*" as op, left, right):
+                return (math.gcd if op == "+" else operator.mul)(self._divisor(left), self._divisor(right))
+            case Call(callee, [value]) if callee is widen:
+                return self._divisor(value)
+            case Var() if isinstance(known := self.known.get(expr), int):
+                return known
+        return 1 if constant(expr) is None else constant(expr)
 
     def rises_with_cta(self, expr: Expr) -> bool:
         """Whether it can be seen never to fall from one CTA to the next."""

@@ -18,12 +18,11 @@ from matweld.fusion.errors import BankConflictWarning, ScheduleError
 from matweld.protocol import check_plain, check_protocol
 from matweld.runtime import cache, nvrtc
 from matweld.runtime.launch import Launcher
-from matweld.scheduler.heuristic import Decision
-from matweld.scheduler.hopper import build_kernel
+from matweld.scheduler.families import Decision, build_kernel
 from matweld.scheduler.params import DIRECT_STORE, SWIZZLES, MatmulParams
 from matweld.scheduler.plain import PlainSignature, build_plain
-from matweld.scheduler.plan import Plan
 from matweld.scheduler.problem import Signature
+from matweld.scheduler.usual import LINE_BYTES
 
 
 class _Code:
@@ -43,7 +42,7 @@ class _Code:
 
 @functools.lru_cache(maxsize=512)
 def _gemm_code(signature: Signature, params: MatmulParams, target: Target, watchdog: bool) -> _Code:
-    return _Code(build_kernel(Plan(signature, vars(params), target), watchdog), target)
+    return _Code(build_kernel(signature, params, target, watchdog), target)
 
 
 @functools.lru_cache(maxsize=512)
@@ -115,7 +114,7 @@ class PlainKernel(Kernel):
 
 class GemmKernel(Kernel):
     def __init__(self, decision: Decision, matrices: Sequence[Matrix], watchdog: bool) -> None:
-        self._decision, self._plan = decision, decision.best.plan
+        self._decision, self._plan = decision, decision.plan
         params = self._plan.params
         code = _gemm_code(self._plan.signature, params, self._plan.target, watchdog)
         super().__init__(code, matrices, params)
@@ -142,11 +141,18 @@ class GemmKernel(Kernel):
         check_protocol(self._plan, self.ir, self._code.source)
 
     def _remedies(self) -> Iterator[Fix]:
-        """Only the epilogue's staging can conflict. A swizzle may widen its slabs, and so cost the ring a stage."""
+        """The epilogue's staging can conflict, and cp.async's narrow lines. A swizzle may widen the slabs, and so cost
+        the ring a stage."""
         plan = self._plan
         swizzles: list[dict[str, Any]] = [{"epilogue_swizzle": width} for width in SWIZZLES[::-1]]
         shorter = [swizzle | {"stages": plan.stages - 1} for swizzle in swizzles]
-        for changes in (*swizzles, *shorter, DIRECT_STORE):
+        ways: list[dict[str, Any]] = [*swizzles, *shorter, DIRECT_STORE]
+        if not plan.uses_tma:
+            k = LINE_BYTES // plan.a.itemsize
+            lines = {name: (*plan.choices[name][:2], k) for name in ("cta_tile", "warp_tile")}
+            lines |= {"operand_swizzle": (LINE_BYTES, LINE_BYTES)}
+            ways += [lines | {"stages": stages} | way for way in ({}, *swizzles) for stages in (plan.stages, 3, 2)]
+        for changes in ways:
             changes = {name: value for name, value in changes.items() if value != plan.choices[name]}
             try:
                 code = _gemm_code(plan.signature, replace(self.params, **changes), plan.target, False)

@@ -20,7 +20,7 @@ from matweld.kernel import Kernel
 from matweld.lowering import lower
 from matweld.lowering.geometry import ALIGNMENT, Placement
 from matweld.lowering.steps import GemmStep, KernelStep, Options, TorchStep, allows_tf32
-from matweld.runtime.device import target_of
+from matweld.runtime.device import arch_of, target_of
 from matweld.scheduler.params import MatmulParams
 
 MAX_PROGRAMS = 4096  # kept for each fusion and set of options; their kernels are cached apart from them
@@ -105,7 +105,7 @@ class Program:
                 f"batch_invariant=True does not cover {sums[0].node}, which runs in PyTorch: {sums[0].reason}",
                 stacklevel=2,
             )
-        if self._gpu is not None:
+        if self._gpu is not None and self._target.arch == arch_of(self._gpu):
             self._prepare()
 
     @property
@@ -146,6 +146,11 @@ class Program:
         if self._device.type == "meta":
             raise InputError(
                 "meta tensors hold no data: they serve for compiling, and running needs CPU or CUDA tensors"
+            )
+        if self._gpu is not None and (own := arch_of(self._gpu)) != self._target.arch:
+            raise InputError(
+                f"this program is for {self._target.arch}, and {self._device} is an {own}; leave arch out, or run it"
+                " in the simulator on CPU tensors"
             )
         self._runner = runner(self._graph, self._steps, self._device)
         return self._runner
@@ -211,8 +216,8 @@ def _device(tensors: dict[Node, torch.Tensor]) -> torch.device:
 
 
 def _target(arch: str | Target | None, device: torch.device) -> Target:
+    """A device's own has its count of SMs."""
     wanted = target_named(arch) if isinstance(arch, str) else arch
-    if device.type != "cuda":
-        return wanted or SM_90A
-    own = target_of(device.index)
-    return arch if isinstance(arch, Target) else own
+    if device.type == "cuda" and (arch is None or arch == arch_of(device.index)):
+        return target_of(device.index)
+    return wanted or SM_90A

@@ -7,9 +7,9 @@ import torch
 
 from matweld.analysis.simulator import simulate
 from matweld.codegen.cuda import Source
-from matweld.codegen.expr import ceil_div, lift
+from matweld.codegen.expr import ceil_div, lift, round_up
 from matweld.codegen.ir import KernelIR, Matrix
-from matweld.fusion.dtypes import SCALE_BLOCK
+from matweld.fusion.dtypes import NVFP4_BLOCK_BYTES, SCALE_BLOCK
 from matweld.scheduler.plain import FINISHING_WARPS, PlainSignature
 from matweld.scheduler.plan import Plan
 
@@ -50,9 +50,12 @@ def _matrices(plan: Plan, m: int, n: int, k: int) -> Iterator[Matrix]:
         (m if slot in signature.sides(i)[0] else n, k) for i, x in enumerate(signature.product_slots) for slot in x
     ]
     shapes += [(m, k)] * len(signature.vector_slots)
+    block = NVFP4_BLOCK_BYTES if signature.is_nvfp4 else SCALE_BLOCK
     for operand in signature.scale_slots:
-        rows = signature.scaled_rows(plan.scales[operand].side)
-        shapes.append((ceil_div(shapes[operand][0], rows), ceil_div(k, SCALE_BLOCK)))
+        rows = signature.scaled_rows(operand in signature.sides(0)[1])
+        shapes.append(
+            (ceil_div(shapes[operand][0], rows), round_up(ceil_div(k, block), 16 if signature.is_nvfp4 else 1))
+        )
     shapes += [(m, n)] * len(signature.reads + signature.writes)
     shapes += [(plan.parts(axis, (m, n)[axis]), (n, m)[axis]) for _, axis in signature.reductions]
     rows, features = (n, m) if signature.swapped else (m, n)
@@ -64,5 +67,5 @@ def _matrices(plan: Plan, m: int, n: int, k: int) -> Iterator[Matrix]:
 
 
 def _simulate(kernel: KernelIR, source: Source, matrices: list[Matrix], scalars: int) -> None:
-    tensors = [torch.zeros(matrix.span, dtype=matrix.dtype.value) for matrix in matrices]
+    tensors = [torch.zeros(x.span * x.dtype.itemsize, dtype=torch.uint8).view(x.dtype.value) for x in matrices]
     simulate(kernel, source, matrices, [*tensors, *[1.0] * scalars])

@@ -1,6 +1,6 @@
 """Fits the cost model's rates to the timings of sweep.py, with no GPU. Needs SciPy.
 
-python benchmarks/fit.py thin     # prints one regime's rates for scheduler/rates.py, and how well they choose
+python benchmarks/fit.py thin     # prints one regime's rates for scheduler/hopper/rates.py, and how well they choose
 """
 
 import argparse
@@ -14,11 +14,11 @@ from scipy.optimize import least_squares
 
 from matweld import MatmulParams
 from matweld.codegen.target import SM_90A
-from matweld.scheduler.cost import predict
-from matweld.scheduler.counts import Counts, count, regime
+from matweld.scheduler.hopper.cost import predict
+from matweld.scheduler.hopper.counts import Counts, count, regime
+from matweld.scheduler.hopper.plan import HopperPlan
+from matweld.scheduler.hopper.rates import RATES, TILED, Rates
 from matweld.scheduler.params import FIELDS
-from matweld.scheduler.plan import Plan
-from matweld.scheduler.rates import RATES, TILED, Rates
 from matweld.workloads import Workload
 
 TARGETS = {"H100": SM_90A, "H200": dataclasses.replace(SM_90A, l2_bytes=60 << 20, dram_gb_per_s=4330)}
@@ -41,7 +41,7 @@ def load(paths: list[Path], wanted: str) -> tuple[Counts, np.ndarray, np.ndarray
                 problems[work, params.swap_ab] = dataclasses.replace(kernel._decision.problem, **exact)
             problem = problems[work, params.swap_ab]
             if regime(problem, params.split_k) == wanted:
-                counts.append(count(problem, Plan(problem.signature, vars(params), TARGETS[row["card"]])))
+                counts.append(count(problem, HopperPlan(problem.signature, vars(params), TARGETS[row["card"]])))
                 times.append(float(row["microseconds"]))
                 labels.append(f"{row['card']} {row['seed']} {work.name}")
     names, groups = np.unique(labels, return_inverse=True)

@@ -23,7 +23,7 @@ import torch
 from matweld import BankConflictWarning, MatmulParams, ScheduleError
 from matweld.bench import Replay, rotation
 from matweld.codegen.target import SM_90A
-from matweld.scheduler.heuristic import CLUSTERS, SPLITS, Candidate
+from matweld.scheduler.hopper.heuristic import CLUSTERS, SPLITS, Candidate
 from matweld.scheduler.params import DIRECT_STORE, FIELDS
 from matweld.workloads import COLUMNS, SCALED, Workload, read_workloads
 

@@ -7,7 +7,6 @@ from typing import TypeVar
 from matweld.codegen.expr import SMEM, Const, Element, Expr, Registers, Type, Value, Var, constant, lift
 from matweld.codegen.ir import Assign, Comment, Declare, For, If, Issue, Let, Param, SharedBuffer, Statement
 from matweld.codegen.target import Target
-from matweld.fusion.errors import ScheduleError
 
 P = TypeVar("P", bound=Param)
 
@@ -29,9 +28,8 @@ class Builder:
 
     def emit(self, *issues: Issue) -> None:
         for issue in issues:
-            feature = issue.instruction.feature
-            if feature is not None and feature not in self.target.features:
-                raise ScheduleError(f"{issue.instruction.name} needs {feature}, which {self.target.arch} lacks")
+            if issue.instruction.feature is not None:
+                self.target.require(issue.instruction.feature, issue.instruction.name)
             self._append(issue)
 
     def comment(self, text: str) -> None:

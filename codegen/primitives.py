@@ -58,6 +58,11 @@ def _fused(x: Any, y: Any, z: Any) -> Any:
     return (np.float64(x) * y + z).astype(np.float32)
 
 
+def _tf32_bits(bits: Any) -> Any:
+    """To nearest, with ties away from zero."""
+    return np.where(np.isnan(bits_float(bits)), 0x7FFFFFFF, bits + 0x1000) & 0xFFFFE000
+
+
 def _flushed(x: Any) -> Any:
     return np.where(np.abs(x) < np.finfo(np.float32).tiny, x * np.float32(0), x)
 
@@ -91,6 +96,9 @@ as_bits = _primitive("as_bits", "u32", float_bits, "float x", c="__float_as_uint
 as_float = _math("as_float", bits_float, "u32 bits", c="__uint_as_float($bits)")
 permute = _primitive("permute", "u32", _permuted, "u32 a, u32 b, u32 picks", c="__byte_perm($a, $b, $picks)")
 fma = _math("fma", _fused, "float x, float y, float z", c="__fmaf_rn($x, $y, $z)")
+to_tf32 = _primitive(
+    "to_tf32", "u32", _tf32_bits, "u32 bits", ptx="{ .reg .f32 x; mov.b32 x, $bits; cvt.rna.tf32.f32 $result, x; }"
+)
 
 _PACK = {
     dtype: _primitive(

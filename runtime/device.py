@@ -2,12 +2,13 @@
 
 import dataclasses
 import functools
+import warnings
 from typing import Any
 
 import torch
 from cuda.bindings import driver
 
-from matweld.codegen.target import TARGETS, Target
+from matweld.codegen.target import SM_90A, TARGETS, Target, either
 from matweld.fusion.errors import CudaError, InputError
 
 
@@ -19,12 +20,17 @@ def checked(result: tuple[Any, ...]) -> Any:
 
 
 @functools.cache
+def arch_of(index: int) -> str:
+    major, minor = torch.cuda.get_device_capability(index)
+    return f"sm_{major}{minor}" + "a" * (major >= 9)
+
+
+@functools.cache
 def target_of(index: int) -> Target:
-    card = torch.cuda.get_device_properties(index)
-    arch = f"sm_{card.major}{card.minor}" + "a" * (card.major >= 9)
+    card, arch = torch.cuda.get_device_properties(index), arch_of(index)
     if arch not in TARGETS:
         raise InputError(
-            f"cuda:{index} is an {card.name} ({arch}), and kernels run on {' or '.join(TARGETS)};"
+            f"cuda:{index} is an {card.name} ({arch}), and kernels run on {either(TARGETS)};"
             " CPU tensors run in the simulator"
         )
     return dataclasses.replace(
@@ -37,7 +43,18 @@ def target_of(index: int) -> Target:
 
 def is_available() -> bool:
     """Whether the current device runs matweld's kernels."""
-    return torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
+    return torch.cuda.is_available() and arch_of(torch.cuda.current_device()) in TARGETS
+
+
+@functools.cache
+def announce(arch: str) -> None:
+    """Once in a process, before the first launch on a kind of card that no kernel has been run on."""
+    if arch != SM_90A.arch:
+        warnings.warn(
+            f"matweld's kernels for {arch} are compiled and simulated, but its authors have run none on such a card;"
+            " `matweld selftest` checks them against PyTorch on yours in about a minute",
+            stacklevel=2,
+        )
 
 
 @functools.cache

@@ -10,7 +10,7 @@ import torch
 from cuda.bindings import driver
 
 from matweld.codegen.ir import KernelIR, MapParam, Matrix, PointerParam, ScalarParam, TensorMap
-from matweld.runtime.device import checked, primary_context
+from matweld.runtime.device import announce, arch_of, checked, primary_context
 
 CELL = 128  # bytes for each parameter: a tensor map's size, and a multiple of its alignment
 _SWIZZLES = {0: 0, 32: 1, 64: 2, 128: 3}
@@ -84,6 +84,7 @@ class Launcher:
 
     def _prepare(self, tensors: Sequence[torch.Tensor]) -> None:
         kernel = self.kernel
+        announce(arch_of(self.device))
         self.block = ctypes.create_string_buffer(CELL * (len(kernel.params) + 1))
         first = -(-ctypes.addressof(self.block) // CELL) * CELL
         cells = [first + CELL * i for i in range(len(kernel.params))]
@@ -112,10 +113,11 @@ class Launcher:
         config.sharedMemBytes = kernel.smem_bytes
         early, balanced = driver.CUlaunchAttribute(), driver.CUlaunchAttribute()
         early.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-        early.value.programmaticStreamSerializationAllowed = int(kernel.dependent_launch)
+        early.value.programmaticStreamSerializationAllowed = 1
         # By default, small CTAs in clusters of three or more crowd onto some SMs and leave others idle.
         balanced.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_SCHEDULING_POLICY_PREFERENCE
         policy = driver.CUclusterSchedulingPolicy.CU_CLUSTER_SCHEDULING_POLICY_LOAD_BALANCING
         balanced.value.clusterSchedulingPolicyPreference = policy
-        config.attrs, config.numAttrs = [early, balanced], 1 + (kernel.cluster > 1)
+        attributes = [early] * kernel.dependent_launch + [balanced] * (kernel.cluster > 1)
+        config.attrs, config.numAttrs = attributes, len(attributes)
         self.function = _function(self.cubin, kernel.name, kernel.smem_bytes, self.device)

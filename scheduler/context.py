@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 
 from matweld.codegen.builder import Builder
-from matweld.codegen.expr import BLOCK, THREAD, Expr, Var
+from matweld.codegen.expr import BLOCK, THREAD, Expr, Var, lift
 from matweld.codegen.instructions import sync
 from matweld.codegen.ir import MapParam, ScalarParam, SizeParam
 from matweld.codegen.primitives import uniform
 from matweld.scheduler.plan import Plan
+
+ALWAYS = lift(True)
 
 
 class Context:

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from matweld.codegen.expr import Expr, Registers, Value, Var, ceil_div, constant, lift
 from matweld.codegen.instructions import memory
-from matweld.codegen.instructions.wgmma import FRAGMENT_COLUMN, FRAGMENT_ROW, MACRO_M
+from matweld.codegen.instructions.wgmma import FRAGMENT_COLUMN, FRAGMENT_ROW
 from matweld.codegen.ir import PointerParam, StrideParam
 from matweld.codegen.primitives import minimum, shuffle, widen
 from matweld.scheduler.context import Context
@@ -102,14 +102,14 @@ class PrefetchedVector(GlobalTensor):
             if self.access.kind == "row":
                 address = self.at(0, minimum(part.n + i * 32 + context.lane, columns - 1), part.batch)
             else:
-                row = part.m + i // 2 * MACRO_M + FRAGMENT_ROW(context.lane, i % 2 * 2)
+                row = part.m + self.plan.strip_row(i // 2) + FRAGMENT_ROW(context.lane, i % 2 * 2)
                 address = self.at(minimum(row, context.m - 1), 0, part.batch)
             code.emit(memory.load("global", 8 * self.dtype.itemsize)(bits[i], address))
 
-    def spread(self, bits: Registers, macro_row: Expr, first_column: Expr, columns: int) -> Fragment:
+    def spread(self, bits: Registers, strip: Expr, first_column: Expr, columns: int) -> Fragment:
         code = self.code
         if self.access.kind == "column":
-            return lambda i: element(self.dtype, bits[macro_row * 2 + i // 2 % 2])
+            return lambda i: element(self.dtype, bits[strip * 2 + i // 2 % 2])
         values = code.registers(f"{self.name}_values", "float", columns // 4)
         with code.unrolled("i", values.size) as i:
             column = code.let("column", first_column + i // 2 * 8 + i % 2)

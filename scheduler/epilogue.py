@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from matweld.codegen.expr import Expr, Registers, Value
+from matweld.codegen.expr import Expr, Registers
 from matweld.codegen.instructions import sync, tma
 from matweld.codegen.primitives import elect_one
 from matweld.scheduler.context import Context
@@ -14,7 +14,7 @@ from matweld.scheduler.quantize import BlocksAlongM, BlocksAlongN
 from matweld.scheduler.reductions import AlongM, AlongN
 from matweld.scheduler.staging import CopiedTensor, StagedTensor, TmaTensor
 
-Accumulator = Callable[[Value, Value], Expr]  # from a macro row and a register
+Totals = Callable[[Slab, int, int], Fragment]  # the sums of what lies so many strips and columns from a slab
 
 
 class Epilogue:
@@ -39,7 +39,7 @@ class Epilogue:
 
     def initialise(self) -> None:
         if self.plan.staged_inputs:
-            with self.code.unrolled("i", 4 * self.plan.groups) as i:
+            with self.code.unrolled("i", self.plan.warps) as i:
                 self.code.emit(sync.barrier_init(self.context.shared["inputs_loaded"] + i * 8, 1))
 
     def enter(self, warp: Expr) -> None:
@@ -70,7 +70,7 @@ class Epilogue:
                         tensor.fetch(tensor.slab_address(self.warp, slab.number), slab, self.loaded)
             self.code.emit(sync.sync_warp())
 
-    def run(self, part: Tile, accumulator: Accumulator) -> None:
+    def run(self, part: Tile, totals: Totals) -> None:
         code, plan = self.code, self.plan
         code.comment(f"Epilogue, 16 rows by {plan.slab_columns} columns at a time.")
         if plan.staged_inputs:
@@ -87,7 +87,7 @@ class Epilogue:
                 for slot, tensor in self.staged.items()
             }
             reads = [self._read(slot, slab, addresses) for slot in plan.signature.read_slots]
-            results = self._compute(accumulator, slab, reads)
+            results = self._compute(totals, slab, reads)
             if plan.smem_epilogue:
                 self._store_staged(slab, addresses, results)
             for slot, values in results.items():
@@ -109,20 +109,18 @@ class Epilogue:
 
     def _read(self, slot: int, slab: Slab, addresses: dict[int, Expr]) -> Fragment:
         if slot in self.vectors:
-            return self.vectors[slot].spread(self.bits[slot], slab.macro_row, slab.first_column, self.plan.slab_columns)
+            return self.vectors[slot].spread(self.bits[slot], slab.strip, slab.first_column, self.plan.slab_columns)
         return self.staged[slot].read(addresses[slot]) if slot in self.staged else self.direct[slot].read(slab)
 
-    def _compute(self, accumulator: Accumulator, slab: Slab, reads: list[Fragment]) -> dict[int, Registers]:
+    def _compute(self, totals: Totals, slab: Slab, reads: list[Fragment]) -> dict[int, Registers]:
         code, plan, signature, size = self.code, self.plan, self.plan.signature, self.plan.slab_columns // 2
         slots = *signature.write_slots, *signature.partial_slots, *signature.quantized_slots
-        second = (plan.output_macros, 0) if signature.swapped else (0, plan.warp_columns // 2)  # weight's place
+        second = (plan.strips, 0) if signature.swapped else (0, plan.warp_columns)  # weight's place
         results = {slot: code.registers(f"{self.context.names[slot]}_values", "float", size) for slot in slots}
+        sums = [totals(slab, *place) for place in [(0, 0), second][: signature.weights]]
         with code.unrolled("i", size) as i:
-            places = [(0, 0), second][: signature.weights]
-            totals = [
-                accumulator(slab.macro_row + down, slab.first_column // 2 + (i + right)) for down, right in places
-            ]
-            values = compute(code, signature.epilogue, totals, [read(i) for read in reads], self.context.scalars)
+            elements = [[fragment(i) for fragment in fragments] for fragments in (sums, reads)]
+            values = compute(code, signature.epilogue, elements[0], elements[1], self.context.scalars)
             for array, value in zip(results.values(), values, strict=True):
                 code.assign(array[i], value)
         return results

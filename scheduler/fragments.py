@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from matweld.codegen.builder import Builder
 from matweld.codegen.expr import Expr, Registers, Value, ceil_div
 from matweld.codegen.instructions import memory
-from matweld.codegen.instructions.wgmma import FRAGMENT_COLUMN, FRAGMENT_ROW, MACRO_M
+from matweld.codegen.instructions.wgmma import FRAGMENT_COLUMN, FRAGMENT_ROW
 from matweld.codegen.layout import swizzled
 from matweld.codegen.primitives import as_bits, as_float, choose
 from matweld.fusion.dtypes import DataType
@@ -22,7 +22,7 @@ Fragment = Callable[[Expr], Expr]  # a thread's float value number `i` of a slab
 @dataclass(frozen=True)
 class Slab:
     number: Expr  # within the warp's part of the tile
-    macro_row: Expr
+    strip: Expr
     first_column: Expr  # within the warp's part of the tile
     m: Expr  # of the whole output
     n: Expr
@@ -33,9 +33,9 @@ class Slab:
 def slabs(code: Builder, plan: Plan, part: Tile) -> Iterator[Slab]:
     """Loops over a warp's part of the tile."""
     across = plan.warp_columns // plan.slab_columns
-    with code.unrolled("macro_row", plan.output_macros) as macro_row, code.unrolled("slab", across) as slab:
-        first, m = slab * plan.slab_columns, part.m + macro_row * MACRO_M
-        yield Slab(macro_row * across + slab, macro_row, first, m, part.n + first, part.batch)
+    with code.unrolled("macro_row", plan.strips) as strip, code.unrolled("slab", across) as slab:
+        first, m = slab * plan.slab_columns, part.m + plan.strip_row(strip)
+        yield Slab(strip * across + slab, strip, first, m, part.n + first, part.batch)
 
 
 def words_of_pair(dtype: DataType, values: Registers, pair: Value) -> list[Expr]:

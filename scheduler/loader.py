@@ -1,13 +1,13 @@
-"""The operand loader: TMA boxes into one stage, multicast to the CTAs of the cluster that need the same tile."""
+"""The operand loader of TMA: boxes into one stage, multicast to the CTAs of the cluster that need the same tile."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
-from matweld.codegen.expr import Expr, ceil_div, lift
+from matweld.codegen.expr import Expr, Function, Value, ceil_div, lift
 from matweld.codegen.instructions import sync, tma
 from matweld.fusion.dtypes import DataType
 from matweld.scheduler.context import Context
-from matweld.scheduler.order import Tile
-from matweld.scheduler.splits import Share
+from matweld.scheduler.order import Share, Tile
 from matweld.scheduler.tiles import OperandTile
 
 
@@ -63,7 +63,8 @@ class TmaLoader:
         """Boxes past a tensor's edge are filled with zeros, and count in full."""
         barrier = self.code.let("barrier", barrier)
         k = self.code.let("k0", (self.shares[product].first + step) * self.plan.tile_k)
-        self.code.emit(sync.barrier_expect(barrier, sum(operand.tile.bytes for operand in self.products[product])))
+        size = sum(operand.tile.bytes for operand in self.products[product]) + self.plan.boxed_scale_bytes
+        self.code.emit(sync.barrier_expect(barrier, size))
         for operand, first_row in zip(self.products[product], (tile.m, tile.n), strict=True):
             self._load_operand(operand, first_row, k, tile.batch, stage, barrier)
 
@@ -86,3 +87,15 @@ class TmaLoader:
                     load = tma.load(len(at), sharers > 1, operand.streams)
                     with code.when(weight.equals(number)):
                         code.emit(load(to, tensor_map, *at, barrier, *[operand.mask] * (sharers > 1)))
+
+
+def describe(
+    context: Context, encoding: Callable[..., Function], product: int, side: int, stage: Expr, macro: Value = 0
+) -> Expr:
+    """The descriptor through which the tensor cores read a stage of A or B, from one macro on."""
+    plan, name = context.plan, "ab"[side]
+    tile, stride = plan.tiles[product][side], (plan.a_stride, plan.b_stride)[side]
+    start = context.shared[f"{name}_ring"] + stage * stride + tile.macro_offset(macro, 0) * 16
+    function = f"describe_{name}" + str(product) * (len(plan.tiles) > 1)
+    encode = encoding(function, tile.chunk_bytes, 8 * tile.swizzle, tile.swizzle)
+    return context.code.let(f"{name}_descriptor", encode(start))

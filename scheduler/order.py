@@ -1,12 +1,13 @@
-"""Tile order: which output tiles a CTA computes, and when."""
+"""Tile order: which output tiles and which steps of K a CTA computes, and when."""
 
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from matweld.codegen.builder import Builder
-from matweld.codegen.expr import BLOCK, GRID, Expr, Value, ceil_div
+from matweld.codegen.expr import BLOCK, GRID, Expr, Value, ceil_div, lift
 from matweld.codegen.primitives import choose, minimum
 from matweld.scheduler.context import Context
 
@@ -18,6 +19,26 @@ class Tile:
     m: Expr
     n: Expr
     batch: tuple[Expr, ...]
+
+
+class Share(NamedTuple):
+    """A CTA's steps of one product. There may be none."""
+
+    first: Expr
+    steps: Expr
+
+
+def shares_of_k(context: Context) -> list[Share]:
+    code, plan, shares = context.code, context.plan, []
+    for k in context.depths:
+        prefix = f"{k.name}_".lower() * (len(context.depths) > 1)
+        if plan.split_k == 1:
+            shares.append(Share(lift(0), code.let(f"{prefix}steps", ceil_div(k, plan.tile_k))))
+            continue
+        every = code.let(f"{prefix}all_steps", ceil_div(k, plan.tile_k))
+        first = code.let(f"{prefix}first_step", every * context.k_rank // plan.split_k)
+        shares.append(Share(first, code.let(f"{prefix}steps", every * (context.k_rank + 1) // plan.split_k - first)))
+    return shares
 
 
 def batch_coordinates(code: Builder, index: Expr, sizes: Sequence[Expr]) -> tuple[Expr, ...]:

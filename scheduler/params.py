@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from matweld.fusion.errors import ScheduleError
 
@@ -18,8 +18,10 @@ def _is_count(value: Any) -> bool:
 
 
 def _is_macro(value: Any) -> bool:
-    found = isinstance(value, str) and re.fullmatch("Hopper_64_([1-9][0-9]{0,2})_(8|16|32)", value)
-    return bool(found and int(found[1]) in MACRO_WIDTHS)
+    wide = isinstance(value, str) and re.fullmatch(
+        "(?:Hopper_64|Blackwell_64|Blackwell_128)_([1-9][0-9]{0,2})_(8|16|32)", value
+    )
+    return int(wide[1]) in MACRO_WIDTHS if wide else value in [f"Ampere_16_8_{k}" for k in (8, 16, 32, 64)]
 
 
 def _is_swizzle(value: Any) -> bool:
@@ -51,17 +53,18 @@ class MatmulParams:
     """The heuristic fills each field that is left as None. docs/params.md gives the rules."""
 
     mma_macro: str | None = _param(
-        "The wgmma instruction.",
+        "The MMA instruction, which selects the kernel's family.",
         _is_macro,
-        "Hopper_64_N_16, Hopper_64_N_8 for TF32 or Hopper_64_N_32 for FP8, with N from 8 to 256 in steps of 8",
+        "Hopper_64_N_K, Blackwell_64_N_K, Blackwell_128_N_K or Ampere_16_8_K, with N from 8 to 256 in steps of 8, and"
+        " K of 16, or 8 for TF32, 32 for FP8 and 64 for NVFP4",
     )
     cta_tile: tuple[int, int, int] | None = _tile("What one CTA computes, and the K of one stage.")
-    warp_tile: tuple[int, int, int] | None = _tile("What one warpgroup computes.")
-    stages: int | None = _count("The depth of the TMA ring.")
+    warp_tile: tuple[int, int, int] | None = _tile("What one warpgroup computes, or under mma.sync one warp.")
+    stages: int | None = _count("The depth of the ring.")
     operand_swizzle: tuple[int, int] | None = _param(
         "The ring's swizzle in bytes, for A and for B.", _tuple_of(2, _is_swizzle), "a pair out of 32, 64 and 128"
     )
-    warp_specialized: bool | None = _switch("A producer warp issues the loads.")
+    warp_specialized: bool | None = _switch("A producer warp issues the loads, by TMA.")
     pingpong: bool | None = _switch("Two warpgroups each own a tile and take turns on the tensor cores.")
     persistent: bool | None = _switch("One CTA an SM loops over the tiles.")
     cluster: tuple[int, int] | None = _param(
@@ -107,9 +110,16 @@ class MatmulParams:
 FIELDS = {entry.name: entry for entry in fields(MatmulParams)}
 
 
-def macro_named(width: int, depth: int = 16) -> str:
-    return f"Hopper_64_{width}_{depth}"
+class Macro(NamedTuple):
+    family: str
+    m: int
+    n: int
+    k: int
 
+    @staticmethod
+    def named(name: str) -> "Macro":
+        family, *sizes = name.split("_")
+        return Macro(family, *map(int, sizes))
 
-def macro_width(name: str) -> int:
-    return int(name.split("_")[2])
+    def __str__(self) -> str:
+        return "_".join(map(str, self))

@@ -113,7 +113,9 @@ class _Plain:
         ]
         self.columns = self._size("columns", 1)
         self.outer = [self._size(f"Z{axis}", 2 + axis) for axis in range(rank)]
-        code.emit(sync.wait_for_previous_kernel(), sync.allow_next_kernel())
+        self.dependent_launch = "dependent_launch" in target.features
+        if self.dependent_launch:
+            code.emit(sync.wait_for_previous_kernel(), sync.allow_next_kernel())
 
     def prologue(self) -> KernelIR:
         code, sizes = self.code, [*self.outer, ceil_div(self.columns, RUN)]
@@ -181,7 +183,7 @@ class _Plain:
             threads=threads,
             grid=grid,
             cluster=1,
-            dependent_launch=True,
+            dependent_launch=self.dependent_launch,
             launch_registers=0,
             contracts=not self.signature.batch_invariant,
         )

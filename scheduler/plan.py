@@ -3,23 +3,21 @@
 import copy
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, ClassVar, Self
 
 from matweld.codegen.expr import ceil_div, round_up
-from matweld.codegen.instructions.wgmma import MACRO_M, macro_k
+from matweld.codegen.instructions.wgmma import macro_k
 from matweld.codegen.ir import SharedBuffer
 from matweld.codegen.target import Target
 from matweld.fusion.dtypes import SCALE_BLOCK
 from matweld.fusion.errors import ScheduleError
-from matweld.scheduler.params import MatmulParams, macro_named, macro_width
+from matweld.scheduler.params import Macro, MatmulParams
 from matweld.scheduler.problem import PREFETCHED_VECTORS, Access, Signature
-from matweld.scheduler.tiles import MAX_BOX, OperandTile, ScaleTile, StagedSlab
+from matweld.scheduler.tiles import MAX_BOX, WARP_ROWS, OperandTile, ScaleTile, StagedSlab
 
 WARPGROUP = 128
 MAX_WARPGROUPS = 4
-MAX_CLUSTER = 8
 MAX_STAGES = 32
-MAX_MACROS = 128  # wgmma instructions in one step of one warpgroup, all unrolled
 SM_REGISTERS = 65536
 WORKING_REGISTERS = 32  # the least that a thread needs beside its accumulators
 SCALE_LOADER_REGISTERS = 56  # what a producer that loads scales keeps, if the consumers can spare it
@@ -34,13 +32,23 @@ class BrokenRule(ScheduleError):
 
 
 class Plan:
+    """What the families share. A group is the warps that compute one `warp_tile`, each in strips of 16 rows."""
+
     STORE_RULES = 6  # rules from this one on depend on how the outputs are stored
+    FIXED: ClassVar[Mapping[str, Any]] = {"pingpong": False, "cluster": (1, 1), "split_k": 1}
+    group_name, group_warps, max_groups = "warpgroup", 4, MAX_WARPGROUPS
+    max_macros = 128  # in one step of one group, all unrolled
+    spare_warps = 3  # of the producer's four, which may load scales
+    uses_tma = True
+    boxed_scale_bytes = 0  # of a stage, which TMA loads
 
     def __init__(self, signature: Signature, choices: Mapping[str, Any], target: Target) -> None:
-        """`choices` has a value for every field of MatmulParams. None for `stages` means as many as fit."""
+        """`choices` has every field of MatmulParams. None leaves `stages` or `operand_swizzle` to the plan."""
         self.signature, self.target, self.choices = signature, target, dict(choices)
-        self.macro_n = macro_width(choices["mma_macro"])
-        self.tile_m, self.tile_n, self.tile_k = choices["cta_tile"]
+        self.macro = Macro.named(choices["mma_macro"])
+        self.macro_m, self.macro_n, self.macro_k = self.macro.m, self.macro.n, macro_k(signature.dtype)
+        self.tile_m, self.tile_n, depth = choices["cta_tile"]
+        self.tile_k = depth // (1 + signature.is_nvfp4)  # in elements of the operand's tensor
         self.warp_m, self.warp_n, _ = choices["warp_tile"]
         self.warp_specialized: bool = choices["warp_specialized"]
         self.pingpong: bool = choices["pingpong"]
@@ -57,7 +65,7 @@ class Plan:
             self._modes,
             self._tiling,
             self._outputs,
-            self._warpgroups,
+            self._groups,
             self._registers,
             self._operands,
             self._store,
@@ -74,7 +82,7 @@ class Plan:
     def params(self) -> MatmulParams:
         return MatmulParams(**self.choices)
 
-    def reordered(self, cluster: tuple[int, int], tile_group: int) -> "Plan":
+    def reordered(self, cluster: tuple[int, int], tile_group: int) -> Self:
         """The same plan under another legal cluster and tile order, on which no other rule depends."""
         plan = copy.copy(self)
         plan.choices = self.choices | {"cluster": cluster, "tile_group": tile_group}
@@ -87,58 +95,55 @@ class Plan:
         self.cluster = self.sharers * self.split_k
 
     def _modes(self) -> None:
-        self.macro_k = macro_k(self.signature.dtype)
-        if self.choices["mma_macro"] != (fitting := macro_named(self.macro_n, self.macro_k)):
+        if self.macro != (fitting := self.macro._replace(k=macro_depth(self.signature))):
             raise BrokenRule(
-                f"a macro on {self.signature.dtype.name} operands takes {self.macro_k} of K, and mma_macro is"
-                f" {self.choices['mma_macro']}; use {fitting}"
+                f"a macro on {self.signature.dtype.name} operands takes {fitting.k} of K, and mma_macro is"
+                f" {self.macro}; use {fitting}"
             )
-        if self.cluster > MAX_CLUSTER:
-            raise BrokenRule(
-                f"a cluster holds at most {MAX_CLUSTER} CTAs, and cluster={self.choices['cluster']} with"
-                f" split_k={self.split_k} has {self.cluster}; try cluster=(2, 1) or split_k=2"
-            )
-        if self.split_k > 1 and (self.persistent or self.pingpong):
-            name = "persistent" if self.persistent else "pingpong"
-            raise BrokenRule(f"with split_k={self.split_k} a cluster computes one tile, so {name} must be False")
-        if self.signature.scale_slots and not self.warp_specialized:
-            raise BrokenRule("the producer's warps load the scales of blocks, so warp_specialized must be True")
-        if self.pingpong and not self.warp_specialized:
-            raise BrokenRule("pingpong needs a producer warp, but warp_specialized is False; set it to True")
+        for name, value in self.FIXED.items():
+            if self.choices[name] != value:
+                raise BrokenRule(
+                    f"{name}={self.choices[name]} needs a Hopper macro, which only sm_90a has; use {name}={value}"
+                )
 
     def _tiling(self) -> None:
-        cta, warp = self.choices["cta_tile"], self.choices["warp_tile"]
-        macro = MACRO_M, self.macro_n, self.macro_k
+        cta, warp, macro = self.choices["cta_tile"], self.choices["warp_tile"], self.macro[1:]
         for name, tile, unit, unit_name in (
-            ("cta_tile", cta, macro, self.choices["mma_macro"]),
-            ("warp_tile", warp, macro, self.choices["mma_macro"]),
+            ("cta_tile", cta, macro, self.macro),
+            ("warp_tile", warp, *self._warp_unit()),
             ("cta_tile", cta, warp, f"warp_tile {warp}"),
         ):
             if any(size % step for size, step in zip(tile, unit, strict=True)):
                 nearest = tuple(map(round_up, tile, unit))
                 raise BrokenRule(f"{name} must be a multiple of {unit_name}, and {tile} is not; try {nearest}")
-        if warp[2] != self.tile_k:
-            raise BrokenRule(f"warpgroups do not divide K, so warp_tile's k must be {self.tile_k}, not {warp[2]}")
-        if self.tile_k > MAX_BOX:
-            raise BrokenRule(f"cta_tile's k is at most {MAX_BOX}, not {self.tile_k}; try 64")
+        if warp[2] != cta[2]:
+            raise BrokenRule(f"{self.group_name}s do not divide K, so warp_tile's k must be {cta[2]}, not {warp[2]}")
+        if cta[2] > MAX_BOX:
+            raise BrokenRule(f"cta_tile's k is at most {MAX_BOX}, not {cta[2]}; try 64")
         if self.signature.promotes and self.tile_k != SCALE_BLOCK:
             raise BrokenRule(
                 f"an FP8 step sums one block of K, so cta_tile's k must be {SCALE_BLOCK}, not {self.tile_k}"
             )
-        self.macros_m, self.macros_n = self.warp_m // MACRO_M, self.warp_n // self.macro_n
+        self.macros_m, self.macros_n = self.warp_m // self.macro_m, self.warp_n // self.macro_n
         self.k_steps = self.tile_k // self.macro_k
+        self.macro_share = self.macro_m // self.group_warps  # a warp's rows of each macro
+        self.accumulators = self.warp_m * self.warp_n // (32 * self.group_warps)
         macros = self.macros_m * self.macros_n * self.k_steps
-        if macros > MAX_MACROS:
+        if macros > self.max_macros:
             raise BrokenRule(
-                f"a warpgroup issues at most {MAX_MACROS} macros a stage, and warp_tile {warp} takes {macros};"
-                " use a wider mma_macro or a smaller tile"
+                f"a {self.group_name} issues at most {self.max_macros} macros a stage, and warp_tile {warp} takes"
+                f" {macros}; use a wider mma_macro or a smaller tile"
             )
+
+    def _warp_unit(self) -> tuple[tuple[int, ...], str]:
+        """What `warp_tile` is a multiple of, and its name."""
+        return self.macro[1:], str(self.macro)
 
     def _outputs(self) -> None:
         """The rows and columns of the output that a tile covers. Its features are those that come from the weights."""
         signature = self.signature
         a_parts, b_parts = signature.a_parts, signature.b_parts
-        axis, size, unit = ("m", self.warp_m, MACRO_M) if signature.swapped else ("n", self.warp_n, 8)
+        axis, size, unit = ("m", self.warp_m, self.macro_m) if signature.swapped else ("n", self.warp_n, 8)
         if size % (unit * signature.weights):
             raise BrokenRule(
                 f"a dual GEMM takes half of warp_tile's {axis} from each weight, so {2 * unit} must divide it, and not"
@@ -146,10 +151,11 @@ class Plan:
             )
         self.tile_rows, self.warp_rows = self.tile_m // a_parts, self.warp_m // a_parts
         self.tile_columns, self.warp_columns = self.tile_n // b_parts, self.warp_n // b_parts
-        self.output_macros, block = self.macros_m // a_parts, SCALE_BLOCK * signature.weights
-        if signature.quantized and size % block:
+        self.strips, block = self.warp_rows // (WARP_ROWS * self.group_warps), SCALE_BLOCK * signature.weights
+        self.block_groups = self._block_groups() if signature.quantized else 1
+        if signature.quantized and size * self.block_groups % block:
             raise BrokenRule(
-                f"a warpgroup quantises whole blocks, so {block} must divide warp_tile's {axis}, and not {size}"
+                f"a {self.group_name} quantises whole blocks, so {block} must divide warp_tile's {axis}, and not {size}"
             )
         sums_rows = any(op.name == "add" and along != signature.swapped for op, along in signature.reductions)
         if signature.batch_invariant and sums_rows and size != block:
@@ -158,7 +164,12 @@ class Plan:
             )
         self.meets_in_warpgroup = signature.swapped and bool(signature.quantized)  # a block's rows are in four warps
 
-    def _warpgroups(self) -> None:
+    def _block_groups(self) -> int:
+        """The groups side by side that hold one block of a quantised output."""
+        fits = not self.signature.swapped and self.tile_columns % SCALE_BLOCK == 0 == SCALE_BLOCK % self.warp_columns
+        return SCALE_BLOCK // self.warp_columns if fits else 1
+
+    def _groups(self) -> None:
         self.groups_m, self.groups_n = self.tile_m // self.warp_m, self.tile_n // self.warp_n
         self.groups_per_tile = self.groups_m * self.groups_n
         cta = self.choices["cta_tile"]
@@ -167,58 +178,65 @@ class Plan:
                 f"in pingpong each warpgroup owns a whole tile, so warp_tile must equal cta_tile {cta},"
                 f" not {self.choices['warp_tile']}"
             )
-        if self.groups_per_tile > MAX_WARPGROUPS:
+        if self.groups_per_tile > self.max_groups:
             raise BrokenRule(
-                f"a CTA has at most {MAX_WARPGROUPS} MMA warpgroups, and cta_tile {cta} takes {self.groups_per_tile};"
-                " use a larger warp_tile"
+                f"a CTA has at most {self.max_groups} MMA {self.group_name}s, and cta_tile {cta} takes"
+                f" {self.groups_per_tile}; use a larger warp_tile"
             )
         self.groups = 2 if self.pingpong else self.groups_per_tile
-        self.threads = WARPGROUP * (self.groups + self.warp_specialized)
+        self.warps = self.groups * self.group_warps  # that run the epilogue
+        self.threads = 32 * self.warps + WARPGROUP * self.warp_specialized
+
+    def _held(self) -> int:
+        """The registers that a thread's sums and operands take through the main loop."""
+        raise NotImplementedError
 
     def _registers(self) -> None:
-        self.accumulators = self.macros_m * self.warp_n // 2
-        self.held = self.accumulators + self.macro_n // 2 * self.signature.promotes  # with one macro's partial sums
-        self.launch_registers = min(255, SM_REGISTERS // self.threads // 8 * 8)
+        self.held, warpgroups = self._held(), self.warps // 4
+        self.launch_registers = min(255, SM_REGISTERS // round_up(self.threads, WARPGROUP) // 8 * 8)
         self.producer_registers, self.registers = 0, self.launch_registers
-        if self.warp_specialized and self.groups > 1 and self.held + 96 > self.launch_registers:
+        if self._hands_over() and warpgroups > 1 and self.held + 96 > self.launch_registers:
             # The producer hands its registers over. 40 spares it spills, but 192 accumulators then spill.
-            self.producer_registers = 32 if self.groups > 2 else 24 if self.accumulators > 160 else 40
-            pool = self.launch_registers * (self.groups + 1)
+            self.producer_registers = 32 if warpgroups > 2 else 24 if self.accumulators > 160 else 40
+            pool = self.launch_registers * (warpgroups + 1)
             enough = self.held + 40 + self.macro_n // 4 * self.signature.swapped  # with each column's scale
-            if self.signature.scale_slots and pool - self.groups * enough >= SCALE_LOADER_REGISTERS:
+            if self.signature.has_block_scales and pool - warpgroups * enough >= SCALE_LOADER_REGISTERS:
                 self.producer_registers = SCALE_LOADER_REGISTERS
-            self.registers = (pool - self.producer_registers) // self.groups // 8 * 8
+            self.registers = (pool - self.producer_registers) // warpgroups // 8 * 8
         if self.held + WORKING_REGISTERS > self.registers:
             raise BrokenRule(
                 f"warp_tile {self.choices['warp_tile']} takes {self.held} accumulator registers a thread, and"
                 f" a CTA of {self.threads} threads has room for {self.registers - WORKING_REGISTERS};"
                 " use a smaller tile"
             )
-        # ptxas fits each instruction into the count at launch, whatever setmaxnreg grants later.
-        widest = (self.launch_registers - WORKING_REGISTERS) * 2
-        if self.macro_n > widest:
-            raise BrokenRule(
-                f"mma_macro {self.choices['mma_macro']} needs more than the {self.launch_registers} registers that"
-                f" {self.threads} threads start with; use {macro_named(widest, self.macro_k)} or narrower, or fewer"
-                " warpgroups"
-            )
-        self.clears_accumulators = self.accumulators + (96 if self.signature.is_bare else 160) > self.registers
         reads = self.signature.read_slots
         self.prefetched = [slot for slot in reads if self.signature.slots[slot].kind != "whole"][:PREFETCHED_VECTORS]
 
+    def _hands_over(self) -> bool:
+        """setmaxnreg moves registers between whole warpgroups."""
+        return self.warp_specialized and self.warps % 4 == 0
+
+    def _operand_rows(self) -> tuple[tuple[int, int, int], ...]:
+        """For A and for B: the rows that start a chunk of their own, those that a line should fill, and the runs."""
+        signature, columns = self.signature, math.gcd(self.macro_n, self.warp_columns)
+        return (
+            (self.macro_m, self.macro_m, 2 * self.groups_m if signature.a_parts > 1 else 1),
+            (self.macro_n, columns, 2 * self.groups_n) if signature.b_parts > 1 else (self.macro_n, self.macro_n, 1),
+        )
+
     def _operands(self) -> None:
         """`operand_swizzle` is for the last product, which is the longest."""
-        signature = self.signature
-        products, parts = signature.products, signature.b_parts
-        a_runs = 2 * self.groups_m if signature.a_parts > 1 else 1
-        b_runs = 2 * self.groups_n if parts > 1 else 1
+        products, (a_rows, b_rows) = self.signature.products, self._operand_rows()
         self.tiles = []
         for number, (a, b, *_) in enumerate(products, start=1):
-            usual = widest_swizzles(a, b, self.tile_k, self.macro_n)
-            a_swizzle, b_swizzle = self.choices["operand_swizzle"] if number == len(products) else usual
-            self.a = OperandTile(self.tile_m, self.tile_k, MACRO_M, a.inner == 1, a_swizzle, a.dtype.itemsize, a_runs)
-            self.b = OperandTile(
-                self.tile_n, self.tile_k, self.macro_n, b.inner == 1, b_swizzle, b.dtype.itemsize, b_runs
+            swizzles = widest_swizzle(a, self.tile_k, a_rows[1]), widest_swizzle(b, self.tile_k, b_rows[1])
+            if number == len(products):
+                swizzles = self.choices["operand_swizzle"] = self.choices["operand_swizzle"] or swizzles
+            self.a, self.b = (
+                OperandTile(rows, self.tile_k, macro_rows, x.inner == 1, swizzle, x.dtype.itemsize, runs)
+                for x, rows, (macro_rows, _, runs), swizzle in zip(
+                    (a, b), (self.tile_m, self.tile_n), (a_rows, b_rows), swizzles, strict=True
+                )
             )
             self.tiles.append((self.a, self.b))
         for name, tile in (("A", self.a), ("B", self.b)):
@@ -228,13 +246,7 @@ class Plan:
                     f"{name} is K-major, so its operand_swizzle must divide the {size} bytes of a stage's K,"
                     f" and {tile.swizzle} does not; try {math.gcd(size, 128)}"
                 )
-        if not self.a.k_major and MACRO_M % self.a.line:
-            raise BrokenRule(f"A is M-major, so its operand_swizzle is at most {MACRO_M * self.a.itemsize} bytes")
-        if parts > 1 and not self.b.k_major and math.gcd(self.warp_columns, self.macro_n) % self.b.line:
-            raise BrokenRule(
-                f"the weights of this dual GEMM are N-major, so the {self.b.line} elements of their operand_swizzle"
-                f" must divide half of warp_tile's n, {self.warp_columns}, and the macro's N, {self.macro_n}"
-            )
+        self._check_lines()
         self.a_stride, self.b_stride = (
             round_up(max(tile.bytes for tile in tiles), 8 * max(tile.swizzle for tile in tiles))
             for tiles in zip(*self.tiles, strict=True)
@@ -242,18 +254,37 @@ class Plan:
         self._scales()
         self.stage_bytes = self.a_stride + self.b_stride + self.scale_stride
 
+    def _check_lines(self) -> None:
+        """Of the operands that have M or N contiguous."""
+        if not self.a.k_major and self.macro_m % self.a.line:
+            raise BrokenRule(f"A is M-major, so its operand_swizzle is at most {self.macro_m * self.a.itemsize} bytes")
+        if (
+            self.signature.b_parts > 1
+            and not self.b.k_major
+            and math.gcd(self.warp_columns, self.macro_n) % self.b.line
+        ):
+            raise BrokenRule(
+                f"the weights of this dual GEMM are N-major, so the {self.b.line} elements of their operand_swizzle"
+                f" must divide half of warp_tile's n, {self.warp_columns}, and the macro's N, {self.macro_n}"
+            )
+
     def _scales(self) -> None:
-        """A granule never lies in two blocks, in two warpgroups or in two macros."""
+        """A granule never lies in two blocks, in two groups or in two runs of `promoted_columns`."""
         signature = self.signature
         self.scales: dict[int, ScaleTile] = {}  # by the operand's slot
         self.scale_stride = 0
-        extents = self.warp_rows, math.gcd(self.warp_columns, self.macro_n)
+        extents = self.warp_rows, math.gcd(self.warp_columns, self.promoted_columns)
         for side, rows in enumerate((self.tile_rows, self.tile_columns)):
             granule = math.gcd(signature.scaled_rows(side), extents[side])
             for slot in signature.sides(0)[side]:
-                if slot in signature.scale_slots:
+                if signature.promotes and slot in signature.scale_slots:
                     self.scales[slot] = ScaleTile(side, rows, granule, self.scale_stride)
                     self.scale_stride += self.scales[slot].bytes
+
+    @property
+    def promoted_columns(self) -> int:
+        """Those whose FP8 sums move on to fp32 together."""
+        return self.warp_columns
 
     def _store(self) -> None:
         """Decides which tensors pass through shared memory, and how many columns the epilogue takes at a time."""
@@ -276,14 +307,14 @@ class Plan:
                     )
         sizes = {slot: slots[slot].dtype.itemsize for slot in self.staged_inputs + self.staged_outputs}
         self.slab_columns = columns = self._slab_columns(min(sizes.values(), default=0))
-        self.slabs = self.output_macros * self.warp_columns // columns
+        self.slabs = self.strips * self.warp_columns // columns
         self.staged = {
             slot: StagedSlab(columns, size, self.epilogue_swizzle)
             if slots[slot].inner
             else StagedSlab(columns, 2, 32, True)
             for slot, size in sizes.items()
         }
-        self.copied = [slot for slot in self.staged_outputs if not slots[slot].tma]
+        self.copied = [slot for slot in self.staged_outputs if not (slots[slot].tma and self.uses_tma)]
         tensors = *signature.read_slots, *signature.write_slots
         self.direct = [slot for slot in tensors if slot not in self.staged and slot not in self.prefetched]
         # An output that TMA stores overwrites a staged input of its own shape in place.
@@ -305,7 +336,7 @@ class Plan:
             )
         if self.matrices and all(access.dtype.itemsize != 2 for access in staged):
             raise BrokenRule("stmatrix moves 16-bit elements, and every output is Float; use stmatrix=False")
-        if self.matrices == 4 and self.macro_n % 16:
+        if self.matrices == 4 and self.macro_n % 16 and self.macro.family == "Hopper":
             raise BrokenRule(f"stmatrix x4 needs a macro whose N is a multiple of 16, not {self.macro_n}; use 'x2'")
         if self.matrices == 4 and self.warp_columns % 16:
             raise BrokenRule(f"stmatrix x4 needs 16 to divide a warp tile's {self.warp_columns} outputs; use 'x2'")
@@ -330,7 +361,7 @@ class Plan:
 
     def _memory(self) -> None:
         """Stages come first. Each output then gets as many staging slabs a warp as still fit."""
-        warps = 4 * self.groups
+        warps = self.warps
         whole = sum(round_up(warps * self.slabs * self.staged[slot].bytes, 1024) for slot in self.staged_inputs)
         self.rotating = [slot for slot in self.staged_outputs if slot not in self.in_place]
         layer = sum(round_up(warps * self.staged[slot].bytes, 1024) for slot in self.rotating)
@@ -338,7 +369,7 @@ class Plan:
         room = self.target.smem_bytes - whole - 1024  # the barriers, and padding up to B's end
         if self.choices["stages"] is None:
             most = (room - layer * min(2, self.slabs)) // self.stage_bytes
-            self.choices["stages"] = max(2, min(most, 8))
+            self.choices["stages"] = max(2, min(most, self._useful_stages()))
         self.stages: int = self.choices["stages"]
         if not 2 <= self.stages <= MAX_STAGES:
             raise BrokenRule(f"stages must be from 2 to {MAX_STAGES}, not {self.stages}")
@@ -353,45 +384,63 @@ class Plan:
         self.depth = min(self.slabs, spare // layer) if layer else self.slabs
         self.other_bytes = whole + layer * self.depth + 16 * self.stages + 8 * (warps + self.summing_warps)
 
+    def _useful_stages(self) -> int:
+        return 8
+
     @property
     def summing_warps(self) -> int:
         """The most warps of one CTA that add up split K. Each CTA in turn takes a warp, or a whole warpgroup."""
         together = 4 if self.meets_in_warpgroup else 1
-        return together * ceil_div(4 * self.groups // together, self.split_k)
+        return together * ceil_div(self.warps // together, self.split_k)
 
     @property
     def _exchanges(self) -> dict[str, int]:
         """The bytes through which CTAs pass their sums, and warps the largest magnitudes of their blocks."""
         sizes = {"sums": self.summing_warps * (self.split_k - 1) * 32 * self.accumulators * 4}
-        for slot in self.signature.quantized_slots if self.meets_in_warpgroup else ():
-            blocks = self.warp_rows // SCALE_BLOCK * self.warp_columns
-            sizes[f"{self.signature.names[slot]}_largest"] = 4 * self.groups * blocks * 4
+        blocks = self.warp_rows // SCALE_BLOCK * self.warp_columns if self.meets_in_warpgroup else 0
+        blocks += self.strips * WARP_ROWS * (self.block_groups > 1)
+        for slot in self.signature.quantized_slots:
+            sizes[f"{self.signature.names[slot]}_largest"] = self.warps * blocks * 4
         return {name: round_up(size, 128) for name, size in sizes.items() if size}
 
     def vector_registers(self, slot: int) -> int:
         """What a prefetched row, spread over the warp, or column takes."""
         width = self.tile_k if slot in self.signature.vector_slots else self.warp_columns
-        return ceil_div(width, 32) if self.signature.slots[slot].kind == "row" else 2 * self.output_macros
+        return ceil_div(width, 32) if self.signature.slots[slot].kind == "row" else 2 * self.strips
 
     def totals(self, slot: int) -> int:
         """The registers in which a thread keeps a reduction."""
         if self.signature.reductions[slot - self.signature.partial_slots.start].axis:
-            return 2 * self.output_macros
+            return 2 * self.strips
         return self.warp_columns // self.slab_columns * ceil_div(self.slab_columns, 32)
 
     def parts(self, axis: int, size: int) -> int:
         """How many warps leave a partial result when they reduce along M or N, of this size."""
-        return ceil_div(size, self.warp_columns) if axis else 4 * ceil_div(size, self.warp_rows)
+        return ceil_div(size, self.warp_columns) if axis else self.group_warps * ceil_div(size, self.warp_rows)
+
+    def first_row(self, warp: Any) -> Any:
+        """Of a warp, within its group's rows."""
+        return warp % self.group_warps * self.macro_share
+
+    def strip_row(self, strip: Any) -> Any:
+        """From the warp's first row."""
+        each = self.macro_share // WARP_ROWS
+        return strip // each * self.macro_m + strip % each * WARP_ROWS
+
+    def warp_at(self, row: Any) -> Any:
+        """The number along M of the warp that starts at this row."""
+        within = row % self.macro_m // self.macro_share if self.group_warps > 1 else 0
+        return row // self.warp_rows * self.group_warps + within
 
     def buffers(self) -> dict[str, SharedBuffer]:
-        warps, names = 4 * self.groups, self.signature.names
+        warps, names = self.warps, self.signature.names
         wanted = [("a_ring", self.stages * self.a_stride, 1024), ("b_ring", self.stages * self.b_stride, 1024)]
         for slot in self.staged_inputs + self.rotating:
             slabs = self.depth if slot in self.rotating else self.slabs
             wanted.append((f"{names[slot]}_staging", warps * slabs * self.staged[slot].bytes, 1024))
-        wanted += [("scale_ring", self.stages * self.scale_stride, 16)] * bool(self.scales)
+        wanted += [("scale_ring", self.stages * self.scale_stride, 128)] * bool(self.scale_stride)
         wanted += [(name, size, 16) for name, size in self._exchanges.items()]
-        wanted += [("full", 8 * self.stages, 8), ("empty", 8 * self.stages, 8)]
+        wanted += [(name, 8 * count, 8) for name, count in self._barriers().items()]
         wanted += [("inputs_loaded", 8 * warps, 8)] * bool(self.staged_inputs)
         wanted += [("summed", 8 * self.summing_warps, 8)] * (self.split_k > 1)
         buffers, end = {}, 0
@@ -399,6 +448,40 @@ class Plan:
             buffers[name] = SharedBuffer(name, round_up(end, alignment), size)
             end = buffers[name].offset + size
         return buffers
+
+    def _barriers(self) -> dict[str, int]:
+        return {"full": self.stages, "empty": self.stages} if self.uses_tma else {}
+
+    def may_spill(self) -> bool:
+        """Legal, but short of registers by margins that were read off ptxas's logs."""
+        raise NotImplementedError
+
+    def epilogue_registers(self) -> int:
+        """What the epilogue takes beside the accumulators, its vectors and the working registers."""
+        signature, slab = self.signature, self.slab_columns // 2
+        if signature.is_bare:
+            return 0
+        needed = sum(map(self.totals, signature.partial_slots)) + slab // 2 * len(signature.reductions)
+        needed += slab // 2 * bool(self.copied)
+        held = len(signature.quantized) * self.accumulators // signature.weights  # as the accumulators go
+        needed += max(0, held - self.accumulators)
+        reads = [signature.slots[slot] for slot in self.direct if slot in signature.read_slots]
+        direct = sum(slab + 8 + (0 if read.pairs else slab // 2) for read in reads)  # lone values load unpacked
+        tensors = len(self.staged_inputs) + len(signature.writes) - 2
+        needed += 4 + direct + max(0, tensors) * slab // 2 + max(0, slab - 32)
+        if signature.maths_slots > 20:  # ptxas interleaves long maths over a whole slab
+            needed += slab * min(6, int(signature.maths_slots) // 7)
+        return needed
+
+    def scale_registers(self) -> int:
+        """What the factors of one run of `promoted_columns` take in a thread."""
+        granules = {tile.side: tile.granule for tile in self.scales.values()}
+        columns = self.promoted_columns // max(4, granules[1]) if 1 in granules else 1
+        return columns * (1 + (granules.get(0) == 1)) if granules else 0
+
+    @property
+    def working_registers(self) -> int:
+        return sum(map(self.vector_registers, self.prefetched)) + WORKING_REGISTERS
 
     def cluster_tiles(self, m: Any, n: Any) -> tuple[Any, Any]:
         """Rows and columns in the grid of what one cluster computes at a time."""
@@ -416,7 +499,11 @@ def can_stage(access: Access, stmatrix: bool) -> bool:
     return access.inner == 1 and access.dtype.itemsize > 1
 
 
-def widest_swizzles(a: Access, b: Access, tile_k: int, b_rows: int) -> tuple[int, ...]:
-    """Those that each operand's contiguous extent fills."""
-    extents = ((tile_k if x.inner else rows) * x.dtype.itemsize for x, rows in ((a, MACRO_M), (b, b_rows)))
-    return tuple(max(32, math.gcd(extent, 128)) for extent in extents)
+def widest_swizzle(operand: Access, tile_k: int, rows: int) -> int:
+    """That which its contiguous extent fills."""
+    return max(32, math.gcd((tile_k if operand.inner else rows) * operand.dtype.itemsize, 128))
+
+
+def macro_depth(signature: Signature) -> int:
+    """The K in a macro's name, which counts values."""
+    return macro_k(signature.dtype) * (1 + signature.is_nvfp4)

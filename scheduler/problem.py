@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 from matweld.codegen.expr import round_up
 from matweld.codegen.primitives import issue_slots
 from matweld.fusion import formula
-from matweld.fusion.dtypes import FP8_TYPES, SCALE_BLOCK, DataType
+from matweld.fusion.dtypes import FP4, FP8_TYPES, SCALE_BLOCK, DataType
 from matweld.fusion.formula import Apply, Formula, Round
 from matweld.fusion.pointwise import PointwiseOp
 
@@ -31,6 +31,7 @@ class Access:
     pairs: bool = False  # neighbouring columns can move as one aligned unit
     tma: bool = False
     batch: tuple[int, ...] = ()  # the batch axes along which it varies
+    whole_lines: bool = False  # of an operand that cp.async loads: its pitches are multiples of 128 bytes
 
 
 @dataclass(frozen=True)
@@ -108,14 +109,24 @@ class Signature:
         """The tensor cores sum FP8 in about 14 bits, so each step's sum moves on to an fp32 accumulator."""
         return self.dtype in FP8_TYPES
 
+    @property
+    def has_block_scales(self) -> bool:
+        """Those of FP8."""
+        return self.promotes and bool(self.scales)
+
+    @property
+    def is_nvfp4(self) -> bool:
+        """Then K counts bytes, and each operand's scales are [rows, K / 8]."""
+        return self.dtype is FP4
+
     def sides(self, product: int) -> tuple[list[int], list[int]]:
         """The slots of a product's A, and of its B."""
         a, b, *second = self.product_slots[product]
         return ([a, *second], [b]) if self.swapped else ([a], [b, *second])
 
     def scaled_rows(self, side: int) -> int:
-        """The rows of A or B that share a scale: one of the activations, or a block of the weights."""
-        return 1 if side == self.swapped else SCALE_BLOCK
+        """The rows of A or B that share a scale: one, or a block of FP8 weights."""
+        return 1 if side == self.swapped or self.is_nvfp4 else SCALE_BLOCK
 
     @property
     def is_bare(self) -> bool:

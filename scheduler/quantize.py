@@ -3,12 +3,12 @@
 A warp holds its values until every slab is computed, finds each block's largest magnitude, and then stores them.
 """
 
-from matweld.codegen.expr import Expr, Registers, Value
+from matweld.codegen.expr import Expr, Registers, Value, ceil_div
 from matweld.codegen.instructions import memory, sync
-from matweld.codegen.instructions.wgmma import FRAGMENT_COLUMN, FRAGMENT_ROW, MACRO_M
+from matweld.codegen.instructions.wgmma import FRAGMENT_COLUMN, FRAGMENT_ROW
 from matweld.codegen.primitives import Maths, as_bits, as_float, choose, permute, shuffle
 from matweld.fusion.dtypes import E4M3_MAX, LEAST_AMAX, SCALE_BLOCK
-from matweld.scheduler.context import Context
+from matweld.scheduler.context import ALWAYS, Context
 from matweld.scheduler.direct import GlobalTensor
 from matweld.scheduler.fragments import Slab, slabs, words_of_pair
 from matweld.scheduler.order import Tile
@@ -86,25 +86,45 @@ class Quantizer:
 
 
 class BlocksAlongN(Quantizer):
-    """A block lies in four lanes."""
+    """A block lies in four lanes, of one warp or of several side by side."""
 
     neighbours = 1, 2
 
     def __init__(self, context: Context, slot: int) -> None:
         super().__init__(context, slot)
-        self.across = self.plan.warp_columns // SCALE_BLOCK
-        self.blocks = self.plan.output_macros * self.across * 2
+        self.across = ceil_div(self.plan.warp_columns, SCALE_BLOCK)
+        self.blocks = self.plan.strips * self.across * 2
 
     def _block(self, slab: Slab, i: Expr) -> Expr:
-        return (slab.macro_row * self.across + (slab.first_column + i // 4 * 8) // SCALE_BLOCK) * 2 + i // 2 % 2
+        return (slab.strip * self.across + (slab.first_column + i // 4 * 8) // SCALE_BLOCK) * 2 + i // 2 % 2
 
     def _exists(self, slab: Slab, i: Expr) -> Expr:
         return slab.n + FRAGMENT_COLUMN(self.context.lane, i) < self.context.n
 
     def _place(self, part: Tile, warp: Expr, block: Expr) -> tuple[Expr, Expr, Expr]:
         lane = self.context.lane
-        row = self.code.let("row", part.m + block // 2 // self.across * MACRO_M + FRAGMENT_ROW(lane, block % 2 * 2))
-        return row, self.code.let("feature", part.n + block // 2 % self.across * SCALE_BLOCK), (lane % 4).equals(0)
+        down = self.plan.strip_row(block // 2 // self.across)
+        row = self.code.let("row", part.m + down + FRAGMENT_ROW(lane, block % 2 * 2))
+        feature = self.code.let("feature", part.n + block // 2 % self.across * SCALE_BLOCK)
+        is_first = (feature % SCALE_BLOCK).equals(0) if self.plan.block_groups > 1 else ALWAYS
+        return row, feature, (lane % 4).equals(0) & is_first
+
+    def _meet(self, warp: Expr) -> None:
+        """Each warp has a word in shared memory for each of its rows."""
+        code, plan, lane = self.code, self.plan, self.context.lane
+        if plan.block_groups == 1:
+            return
+        own, apart = self.context.shared[f"{self.values.name}_largest"] + lane // 4 * 4, plan.warps // plan.groups_n
+        with code.when((lane % 4).equals(0)), code.unrolled("i", self.blocks) as i:
+            code.emit(memory.store("shared", 32)(own + (warp * self.blocks + i) * 32, as_bits(self.largest[i])))
+        code.emit(sync.named_barrier_sync(FIRST_GROUP_BARRIER, 32 * plan.warps))
+        first = code.let("first_warp", warp - warp // apart % plan.block_groups * apart)
+        with code.unrolled("other", plan.block_groups) as other, code.unrolled("i", self.blocks) as i:
+            word = code.registers("word", "u32", 1)[0]
+            code.emit(memory.load("shared", 32)(word, own + ((first + other * apart) * self.blocks + i) * 32))
+            self._include(i, as_float(word))
+        if plan.persistent:  # before the next tile writes them again
+            code.emit(sync.named_barrier_sync(FIRST_GROUP_BARRIER, 32 * plan.warps))
 
     def _write(self, slab: Slab, values: Registers) -> None:
         """The four lanes of a row trade their pairs, so that each stores 8 neighbouring bytes of every 32."""
@@ -130,7 +150,7 @@ class BlocksAlongN(Quantizer):
 
 
 class BlocksAlongM(Quantizer):
-    """With A and B swapped, a block is one column of two macros. It lies in eight lanes of each of four warps."""
+    """With A and B swapped, a block is one column of two strips. It lies in eight lanes of each of four warps."""
 
     neighbours = 4, 8, 16
 
@@ -140,7 +160,7 @@ class BlocksAlongM(Quantizer):
         self.blocks = self.plan.warp_rows // SCALE_BLOCK * self.columns
 
     def _block(self, slab: Slab, i: Expr) -> Expr:
-        return slab.macro_row // 2 * self.columns + slab.first_column // 4 + i // 4 * 2 + i % 2
+        return slab.strip // 2 * self.columns + slab.first_column // 4 + i // 4 * 2 + i % 2
 
     def _exists(self, slab: Slab, i: Expr) -> Expr:
         return slab.m + FRAGMENT_ROW(self.context.lane, i) < self.context.m

@@ -4,14 +4,13 @@ import math
 
 from matweld.codegen.expr import Expr, Registers, Value, ceil_div
 from matweld.codegen.instructions import memory
-from matweld.codegen.instructions.wgmma import FRAGMENT_COLUMN, FRAGMENT_ROW, MACRO_M
+from matweld.codegen.instructions.wgmma import FRAGMENT_COLUMN, FRAGMENT_ROW
 from matweld.codegen.primitives import Maths, apply, as_bits, shuffle
 from matweld.fusion.pointwise import PointwiseOp
 from matweld.scheduler.context import Context
 from matweld.scheduler.direct import GlobalTensor
 from matweld.scheduler.fragments import Slab
 from matweld.scheduler.order import Tile
-from matweld.scheduler.tiles import WARP_ROWS
 
 NEUTRAL = {"add": 0.0, "maximum": -math.inf, "minimum": math.inf}
 
@@ -52,7 +51,7 @@ class AlongN(Reduction):
         column = self.code.let("column", slab.n + FRAGMENT_COLUMN(self.context.lane, 0))
         with self.code.unrolled("i", values.size) as i:
             inside = column + FRAGMENT_COLUMN(0, i) < self.context.n
-            self._add(slab.macro_row * 2 + i // 2 % 2, Maths.select(inside, values[i], self.neutral))
+            self._add(slab.strip * 2 + i // 2 % 2, Maths.select(inside, values[i], self.neutral))
 
     def store(self, part: Tile) -> None:
         code, lane = self.code, self.context.lane
@@ -60,7 +59,7 @@ class AlongN(Reduction):
         with code.unrolled("i", self.totals.size) as i:
             for distance in (1, 2):
                 self._add(i, shuffle(self.totals[i], lane ^ distance))
-            row = code.let("row", part.m + i // 2 * MACRO_M + FRAGMENT_ROW(lane, i % 2 * 2))
+            row = code.let("row", part.m + self.plan.strip_row(i // 2) + FRAGMENT_ROW(lane, i % 2 * 2))
             self._store((lane % 4).equals(0) & (row < self.context.m), number, row, part, i)
 
 
@@ -87,7 +86,7 @@ class AlongM(Reduction):
 
     def store(self, part: Tile) -> None:
         code, plan, lane, groups = self.code, self.plan, self.context.lane, self._groups
-        number = code.let("part", part.m // plan.warp_rows * 4 + part.m % MACRO_M // WARP_ROWS)
+        number = code.let("part", plan.warp_at(part.m))
         own = code.let("own_column", lane // 8 * 8 + FRAGMENT_COLUMN(lane, 0) + lane // 4 % 2)
         with code.unrolled("i", self.totals.size) as i:
             within = i % groups * 32 + own

@@ -1,4 +1,4 @@
-"""The ring of stages between the loads and the MMAs. Each stage has a `full` and an `empty` mbarrier."""
+"""A ring of stages, as between the loads and the MMAs. Each stage has a `full` and an `empty` mbarrier."""
 
 from dataclasses import dataclass
 
@@ -17,38 +17,44 @@ class Cursor:
 
 
 class Ring:
-    def __init__(self, context: Context, writers: int) -> None:
-        self.context, self.code, self.plan, self.writers = context, context.code, context.plan, writers
+    """The arrivals of so many `writers` fill a stage, and those of the `readers` free it."""
+
+    def __init__(self, context: Context, stages: int, writers: int, readers: int, prefix: str = "") -> None:
+        self.context, self.code, self.plan = context, context.code, context.plan
+        self.stages, self.writers, self.readers, self.prefix = stages, writers, readers, prefix
 
     def full(self, stage: Expr) -> Expr:
-        return self.context.shared["full"] + stage * 8
+        return self.context.shared[f"{self.prefix}full"] + stage * 8
 
     def empty(self, stage: Expr) -> Expr:
-        return self.context.shared["empty"] + stage * 8
+        return self.context.shared[f"{self.prefix}empty"] + stage * 8
 
     def initialise(self) -> None:
-        readers = 4 * self.plan.groups_per_tile * self.plan.sharers
-        with self.code.unrolled("stage", self.plan.stages) as stage:
+        with self.code.unrolled("stage", self.stages) as stage:
             self.code.emit(sync.barrier_init(self.full(stage), self.writers))
-            self.code.emit(sync.barrier_init(self.empty(stage), readers))
+            self.code.emit(sync.barrier_init(self.empty(stage), self.readers))
 
     def writer(self) -> Cursor:
-        """A fresh barrier passes a wait for parity 1, so the first round of loads does not wait."""
-        return Cursor(self.code.variable("load_stage", 0, self.plan.stages), self.code.variable("load_phase", 1, 2))
+        """A fresh barrier passes a wait for parity 1, so the first round of writes does not wait."""
+        return self._cursor(self.prefix or "load_", 1)
 
     def reader(self) -> Cursor:
-        return Cursor(self.code.variable("stage", 0, self.plan.stages), self.code.variable("phase", 0, 2))
+        return self._cursor(self.prefix, 0)
+
+    def _cursor(self, prefix: str, phase: int) -> Cursor:
+        code = self.code
+        return Cursor(code.variable(f"{prefix}stage", 0, self.stages), code.variable(f"{prefix}phase", phase, 2))
 
     def advance(self, cursor: Cursor) -> None:
         self.code.assign(cursor.stage, cursor.stage + 1)
-        with self.code.when(cursor.stage.equals(self.plan.stages)):
+        with self.code.when(cursor.stage.equals(self.stages)):
             self.code.assign(cursor.stage, 0)
             self.code.assign(cursor.phase, cursor.phase ^ 1)
 
     def skip(self, cursor: Cursor, steps: Value) -> None:
         ahead = self.code.let("ahead", cursor.stage + steps)
-        self.code.assign(cursor.phase, cursor.phase ^ (ahead // self.plan.stages % 2))
-        self.code.assign(cursor.stage, ahead % self.plan.stages)
+        self.code.assign(cursor.phase, cursor.phase ^ (ahead // self.stages % 2))
+        self.code.assign(cursor.stage, ahead % self.stages)
 
     def wait_empty(self, cursor: Cursor) -> None:
         self.code.emit(self.context.wait(self.empty(cursor.stage), cursor.phase))
@@ -67,8 +73,8 @@ class Ring:
                 barrier = in_cta(self.empty(stage), self.context.k_rank * sharers + lane)
                 self.code.emit(sync.barrier_arrive_in_cluster(barrier))
 
-    def drain(self, cursor: Cursor) -> None:
-        self.code.comment("Stay until the other CTAs' last releases have landed in this CTA's barriers.")
-        with self.code.loop("i", self.plan.stages):
+    def drain(self, cursor: Cursor, readers: str = "the other CTAs'") -> None:
+        self.code.comment(f"Stay until {readers} last releases have landed in this CTA's barriers.")
+        with self.code.loop("i", self.stages):
             self.wait_empty(cursor)
             self.advance(cursor)

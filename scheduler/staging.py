@@ -6,10 +6,10 @@ Each warp stages and stores its own slabs, so the epilogue needs no barrier wide
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from matweld.codegen.expr import Expr, Registers
+from matweld.codegen.expr import Expr, Registers, ceil_div
 from matweld.codegen.instructions import memory, tma
 from matweld.codegen.layout import swizzled
-from matweld.scheduler.context import Context
+from matweld.scheduler.context import ALWAYS, Context
 from matweld.scheduler.direct import GlobalTensor
 from matweld.scheduler.fragments import Fragment, SharedSlab, Slab
 from matweld.scheduler.tiles import WARP_ROWS
@@ -60,7 +60,7 @@ class TmaTensor(StagedTensor):
 
 
 class CopiedTensor(StagedTensor):
-    """An output whose rows TMA cannot take. The warp copies a slab out, 32 neighbouring elements at a time."""
+    """An output that TMA does not store. The warp copies a slab out, each lane 16 aligned bytes or one element."""
 
     def __init__(self, context: Context, slot: int) -> None:
         super().__init__(context, slot)
@@ -68,12 +68,18 @@ class CopiedTensor(StagedTensor):
 
     def send(self, address: Expr, slab: Slab) -> None:
         code, context, shape = self.code, self.context, self.shape
-        lane, width, bits = context.lane, shape.box_columns, 8 * shape.itemsize
-        count = WARP_ROWS * shape.columns // 32
-        words = code.registers("words", "u32", count)
-        with code.unrolled("i", count) as i:
-            offset = swizzled(code.let("offset", (i * 32 + lane) * shape.itemsize), shape.swizzle)
-            code.emit(memory.load("shared", bits)(words[i], address + offset))
+        unit = 16 // shape.itemsize if self.tensor.access.tma else 1
+        lane, width, size = context.lane, shape.box_columns // unit, unit * shape.itemsize
+        units, each = shape.bytes // size, ceil_div(size, 4)
+        count = ceil_div(units, 32)
+
+        def exists(i: Expr) -> Expr:
+            return i * 32 + lane < units if units % 32 else ALWAYS
+
+        words = code.registers("words", "u32", count * each)
+        with code.unrolled("i", count) as i, code.when(exists(i)):
+            offset = swizzled(code.let("offset", (i * 32 + lane) * size), shape.swizzle)
+            code.emit(memory.load("shared", 8 * size)(words[i * each], address + offset))
         first = code.let("first", self.tensor.at(slab.m, slab.n, slab.batch))
         with code.unrolled("i", count) as i:
             if width % 32:
@@ -81,6 +87,7 @@ class CopiedTensor(StagedTensor):
             else:
                 line, column = i // (width // 32), i % (width // 32) * 32 + lane
             down = code.let("down", line % WARP_ROWS)
-            right = code.let("right", column + (line // WARP_ROWS * width if shape.boxes > 1 else 0))
-            with code.when((slab.m + down < context.m) & (slab.n + right < context.n)):
-                code.emit(memory.store("global", bits)(first + self.tensor.distance(down, right), words[i]))
+            right = code.let("right", (column + (line // WARP_ROWS * width if shape.boxes > 1 else 0)) * unit)
+            with code.when(exists(i) & (slab.m + down < context.m) & (slab.n + right < context.n)):
+                values = (words[i * each + j] for j in range(each))
+                code.emit(memory.store("global", 8 * size)(first + self.tensor.distance(down, right), *values))

@@ -29,10 +29,10 @@ class GlobalMemory:
                 self._levels = [(stride, extent), *self._levels] if stride >= extent else []
                 extent += (size - 1) * stride
 
-    def indices(self, offsets: Integers, size: int) -> Integers:
+    def indices(self, offsets: Integers, size: int, alignment: int) -> Integers:
         """Of `size` bytes at each offset. The padding between rows is out of bounds too."""
-        if ((offsets + self.misalignment) % size).any():
-            raise Fault("alignment", f"is misaligned: it moves {size} bytes of global memory")
+        if ((offsets + self.misalignment) % alignment).any():
+            raise Fault("alignment", f"is misaligned: it moves {alignment} bytes of global memory")
         last = offsets + (size - 1)
         outside, element = offsets.min() < 0 or last.max() >= len(self.bytes), last // self._itemsize
         for pitch, extent in self._levels:

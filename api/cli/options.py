@@ -13,6 +13,7 @@ from typing import Annotated, Any
 import torch
 import typer
 
+from matweld.codegen.target import TARGETS, either
 from matweld.definition import FusionDefinition
 from matweld.fusion.dtypes import FP4, copyable
 from matweld.fusion.errors import InputError
@@ -115,7 +116,7 @@ _PROBLEM = [
     _flag("out_dtype", str, "bf16, fp16 or fp32. The default is the operands', or for FP8 and NVFP4 bf16.", "Fusion"),
 ]
 _OPTIONS = [
-    _flag("arch", str, "The target: sm_90a.", "Params"),
+    _flag("arch", str, f"The target: {either(TARGETS)}. The default is the GPU's, or else sm_90a.", "Params"),
     _flag("batch_invariant", bool, "Whether a row's result must not depend on how many rows came with it.", "Params"),
 ]
 _PARAMS = [

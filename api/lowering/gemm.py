@@ -1,5 +1,6 @@
 """Lowers a GEMM region: chooses its batch axes and where its prologues run, and schedules its kernel."""
 
+import contextlib
 import itertools
 import math
 from collections.abc import Iterator
@@ -19,7 +20,8 @@ from matweld.lowering.geometry import CACHE_LINE, Placements, Strided, access_of
 from matweld.lowering.operands import Argument, Operands
 from matweld.lowering.plain import Partials, allocate, copied, place, readable
 from matweld.lowering.steps import Allocation, CopyStep, GemmStep, Options, Step
-from matweld.scheduler.heuristic import decide
+from matweld.scheduler import families
+from matweld.scheduler.hopper.heuristic import Decision
 from matweld.scheduler.problem import MAX_SIZE, Problem, Prologue, Reduce, Rescale, Signature, bucket
 
 PASS_MICROSECONDS = 2.0  # of a copy or a prologue's kernel, before it moves anything
@@ -33,7 +35,8 @@ def gemm_steps(
     region: GemmRegion, shapes: Shapes, placements: Placements, partials: Partials, options: Options
 ) -> list[Step]:
     """Adds the region's outputs to `placements`, and its reductions to `partials`."""
-    return _Gemm(region, shapes, placements, options).fastest().steps(partials)
+    gemm, family = _Gemm(region, shapes, placements, options), families.family_of(options.params, options.target)
+    return (gemm.fastest() if family == "Hopper" else gemm.by_rule(family)).steps(partials)
 
 
 class _Gemm:
@@ -80,6 +83,22 @@ class _Gemm:
             return [inner, n, *axes, *outer]
         return [m, n, *(axes if len(axes) <= MAX_BATCH_AXES else runs(batch, self.writes))]
 
+    @property
+    def _is_tiled(self) -> bool:
+        """A tile that the user chose is meant for the product as written."""
+        params = self.options.params
+        return bool(params.mma_macro or params.cta_tile or params.warp_tile)
+
+    def by_rule(self, family: str) -> "_Variant":
+        params, why_apart = self.options.params, "only the main loop of a Hopper macro, on sm_90a, takes a prologue"
+        if params.fuse_prologue and any(x.a.prologue or x.b.prologue for x in self.region.products):
+            raise ScheduleError(f"fuse_prologue=True, but {why_apart}")
+        is_free = params.swap_ab is None and not self._is_tiled
+        if is_free and families.swaps(family, size_of(self.m), self.options.batch_invariant):
+            with contextlib.suppress(ScheduleError):  # other forced params may not suit the transposed product
+                return _Variant(self, True, False, why_apart)
+        return _Variant(self, bool(params.swap_ab), False, why_apart)
+
     def fastest(self) -> "_Variant":
         variants: list[_Variant] = []
         refusals: dict[bool, str] = {}
@@ -111,11 +130,8 @@ class _Gemm:
         if params.fuse_prologue is not False:
             yield from ((swapped, True) for swapped in fusable)
         if not params.fuse_prologue or not any(x.a.prologue or x.b.prologue for x in region.products):
-            # A tile that the user chose is meant for the product as written.
-            is_tiled = params.mma_macro or params.cta_tile or params.warp_tile
-            yield from (
-                (swapped, False) for swapped in swaps[: 1 if is_tiled or size_of(self.m) > MAX_SWAPPED_M else 2]
-            )
+            is_as_written = self._is_tiled or size_of(self.m) > MAX_SWAPPED_M
+            yield from ((swapped, False) for swapped in swaps[: 1 if is_as_written else 2])
         elif not fusable:
             wrong_side = f"the prologue's operand must lie along the MMA's M, and swap_ab={swaps[0]} puts it along N"
             raise ScheduleError(
@@ -142,7 +158,7 @@ class _Variant:
         self.quantized = [self._written(values) for _, values, _ in gemm.quantized]
         signature = Signature(
             dtype=(region.products[0].b if swapped else region.products[0].a).use.node.dtype,
-            products=tuple(tuple(operand.access for operand in product) for product in products),
+            products=tuple(map(self.operands.accesses, products)),
             epilogue=region.epilogue.maths,
             reads=tuple(read.access for read in reads),
             writes=tuple(map(access_of, self.writes)),
@@ -159,7 +175,7 @@ class _Variant:
         a, b = (math.gcd(max(x.matrix.strides[:2]) * x.matrix.dtype.itemsize, CACHE_LINE) for x in products[-1][:2])
         depths, batches = tuple(x[0].matrix.shape[1] for x in products), math.prod(map(size_of, gemm.batch))
         problem = Problem(signature, sizes[swapped], sizes[not swapped], depths, (a, b), batches)
-        self.decision = decide(problem, options.params, options.target)
+        self.decision = families.decide(problem, options.params, options.target)
 
     def _written(self, tensor: Strided) -> Matrix:
         matrix = _whole(tensor.matrix([self.gemm.m, self.gemm.n, *self.gemm.batch]))
@@ -213,6 +229,7 @@ class _Variant:
 
     @property
     def microseconds(self) -> float:
+        assert isinstance(self.decision, Decision)
         steps, target = self.operands.steps, self.gemm.options.target
         moved = self.operands.moved_bytes + sum(step.bytes for step in steps if isinstance(step, CopyStep))
         total = self.decision.best.time + PASS_MICROSECONDS * len(steps) + moved / (1000 * target.dram_gb_per_s)
@@ -220,7 +237,7 @@ class _Variant:
         return total * (1 if self.prologue else LARGE_BUFFER_MARGIN if is_large else APART_MARGIN)
 
     def steps(self, partials: Partials) -> list[Step]:
-        gemm, plan, problem = self.gemm, self.decision.best.plan, self.decision.problem
+        gemm, plan, problem = self.gemm, self.decision.plan, self.decision.problem
         m, n = size_of(self.rows), size_of(self.columns)
         if (tiles := math.prod(plan.cluster_tiles(m, n)) * problem.batches * plan.cluster) > MAX_SIZE:
             raise InputError(f"the product has {tiles:,} tiles, and the limit is {MAX_SIZE:,}")
@@ -256,7 +273,7 @@ class _Variant:
         return partial, _whole(partial.matrix([(part,), kept, *batch])), parts * size_of(reduced)
 
     def _notes(self) -> Iterator[str]:
-        region, plan = self.gemm.region, self.decision.best.plan
+        region, plan = self.gemm.region, self.decision.plan
         if region.is_dual:
             yield "It is a dual GEMM: N counts both weights, which share each load of the other operand."
         elif len(region.products) > 1:
@@ -266,10 +283,10 @@ class _Variant:
             yield f"The prologue of {'AB'[self.swapped]} runs in the main loop, between shared memory and the MMA."
         nodes: list[Node] = [use.node for use in (*region.epilogue.reads, *region.outputs)]
         for node, slot in zip(nodes, (*plan.signature.read_slots, *plan.signature.write_slots), strict=True):
-            if slot in plan.copied:
+            if slot in plan.copied and plan.uses_tma:
                 yield f"TMA cannot take the pitch of {node.name}, so warps copy it out of shared memory."
             elif slot in plan.direct:
-                cause = "" if plan.signature.slots[slot].tma else ", since TMA cannot take it"
+                cause = "" if plan.signature.slots[slot].tma or not plan.uses_tma else ", since TMA cannot take it"
                 yield f"{node.name} moves straight between registers and global memory{cause}."
 
 

@@ -1,4 +1,4 @@
-"""Brings a product's operands into matrices that TMA can load: as they are, by a copy, or by a prologue's kernel."""
+"""Brings a product's operands into matrices that a kernel can load: as they are, by a copy, or by a prologue."""
 
 from dataclasses import replace
 from typing import NamedTuple
@@ -10,9 +10,19 @@ from matweld.fusion.errors import ScheduleError
 from matweld.fusion.products import Operand
 from matweld.fusion.scaled import K_AXES
 from matweld.fusion.space import Digit, Index, Shapes, Space, Use
-from matweld.lowering.geometry import ALIGNMENT, Placements, Strided, access_of, padded, size_of, tma_obstacle
+from matweld.lowering.geometry import (
+    ALIGNMENT,
+    CACHE_LINE,
+    Placements,
+    Strided,
+    access_of,
+    padded,
+    size_of,
+    tma_obstacle,
+)
 from matweld.lowering.plain import copied, prologue_step, readable
 from matweld.lowering.steps import Options, Step, ZerosStep
+from matweld.scheduler.families import uses_tma
 from matweld.scheduler.problem import MAX_SCALE_STRIDE, PREFETCHED_VECTORS, Access, Prologue
 
 
@@ -31,6 +41,7 @@ class Operands:
 
     def __init__(self, space: Space, shapes: Shapes, placements: Placements, options: Options) -> None:
         self.space, self.shapes, self.placements, self.options = space, shapes, placements, options
+        self.uses_tma = uses_tma(options.params, options.target)
         self.steps: list[Step] = []
         self.moved_bytes = self.buffered = 0  # by prologues' kernels; the second counts elements
 
@@ -38,8 +49,9 @@ class Operands:
         """With `inner`, that axis must be the contiguous one."""
         name, dtype = operand.use.node.name, operand.use.node.dtype
         need = "the other weight of the dual GEMM has another layout"
-        if dtype.itemsize != 2:
-            inner, need = 1, f"the tensor cores take {'FP8' if dtype in FP8_TYPES else 'TF32'} only with K contiguous"
+        if dtype.itemsize == 1 or (dtype is DataType.Float and self.uses_tma):
+            kind = "FP8" if dtype in FP8_TYPES else "NVFP4" if dtype is FP4 else "TF32"
+            inner, need = 1, f"the tensor cores take {kind} only with K contiguous"
         if operand.prologue:
             reads = readable(operand.prologue, self.space, self.placements, self.steps)
             if inner is None:
@@ -56,6 +68,12 @@ class Operands:
         if reason := _obstacle(tensor, groups) or (own != inner and need):
             tensor = copied(tensor, _order([tensor], groups, inner), reason, self.steps)
         return _loadable(tensor, groups, inner)
+
+    def accesses(self, product: list[Argument]) -> tuple[Access, ...]:
+        """Only cp.async is specialised on how lines of the cache lie."""
+        return tuple(
+            replace(access, whole_lines=not self.uses_tma and _has_whole_lines(matrix)) for _, matrix, access in product
+        )
 
     def scales(self, operand: Operand, groups: list[Index], is_weights: bool) -> Argument | None:
         """As a matrix of rows, or of the weights' blocks of rows, by blocks of K."""
@@ -124,6 +142,10 @@ class Operands:
             raise ScheduleError(f"the main loop takes one matrix and at most {PREFETCHED_VECTORS} vectors")
         prologue = Prologue(operand.prologue.maths, position, tuple(vector.access for vector in vectors))
         return _loadable(whole, groups, inner), prologue, vectors
+
+
+def _has_whole_lines(matrix: Matrix) -> bool:
+    return all(stride == 1 or stride * matrix.dtype.itemsize % CACHE_LINE == 0 for stride in matrix.strides)
 
 
 def _elements(tensor: Strided) -> int:

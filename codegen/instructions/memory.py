@@ -1,6 +1,6 @@
 """Ordinary loads and stores, cp.async, ldmatrix and stmatrix. Data moves as 32-bit words."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from matweld.codegen.instructions.sync import BARRIER
 from matweld.codegen.ir import Instruction, Operand, Touch
@@ -62,6 +62,13 @@ def copy_async(cache: str, bits: int) -> Instruction:
     operands = Operand("to", touch=CopyWrite(f"cp.async.{cache}.b{bits}", write=True)), Operand("from", "char*")
     ptx = f"cp.async.{cache}.shared.global [$to], [$from], {bits // 8};"
     return Instruction(f"copy_async_{cache}_b{bits}", "cp.async", ptx, operands, facts=(bits,))
+
+
+def copy_padded(cache: str) -> Instruction:
+    """Writes 16 bytes, of which the first `size` come from global memory and the rest are zeros."""
+    whole = copy_async(cache, 128)
+    ptx = f"cp.async.{cache}.shared.global.L2::128B [$to], [$from], 16, $size;"
+    return replace(whole, name=f"copy_async_{cache}", ptx=ptx, operands=(*whole.operands, Operand("size")))
 
 
 commit_copies = Instruction("commit_copies", "cp.async.commit", "cp.async.commit_group;")

@@ -9,7 +9,7 @@ from matweld.codegen.primitives import widen
 from matweld.fusion.dtypes import DataType
 
 MACRO_M, MACRO_K_BYTES = 64, 32
-_KINDS = {
+KINDS = {
     DataType.Half: "f16",
     DataType.BFloat16: "bf16",
     DataType.Float: "tf32",
@@ -36,7 +36,7 @@ def macro_k(dtype: DataType) -> int:
 
 def mma(n: int, a: DataType, b: DataType, a_k_major: bool | None, b_k_major: bool) -> Instruction:
     """With None for `a_k_major`, A comes from registers, laid out as 16 columns of an accumulator are."""
-    kinds, shape = (_KINDS[a], _KINDS[b]), f"m64n{n}k{macro_k(a)}"
+    kinds, shape = (KINDS[a], KINDS[b]), f"m64n{n}k{macro_k(a)}"
     turned = [int(not k_major) for k_major in (a_k_major, b_k_major) if k_major is not None and a.itemsize == 2]
     ptx = (
         "{ .reg .pred add; setp.ne.b32 add, $accumulate, 0;\n"

@@ -18,12 +18,12 @@ from matweld.analysis.simulator.tensors import POINTER_SHIFT, Bytes
 _WORDS = {bits: np.dtype(f"u{min(4, bits // 8)}") for bits in (8, 16, 32, 64, 128)}  # by the width of the access
 
 
-def _global(warp: Warp, addresses: Integers, size: int) -> tuple[Bytes, Integers]:
+def _global(warp: Warp, addresses: Integers, size: int, alignment: int) -> tuple[Bytes, Integers]:
     """A memory, and the indices in it of `size` bytes at each address."""
     warp.require_global()
     slot = int(addresses[0]) + (1 << POINTER_SHIFT - 1) >> POINTER_SHIFT  # the nearest, since offsets may be negative
     memory = warp.cta.cluster.memories[slot]
-    return memory.bytes, memory.indices(addresses - (slot << POINTER_SHIFT), size)
+    return memory.bytes, memory.indices(addresses - (slot << POINTER_SHIFT), size, alignment)
 
 
 class _Pattern(NamedTuple):
@@ -73,7 +73,7 @@ def _shared(warp: Warp, pattern: _Pattern, write: bool) -> tuple[Bytes, Integers
 
 def _bytes_at(warp: Warp, space: str, address: Any, size: int, write: bool) -> tuple[Bytes, Integers]:
     if space == "global":
-        return _global(warp, warp.each(address), size)
+        return _global(warp, warp.each(address), size, size)
     return _shared(warp, _plain_pattern(_offsets(warp, address), size, warp.active), write)
 
 
@@ -115,12 +115,19 @@ def _store_in_cluster(warp: Warp, address: Any, *operands: Any) -> None:
     state.in_flight.append((warp.site, land))
 
 
-def _copy(warp: Warp, bits: int, to: Any, source: Any) -> None:
+def _copy(warp: Warp, bits: int, to: Any, source: Any, size: Any = None) -> None:
+    """With a `size`, a lane reads only so many bytes, and zeros follow them."""
     indices, footprint, owners = _plain_pattern(_offsets(warp, to), bits // 8, warp.active)
-    memory, sources = _global(warp, warp.each(source), bits // 8)
+    sizes, sources = warp.each(bits // 8 if size is None else size), warp.each(source)
+    if sizes.max() > bits // 8:
+        raise Fault("bounds", f"is out of bounds: it reads {sizes.max()} bytes for a copy of {bits // 8}")
+    values = np.zeros(indices.shape, np.uint8)
+    for count in set(sizes.tolist()) - {0}:
+        memory, read = _global(warp, sources[sizes == count], count, bits // 8)
+        values[sizes == count, :count] = memory[read]
 
     def land() -> None:
-        warp.cta.smem.bytes[indices], access.owners = memory[sources], owners
+        warp.cta.smem.bytes[indices], access.owners = values, owners
 
     event = warp.copies.add(land, warp, is_ordinary=True)
     access = warp.access(warp.cta, footprint, True, event, is_async=False, owners=owners)

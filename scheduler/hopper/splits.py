@@ -1,33 +1,11 @@
 """Split K: each CTA of a cluster takes a share of the steps, and their sums meet in shared memory."""
 
-from typing import NamedTuple
-
-from matweld.codegen.expr import Expr, Registers, ceil_div, lift
+from matweld.codegen.expr import Expr, Registers
 from matweld.codegen.instructions import memory, sync
 from matweld.codegen.primitives import as_bits, as_float, choose, elect_one, in_cta
 from matweld.scheduler.context import Context
 
 CHUNK = 4  # accumulators that a thread moves at once
-
-
-class Share(NamedTuple):
-    """A CTA's steps of one product. There may be none."""
-
-    first: Expr
-    steps: Expr
-
-
-def shares_of_k(context: Context) -> list[Share]:
-    code, plan, shares = context.code, context.plan, []
-    for k in context.depths:
-        prefix = f"{k.name}_".lower() * (len(context.depths) > 1)
-        if plan.split_k == 1:
-            shares.append(Share(lift(0), code.let(f"{prefix}steps", ceil_div(k, plan.tile_k))))
-            continue
-        every = code.let(f"{prefix}all_steps", ceil_div(k, plan.tile_k))
-        first = code.let(f"{prefix}first_step", every * context.k_rank // plan.split_k)
-        shares.append(Share(first, code.let(f"{prefix}steps", every * (context.k_rank + 1) // plan.split_k - first)))
-    return shares
 
 
 class SplitSums:

@@ -2,28 +2,27 @@
 
 from collections.abc import Callable
 
-from matweld.codegen.expr import Element, Expr, Registers, Value, lift
+from matweld.codegen.expr import Expr, Registers, lift
 from matweld.codegen.instructions import wgmma
 from matweld.codegen.ir import Instruction
-from matweld.codegen.primitives import fma
+from matweld.scheduler.accumulators import Accumulators
 from matweld.scheduler.context import Context
-from matweld.scheduler.fragments import Fragment
+from matweld.scheduler.loader import describe
 
 
-class WarpgroupMma:
+class WarpgroupMma(Accumulators):
     def __init__(self, context: Context, group_m: Expr, group_n: Expr) -> None:
-        self.context, self.code, self.plan = context, context.code, context.plan
+        super().__init__(context)
         plan = self.plan
         self.first_macros = group_m * plan.macros_m, group_n * plan.macros_n
-        self.accumulators = self.code.registers("acc", "float", plan.accumulators)
         self.starts_at_zero = plan.split_k > 1 or plan.signature.promotes  # a CTA's share of K may be empty
-        if plan.clears_accumulators and not self.starts_at_zero:
+        is_cramped = plan.accumulators + (96 if plan.signature.is_bare else 160) > plan.registers
+        if is_cramped and not self.starts_at_zero:
             self.code.comment(
                 "Cleared only so that ptxas knows the last tile's are dead, and lends them to the epilogue."
             )
-        if plan.clears_accumulators or self.starts_at_zero:
-            with self.code.unrolled("i", plan.accumulators) as i:
-                self.code.assign(self.accumulators[i], 0.0)
+        if is_cramped or self.starts_at_zero:
+            self.clear()
 
     def issue(self, product: int, stage: Expr, adds: Expr, words: Callable[[Expr, Expr], Expr] | None) -> None:
         """Starts the wgmmas of one step as one group. Unless it `adds`, the first overwrites the accumulators.
@@ -58,11 +57,6 @@ class WarpgroupMma:
         code.emit(wgmma.commit())
         return partial
 
-    def promote(self, partial: Registers, i: Expr, j: Expr, factor: Fragment | None) -> None:
-        with self.code.unrolled("r", partial.size) as r:
-            total = self.at(i, j * partial.size + r)
-            self.code.assign(total, fma(partial[r], factor(r), total) if factor else total + partial[r])
-
     def wait(self, pending: int) -> None:
         self.code.emit(wgmma.wait(pending)())
 
@@ -71,15 +65,8 @@ class WarpgroupMma:
         with self.code.unrolled("i", registers.size) as i:
             self.code.emit(wgmma.pin(registers[i]))
 
-    def rescale(self, factor: Expr) -> None:
-        self.code.comment("Scale what has been summed so far.")
+    def settle(self) -> None:
         self.finish(self.accumulators)
-        with self.code.unrolled("i", self.plan.accumulators) as i:
-            self.code.assign(self.accumulators[i], self.accumulators[i] * factor)
-
-    def at(self, macro_row: Value, register: Value) -> Element:
-        """Macros along N continue each other's registers, so a row of them is one wide fragment."""
-        return self.accumulators[macro_row * (self.plan.warp_n // 2) + register]
 
     def _macro(self, product: int, from_registers: bool) -> Instruction:
         signature, (a, b) = self.plan.signature, self.plan.tiles[product]
@@ -87,11 +74,4 @@ class WarpgroupMma:
         return wgmma.mma(self.plan.macro_n, *dtypes, None if from_registers else a.k_major, b.k_major)
 
     def _descriptor(self, product: int, side: int, stage: Expr) -> Expr:
-        plan, name = self.plan, "ab"[side]
-        tile, stride = plan.tiles[product][side], (plan.a_stride, plan.b_stride)[side]
-        start = (
-            self.context.shared[f"{name}_ring"] + stage * stride + tile.macro_offset(self.first_macros[side], 0) * 16
-        )
-        function = f"describe_{name}" + str(product) * (len(plan.tiles) > 1)
-        describe = wgmma.descriptor(function, tile.chunk_bytes, 8 * tile.swizzle, tile.swizzle)
-        return self.code.let(f"{name}_descriptor", describe(start))
+        return describe(self.context, wgmma.descriptor, product, side, stage, self.first_macros[side])

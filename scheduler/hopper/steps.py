@@ -1,13 +1,13 @@
 """What a consumer warp does for one step of K: wait for its stage, multiply, and release it."""
 
-from matweld.codegen.expr import Expr, lift
+from matweld.codegen.expr import Expr
 from matweld.codegen.instructions import sync
-from matweld.scheduler.mma import WarpgroupMma
-from matweld.scheduler.prologue import Prologue
+from matweld.scheduler.context import ALWAYS
+from matweld.scheduler.hopper.mma import WarpgroupMma
+from matweld.scheduler.hopper.prologue import Prologue
 from matweld.scheduler.ring import Cursor, Ring
-from matweld.scheduler.scales import Scales
+from matweld.scheduler.scales import RingScales
 
-ALWAYS = lift(True)
 LOOK_AHEAD_ACCUMULATORS = 48  # smaller tiles wait for memory, and gain more from releasing each stage at once
 
 
@@ -68,7 +68,7 @@ class Promoted(Steps):
     They idle if that takes too long. So a large tile waits for the next stage, and reads its scales, under its MMAs.
     """
 
-    def __init__(self, mma: WarpgroupMma, ring: Ring, reader: Cursor, count: Expr, scales: Scales) -> None:
+    def __init__(self, mma: WarpgroupMma, ring: Ring, reader: Cursor, count: Expr, scales: RingScales) -> None:
         super().__init__(mma, ring, reader, count)
         code, self.scales = self.code, scales
         code.comment("Main loop: each macro sums 128 of K on the tensor cores, and that is added up in fp32.")
@@ -86,7 +86,7 @@ class Promoted(Steps):
         with code.unrolled("i", plan.macros_m) as i, code.unrolled("j", plan.macros_n) as j:
             is_last = (i * plan.macros_n + j).equals(plan.macros_m * plan.macros_n - 1)
             partial = mma.issue_apart(descriptors, i, j)
-            factors = self.scales.factors(i, j)
+            factors = self.scales.factors(i, j, plan.macro_n)
             with code.when(is_last):
                 self.ring.advance(self.reader)
                 if self.looks_ahead:

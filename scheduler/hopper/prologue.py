@@ -44,11 +44,11 @@ class Prologue:
         address = code.let("a_stage", self.context.shared["a_ring"] + stage * plan.a_stride)
         words = code.registers("a_words", "u32", WORDS * plan.macros_m * plan.k_steps)
         for weight in range(plan.signature.a_parts):
-            with code.unrolled("k", plan.k_steps) as k, code.unrolled("macro_row", plan.output_macros) as macro_row:
+            with code.unrolled("k", plan.k_steps) as k, code.unrolled("macro_row", plan.strips) as macro_row:
                 values = self._macro(address, weight, macro_row, k * DEPTH)
                 with code.unrolled("i", WORDS) as i:
                     word = pack(plan.signature.dtype, values[i * 2], values[i * 2 + 1])
-                    code.assign(words[(k * plan.macros_m + macro_row + weight * plan.output_macros) * WORDS + i], word)
+                    code.assign(words[(k * plan.macros_m + macro_row + weight * plan.strips) * WORDS + i], word)
         with code.when((step + 1) * plan.tile_k > self.k):
             code.comment("Past the end of K the operand is zero, whatever the maths makes of zeros.")
             first = code.let("first", step * plan.tile_k + FRAGMENT_COLUMN(self.context.lane, 0))

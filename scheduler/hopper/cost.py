@@ -7,10 +7,17 @@ measurements. It uses only arithmetic, so the fit can run it on arrays.
 from typing import Any, NamedTuple
 
 from matweld.codegen.expr import ceil_div
-from matweld.scheduler.counts import CLOCKS_PER_MICROSECOND, FMAS_PER_CLOCK, Counts, count, prologue_clocks, regime
+from matweld.scheduler.hopper.counts import (
+    CLOCKS_PER_MICROSECOND,
+    FMAS_PER_CLOCK,
+    Counts,
+    count,
+    prologue_clocks,
+    regime,
+)
+from matweld.scheduler.hopper.rates import RATES, Rates
 from matweld.scheduler.plan import WARPGROUP, Plan
 from matweld.scheduler.problem import Problem
-from matweld.scheduler.rates import RATES, Rates
 
 
 class Estimate(NamedTuple):

@@ -1,12 +1,10 @@
-"""Fills the params that the user left out: a pure function of the problem and the target.
+"""Fills the params of a Hopper kernel that the user left out: a pure function of the problem and the target.
 
 The search first ranks tilings and splits of K, each completed with the usual value of every other param. It
 then tries the other values of those params, one at a time, on the best few. The cost model decides throughout.
 """
 
-import functools
 import itertools
-import math
 import operator
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -17,22 +15,14 @@ from matweld.codegen.instructions.wgmma import MACRO_M, macro_k
 from matweld.codegen.target import Target
 from matweld.fusion.dtypes import SCALE_BLOCK
 from matweld.fusion.errors import ScheduleError
-from matweld.scheduler import cost, occupancy
-from matweld.scheduler.counts import regime
-from matweld.scheduler.params import DIRECT_STORE, MACRO_WIDTHS, SWIZZLES, MatmulParams, macro_named, macro_width
-from matweld.scheduler.plan import MAX_CLUSTER, BrokenRule, Plan, can_stage, widest_swizzles
+from matweld.scheduler.hopper import cost, occupancy
+from matweld.scheduler.hopper.counts import regime
+from matweld.scheduler.hopper.plan import MAX_CLUSTER, HopperPlan
+from matweld.scheduler.params import MACRO_WIDTHS, SWIZZLES, Macro, MatmulParams
+from matweld.scheduler.plan import BrokenRule, Plan
 from matweld.scheduler.problem import Problem
+from matweld.scheduler.usual import LINE_BYTES, Choices, stores, usual
 
-Choices = Mapping[str, Any]
-
-USUAL: Choices = {
-    "stages": None,
-    "warp_specialized": True,
-    "cluster": (1, 1),
-    "tile_group": 8,
-    "dependent_launch": True,
-}
-LINE_BYTES = 128  # of K, in the usual stage
 CLUSTERS = ((1, 1), (1, 2), (2, 1), (2, 2), (1, 4), (4, 1))
 ALTERNATIVES: Mapping[str, Sequence[Any]] = {
     "tile_k": (16, 32, 64, 128),
@@ -83,18 +73,21 @@ class Decision:
     best: Candidate
     runners_up: tuple[Candidate, ...]
 
+    @property
+    def plan(self) -> Plan:
+        return self.best.plan
+
     def rival(self, name: str) -> Candidate | None:
         """The fastest legal schedule with this tiling and another value of one param."""
         plan = self.best.plan
         search = _Search(self.problem, self.forced.given(), plan.target)
-        search.accepts_spills = occupancy.may_spill(plan)
+        search.accepts_spills = plan.may_spill()
         kept = _order(plan) | _residence(plan) | {"tile_k": plan.tile_k}
         found = (search.complete(self.best.tiling, kept | {name: value}) for value in ALTERNATIVES[name])
         others = [other for other in found if other and other.plan.choices[name] != plan.choices[name]]
         return min(others, key=BY_TIME, default=None)
 
 
-@functools.lru_cache(maxsize=1024)
 def decide(problem: Problem, forced: MatmulParams, target: Target) -> Decision:
     search = _Search(problem, forced.given(), target)
     # Only forced params lead past the first round: to shallower stages, and then to plans that may spill.
@@ -129,13 +122,7 @@ class _Search:
         is_ordered = signature.batch_invariant and given.get("split_k", 1) > 1
         narrowest = min(signature.dtype.itemsize, signature.slots[0].dtype.itemsize)
         self.accepts_spills, self.usual_k = False, LINE_BYTES // (signature.dtype.itemsize if is_ordered else narrowest)
-        self.usual = {
-            **USUAL,
-            "evict_outputs": problem.bytes_of(signature.writes) > target.l2_bytes,
-            "evict_weights": problem.has_few_rows,
-            "swap_ab": signature.swapped,
-            "fuse_prologue": signature.prologue is not None,
-        }
+        self.usual = usual(problem, target)
         tile = given.get("cta_tile") or given.get("warp_tile")
         self.tile_k = tile[2] if tile else None
         self.keeps_k = bool(tile) or is_ordered
@@ -219,58 +206,34 @@ class _Search:
 
     def complete(self, tiling: Tiling, tried: Choices) -> Candidate | None:
         """The first legal plan with this tiling, the user's params and `tried`."""
-        fixed = {**tried, **self.given}
+        fixed, signature = {**tried, **self.given}, self.problem.signature
         k = self.tile_k or fixed.get("tile_k", self.usual_k)
         fixed.pop("tile_k", None)
         tiled = {
-            "mma_macro": macro_named(tiling.macro_n, macro_k(self.problem.signature.dtype)),
+            "mma_macro": str(Macro("Hopper", MACRO_M, tiling.macro_n, macro_k(signature.dtype))),
             "cta_tile": (*tiling.cta, k),
             "warp_tile": (*tiling.warp, k),
             "pingpong": tiling.pingpong,
             "split_k": tiling.split_k,
             "persistent": tiling.split_k == 1,
-            "operand_swizzle": self._usual_swizzle(tiling, k),
+            "operand_swizzle": None,
         }
-        for store in self._stores(tiling, fixed):
+        for store in stores(signature, tiling.warp[1] // signature.b_parts, tiling.macro_n, fixed):
             try:
-                plan = Plan(self.problem.signature, {**self.usual, **tiled, **store, **fixed}, self.target)
+                plan = HopperPlan(signature, {**self.usual, **tiled, **store, **fixed}, self.target)
             except BrokenRule as broken:
                 if broken.progress > self.progress:
                     self.nearest, self.progress = str(broken), broken.progress
                 if broken.progress < Plan.STORE_RULES:
                     return None
             else:
-                if self.accepts_spills or not occupancy.may_spill(plan):
+                if self.accepts_spills or not plan.may_spill():
                     return Candidate(tiling, plan, cost.estimate(self.problem, plan))
         return None
 
-    def _usual_swizzle(self, tiling: Tiling, k: int) -> tuple[int, ...]:
-        signature = self.problem.signature
-        a, b, *_ = signature.products[-1]
-        return widest_swizzles(a, b, k, math.gcd(tiling.macro_n, tiling.warp[1] // signature.b_parts))
-
-    def _stores(self, tiling: Tiling, fixed: Choices) -> Iterator[Choices]:
-        """Ways to store the outputs, the usually fastest first. Unless forced, each is free of bank conflicts."""
-        signature = self.problem.signature
-        width, outputs = tiling.warp[1] // signature.b_parts, [x for x in signature.writes if can_stage(x, True)]
-        inputs = [read for read in signature.reads if read.tma and can_stage(read, True)]
-        has_halves = any(access.dtype.itemsize == 2 for access in outputs or inputs)
-        staged: dict[str, Sequence[Any]] = {
-            "smem_epilogue": [True],
-            "smem_inputs": [True, False] if inputs else [False],
-            "epilogue_swizzle": [size for size in SWIZZLES[::-1] if 4 * width % size == 0] + [0] * (width % 16 > 0),
-            "stmatrix": [has_halves and ("x2" if math.gcd(tiling.macro_n, width) % 16 else "x4")],
-        }
-        wanted = fixed.get("smem_epilogue", any(fixed.get(name) for name in staged) or None)
-        if wanted or (wanted is None and (outputs or inputs)):
-            for values in itertools.product(*([fixed[name]] if name in fixed else staged[name] for name in staged)):
-                yield dict(zip(staged, values, strict=True))
-        if not wanted:
-            yield DIRECT_STORE
-
     def _tilings(self) -> Iterator[Tiling]:
         given = self.given
-        macro = macro_width(given["mma_macro"]) if "mma_macro" in given else None
+        macro = Macro.named(given["mma_macro"]).n if "mma_macro" in given else None
         for cta, warp, pingpong in self._shapes(macro):
             if macro or not ("cta_tile" in given or "warp_tile" in given):
                 # An FP8 macro's partial sums need registers too.

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from matweld.codegen.expr import ceil_div
 from matweld.codegen.instructions.wgmma import MACRO_M
-from matweld.scheduler import occupancy
+from matweld.scheduler.hopper import occupancy
 from matweld.scheduler.plan import WARPGROUP, Plan
 from matweld.scheduler.problem import Problem, Signature
 from matweld.scheduler.tiles import WARP_ROWS
@@ -120,7 +120,7 @@ def count(problem: Problem, plan: Plan) -> Counts:
         waits=waits,
         own_slots=signature.prologue_slots * plan.warp_m * plan.tile_k / WARPGROUP,
         promotions=plan.accumulators * signature.promotes,
-        scale_loads=occupancy.scale_registers(plan) * plan.macros_m * plan.macros_n,
+        scale_loads=plan.scale_registers() * plan.macros_m * plan.macros_n,
         splits=plan.split_k - 1,
         exchanged=plan.accumulators * (plan.split_k - 1) * plan.summing_warps / 4,
         **_load_counts(problem, plan, rows, columns, waves),

@@ -1,0 +1,50 @@
+"""The MMA of one warp. Lane 4g + q holds words q and q + 4 of row g's 32 bytes of K, and for A also of row g + 8."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from matweld.analysis.simulator.registers import Span
+from matweld.analysis.simulator.semantics.wgmma import FP8, _floats, _fragment, _values
+from matweld.analysis.simulator.state import Warp
+
+E2M1 = np.array([sign * size for sign in (1.0, -1.0) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6)])
+
+
+def _rows(registers: Span) -> Any:
+    """A row of 8 words for each row of A or column of B."""
+    words = registers.file[registers.indices].astype(np.uint32)
+    return words.reshape(2, -1, 4).swapaxes(0, 1).reshape(-1, 8)
+
+
+def _elements(kind: str, registers: Span) -> Any:
+    return _values(kind, _rows(registers).view(np.uint8 if kind in FP8 else np.uint16)).astype(np.float64)
+
+
+def _add(warp: Warp, d: Span, a: Any, b: Any) -> None:
+    warp.require_converged()
+    sums = d.file[d.indices]
+    sums[...] = sums + np.dot(a, b.T).take(_fragment(8))
+
+
+def _mma(warp: Warp, kinds: tuple[str, str], d: Span, a: Span, b: Span) -> None:
+    _add(warp, d, _elements(kinds[0], a), _elements(kinds[1], b))
+
+
+def _scaled(registers: Span, scale_words: Any) -> Any:
+    """The low nibble comes first. A scale has no sign bit."""
+    pairs = _rows(registers).view(np.uint8)
+    values = E2M1[np.stack([pairs & 15, pairs >> 4], -1)].reshape(-1, 4, 16)
+    scales = _floats("e4m3")[scale_words.astype(np.uint32).view(np.uint8) & 0x7F]
+    return (values * scales.reshape(-1, 4, 1)).reshape(-1, 64)
+
+
+def _nvfp4_mma(warp: Warp, d: Span, a: Span, b: Span, a_scale: Any, b_scale: Any) -> None:
+    """Lane 4g gives the scales of row or column g, and lane 4g + 1 those of row g + 8."""
+    warp.require_converged()
+    a_words, b_words = warp.each(a_scale), warp.each(b_scale)
+    _add(warp, d, _scaled(a, np.concatenate([a_words[0::4], a_words[1::4]])), _scaled(b, b_words[0::4]))
+
+
+HANDLERS: dict[str, Callable[..., None]] = {"mma.sync": _mma, "mma.sync.nvfp4": _nvfp4_mma}

@@ -1,0 +1,81 @@
+"""The operand loader of cp.async: every thread copies 16 bytes at a time into a ring that the whole CTA turns."""
+
+from matweld.codegen.expr import THREAD, Expr, ceil_div, lift
+from matweld.codegen.instructions import memory, sync
+from matweld.codegen.layout import Layout, swizzled
+from matweld.codegen.primitives import choose, minimum
+from matweld.scheduler.ampere.mma import Feed
+from matweld.scheduler.context import ALWAYS, Context
+from matweld.scheduler.direct import GlobalTensor
+from matweld.scheduler.order import Share, Tile
+from matweld.scheduler.tiles import OperandTile
+
+UNIT = 16  # bytes in one copy
+K_OF_LINE = Layout(((2, 4, 32),), ((4, 1, 8),))  # of TF32 with M or N contiguous: see `OperandReader`
+
+
+class CopyRing(Feed):
+    """The copies of a step are one group. Its barrier also shows that every warp has read the stage before."""
+
+    def __init__(self, context: Context, shares: list[Share]) -> None:
+        self.context, self.code, self.plan, self.shares = context, context.code, context.plan, shares
+        self.tensors = {slot: GlobalTensor(context, slot) for x in self.plan.signature.product_slots for slot in x}
+
+    def begin(self, product: int, tile: Tile) -> None:
+        code, stages = self.code, self.plan.stages
+        self.product, self.tile, self.steps = product, tile, self.shares[product].steps
+        code.comment("Fill the ring. A step past the end of K commits an empty group, which keeps the count.")
+        with code.loop("step", stages) as step:
+            self._load(step, step)
+        self.stage = code.variable("stage", 0, stages)
+        code.emit(memory.wait_for_copies(stages - 1)(), sync.sync_cta())
+
+    def turn(self, step: Expr) -> None:
+        code = self.code
+        code.emit(memory.wait_for_copies(self.plan.stages - 2)(), sync.sync_cta())
+        self.freed = code.let("freed", self.stage, always=True)
+        code.assign(self.stage, choose(self.stage.equals(self.plan.stages - 1), 0, self.stage + 1))
+
+    def refill(self, step: Expr) -> None:
+        self._load(step + self.plan.stages, self.freed)
+
+    def _load(self, step: Expr, stage: Expr) -> None:
+        code, plan = self.code, self.plan
+        with code.when(step < self.steps):
+            k = code.let("k0", step * plan.tile_k)
+            for side, slots in enumerate(plan.signature.sides(self.product)):
+                tile, stride = plan.tiles[self.product][side], (plan.a_stride, plan.b_stride)[side]
+                for weight, slot in enumerate(slots):
+                    start = tile.offset(weight * tile.rows // tile.parts, 0)
+                    to = self.context.shared[f"{'ab'[side]}_ring"] + stage * stride + start
+                    self._copy(self.tensors[slot], tile, side, k, to)
+        code.emit(memory.commit_copies())
+
+    def _copy(self, tensor: GlobalTensor, tile: OperandTile, side: int, first_k: Expr, to: Expr) -> None:
+        """Neighbouring threads take one line. What lies past an edge of the tensor arrives as zeros."""
+        code, context, rows = self.code, self.context, tile.rows // tile.parts
+        first_row = (self.tile.m, self.tile.n)[side]
+        along_rows, along_k = (first_row, (context.m, context.n)[side]), (first_k, context.depths[self.product])
+        (first_line, all_lines), (first, end) = (along_rows, along_k) if tile.k_major else (along_k, along_rows)
+        lines, chunks = (rows, tile.chunks) if tile.k_major else (tile.depth, rows // tile.line)
+        pitch = tensor.row_stride if tile.k_major else tensor.column_stride
+        across, elements = tile.swizzle // UNIT, UNIT // tile.itemsize
+        at_once = self.plan.threads // across
+        period = 2 if at_once % 8 else 1  # the passes after which a thread's place in the swizzle repeats
+        copy = memory.copy_padded("cg" if tensor.access.whole_lines and tile.swizzle == 128 else "ca")
+        origin = code.let(f"{tensor.name}_origin", tensor.at(first_row, first_k, self.tile.batch))
+        with code.unrolled("chunk", chunks) as chunk:
+            along = code.let("along", chunk * tile.line + THREAD % across * elements)
+            size = code.let("size", minimum(end - minimum(first + along, end), elements) * tile.itemsize)
+            with code.unrolled("i", ceil_div(lines, at_once)) as i:
+                own, further = code.let("line", THREAD // across + i % period * at_once), i // period * period * at_once
+                place = swizzled(code.let("offset", own * tile.swizzle + THREAD % across * UNIT), tile.swizzle)
+                source = code.let("source_line", K_OF_LINE(own)) if tile.itemsize == 4 and not tile.k_major else own
+                with code.when(own + further < lines if lines % at_once else ALWAYS):
+                    code.emit(
+                        copy(
+                            to + place + (chunk * tile.chunk_bytes + further * tile.swizzle),
+                            origin + (pitch * source + along * tile.itemsize) + pitch * further,
+                            choose(first_line + source + further < all_lines, size, lift(0)),
+                        )
+                    )

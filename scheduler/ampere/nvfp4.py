@@ -1,0 +1,66 @@
+"""The scales of NVFP4, from global memory into the ring and from there into the MMA's operands.
+
+A stage has 16 of them for each row of A and then of B. That is 256 of K, so a step of 128 uses one half.
+"""
+
+from collections.abc import Sequence
+
+from matweld.codegen.expr import Expr, Value, lift
+from matweld.codegen.instructions import memory, tma
+from matweld.codegen.primitives import choose
+from matweld.scheduler.ampere.operands import OperandReader
+from matweld.scheduler.ampere.plan import SCALE_LINE
+from matweld.scheduler.context import Context
+from matweld.scheduler.loader import TmaLoader
+from matweld.scheduler.order import Share, Tile
+
+WORDS = SCALE_LINE // 4  # in a row; a macro takes one
+
+
+class ScaleLoader(TmaLoader):
+    def __init__(self, context: Context, shares: list[Share]) -> None:
+        super().__init__(context, shares)
+        plan, self.boxes, offset = self.plan, [], 0
+        for side, rows in enumerate((plan.tile_rows, plan.tile_columns)):
+            for slot in map(plan.signature.scale_slots.__getitem__, plan.signature.sides(0)[side]):
+                self.boxes.append((side, slot, context.tensor_map(slot, (SCALE_LINE, rows), 0), offset))
+                offset += rows * SCALE_LINE
+
+    def load(self, tile: Tile, step: Expr, stage: Expr, barrier: Expr, product: int = 0) -> None:
+        super().load(tile, step, stage, barrier)
+        first = self.code.let("first_scale", step // (WORDS // self.plan.k_steps) * SCALE_LINE)
+        for side, slot, tensor_map, offset in self.boxes:
+            at = self.context.coordinates(slot, (tile.m, tile.n)[side], first, tile.batch)
+            to = self.context.shared["scale_ring"] + stage * self.plan.scale_stride + offset
+            self.code.emit(tma.load(len(at))(to, tensor_map, *at, barrier))
+
+
+class ScaleWords:
+    """A thread's scales for two macros along K."""
+
+    def __init__(self, context: Context, readers: Sequence[OperandReader]) -> None:
+        self.context, self.code, self.plan, self.readers = context, context.code, context.plan, readers
+        self.counts = self.plan.macros_m, self.plan.macros_n
+        self.words = [self.code.registers(f"{x}_scale", "u32", 2 * n) for x, n in zip("ab", self.counts, strict=True)]
+        self.half = self.code.variable("half", 0, 2) if self.plan.k_steps < WORDS else None
+
+    def advance(self) -> None:
+        if self.half is not None:
+            self.code.assign(self.half, self.half ^ 1)
+
+    def read(self, stage: Expr, k: Expr) -> None:
+        """Rows that are 8 apart share their banks, so A's come in two loads."""
+        code, lane, (a, b), load = self.code, self.context.lane, self.readers, memory.load("shared", 32)
+        word = k + (0 if self.half is None else self.half * self.plan.k_steps)
+        first = self.context.shared["scale_ring"] + stage * self.plan.scale_stride + lane // 4 * SCALE_LINE + word * 4
+        first = code.let("scales", first)
+        with code.unrolled("i", self.counts[0]) as i:
+            both = code.registers("both", "u32", 2)
+            code.emit(*(load(both[half], first + (a.row(i, 16) + 8 * half) * SCALE_LINE) for half in range(2)))
+            code.assign(self.words[0][k % 2 * self.counts[0] + i], choose((lane % 2).equals(0), both[0], both[1]))
+        with code.unrolled("j", self.counts[1]) as j:
+            row = b.row(j, 8) + self.plan.tile_m
+            code.emit(load(self.words[1][k % 2 * self.counts[1] + j], first + row * SCALE_LINE))
+
+    def at(self, places: Sequence[Value]) -> list[Expr]:
+        return [words[lift(place)] for words, place in zip(self.words, places, strict=True)]

@@ -1,0 +1,75 @@
+"""An operand's way from its stage into the registers that mma.sync takes."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from matweld.codegen.expr import Expr, Registers, Value, lift
+from matweld.codegen.instructions import memory
+from matweld.codegen.layout import swizzled
+from matweld.codegen.primitives import to_tf32
+from matweld.scheduler.context import Context
+
+
+class OperandReader:
+    """Reads `rows` of A or B at a time, as matrices of 8 rows by 16 bytes of K, which are one word each in a lane.
+
+    ldmatrix cannot turn TF32 that has M or N contiguous, so lanes load its words themselves. Its stage has K in the
+    order 0, 4, 1, 5 and so on, which puts the four lines of one load on different banks.
+    """
+
+    def __init__(self, context: Context, product: int, side: int, first_row: Expr) -> None:
+        self.context, self.code, plan = context, context.code, context.plan
+        self.side, self.name, self.tile = side, "ab"[side], plan.tiles[product][side]
+        self.first_row, self.stride = first_row, (plan.a_stride, plan.b_stride)[side]
+        self.share = (plan.warp_rows, plan.warp_columns)[side]  # of each weight
+        self.rows = 8 if self.share % 16 else 16
+        self.words, self.count = self.rows // 4, self.share * self.tile.parts // self.rows  # of a read, and the reads
+        self.is_scalar = self.tile.itemsize == 4 and not self.tile.k_major
+        self.rounds = self.tile.itemsize == 4 and not plan.uses_tma  # TMA rounds as it loads
+        lane, tile = context.lane, self.tile
+        if self.is_scalar:
+            places = [(lane // 4, lane % 4 * 2 + half) for half in range(2)]
+        else:
+            eight, half = self._matrix(lane // 8 % self.words)
+            along_k = half * (16 // tile.itemsize)
+            places = [(eight * 8 + lane % 8, along_k) if tile.k_major else (eight * 8, along_k + lane % 8)]
+        offsets = (self.code.let(f"{self.name}_offset", tile.offset(*place)) for place in places)
+        self.lanes = [self.code.let(f"{self.name}_lane", swizzled(offset, tile.swizzle)) for offset in offsets]
+
+    @contextmanager
+    def reads(self) -> Iterator[Expr]:
+        with self.code.unrolled("ij"[self.side], self.count) as number:
+            yield number
+
+    def row(self, number: Expr, rows: int) -> Expr:
+        """In the stage, of the warp's run `number` of so many rows."""
+        tile, each = self.tile, self.share // rows
+        return self.first_row + (number // each * (tile.rows // tile.parts) + number % each * rows)
+
+    def read(self, words: Registers, first: Value, stage: Expr, number: Expr, k_step: Value) -> None:
+        code, row = self.code, self.row(number, self.rows)
+        k = lift(k_step) * (32 // self.tile.itemsize)
+        if self.is_scalar:
+            for word in range(self.words):
+                eight, half = self._matrix(lift(word))
+                address = self._address(stage, self.lanes[half.evaluator({})], row + eight * 8, k)
+                code.emit(memory.load("shared", 32)(words[first + word], address))
+        else:
+            load = memory.ldmatrix(self.words, not self.tile.k_major)
+            code.emit(load(words[first], self._address(stage, self.lanes[0], row, k)))
+        if self.rounds:
+            with code.unrolled("r", self.words) as r:
+                value = words[first + r]
+                code.assign(value, to_tf32(value))
+
+    def _matrix(self, word: Expr) -> tuple[Expr, Expr]:
+        """Which 8 rows and which half of K a word has. A's go down first, and B's along K."""
+        return (word // 2, word % 2) if self.side else (word % 2, word // 2)
+
+    def _address(self, stage: Expr, lane: Expr, row: Expr, k: Expr) -> Expr:
+        """The swizzle repeats every 8 lines, and a step along a line only flips bits of the lane's place in it."""
+        tile = self.tile
+        line, along = (row, k) if tile.k_major else (k, row)
+        within = along % tile.line * tile.itemsize if tile.chunks > 1 else along * tile.itemsize
+        start = line * tile.swizzle + (along // tile.line * tile.chunk_bytes if tile.chunks > 1 else 0)
+        return self.context.shared[f"{self.name}_ring"] + stage * self.stride + (lane ^ within) + start

@@ -1,0 +1,100 @@
+"""The rules of a kernel on mma.sync, where a group is one warp, and the tiles that its heuristic tries."""
+
+import itertools
+from collections.abc import Iterator
+
+from matweld.codegen.instructions.mma_sync import A_WORDS, B_WORDS, SUMS
+from matweld.scheduler.ladder import Tiling
+from matweld.scheduler.params import Macro
+from matweld.scheduler.plan import BrokenRule, Plan, macro_depth
+from matweld.scheduler.problem import Signature
+from matweld.scheduler.tiles import MAX_BOX
+from matweld.scheduler.usual import Choices
+
+SCALE_LINE = 16  # bytes of NVFP4's scales in a row of a stage: TMA's narrowest box, which serves 256 of K
+TILES = sorted(itertools.product((128, 64, 32, 16), (256, 128, 64)), key=lambda x: (-x[0] * x[1], x[0] + x[1]))
+NEED_TMA = "stmatrix", "smem_inputs", "evict_outputs", "evict_weights"
+
+
+class AmperePlan(Plan):
+    group_name, group_warps, max_groups = "warp", 1, 16
+    max_macros = 512
+
+    def _modes(self) -> None:
+        super()._modes()
+        self.uses_tma = self.warp_specialized
+        for name in () if self.uses_tma else NEED_TMA:
+            if self.choices[name]:
+                raise BrokenRule(f"{name}={self.choices[name]!r} goes with TMA, so warp_specialized must be True")
+        if self.signature.is_nvfp4 and not self.uses_tma:
+            raise BrokenRule("TMA loads the scales of NVFP4, so warp_specialized must be True")
+        if self.signature.swapped and self.signature.quantized:
+            raise BrokenRule("one warp quantises blocks that lie along the MMA's N, so swap_ab must be False")
+
+    def _tiling(self) -> None:
+        super()._tiling()
+        if self.k_steps % 2:
+            raise BrokenRule(
+                f"a warp holds the operands of two macros along K, so {2 * self.macro.k} must divide cta_tile's k, and"
+                f" not {self.choices['cta_tile'][2]}"
+            )
+
+    def _held(self) -> int:
+        a_words, b_words = A_WORDS * self.macros_m, B_WORDS * self.macros_n
+        if self.signature.promotes:
+            return self.accumulators + self.k_steps * (a_words + 2 * B_WORDS) + SUMS
+        return self.accumulators + 2 * (a_words + b_words + (self.macros_m + self.macros_n) * self.signature.is_nvfp4)
+
+    def _operand_rows(self) -> tuple[tuple[int, int, int], ...]:
+        """A warp can read any rows, so each weight of a dual GEMM is one run."""
+        a_parts, b_parts = self.signature.a_parts, self.signature.b_parts
+        return (self.tile_m, self.tile_rows, a_parts), (self.tile_n, self.tile_columns, b_parts)
+
+    def _check_lines(self) -> None:
+        for tiles in self.tiles:
+            for name, axis, tile in zip("AB", "mn", tiles, strict=True):
+                if not tile.k_major and tile.rows // tile.parts % tile.line:
+                    raise BrokenRule(
+                        f"{name} is {axis.upper()}-major, so the {tile.line} elements of its operand_swizzle must"
+                        f" divide its share of cta_tile's {axis}, and not {tile.rows // tile.parts}"
+                    )
+
+    def _scales(self) -> None:
+        super()._scales()
+        if self.signature.is_nvfp4:
+            if max(self.tile_rows, self.tile_columns) > MAX_BOX:
+                raise BrokenRule(f"NVFP4's scales come as one box, so cta_tile has at most {MAX_BOX} rows of a matrix")
+            self.scale_stride = self.boxed_scale_bytes = (self.tile_m + self.tile_n) * SCALE_LINE
+        elif not self.uses_tma:
+            self.scale_stride = 0
+
+    def _useful_stages(self) -> int:
+        """With no producer the ring empties at the end of each tile, so CTAs should share an SM where they can."""
+        return 8 if self.uses_tma else min(8, max(4, (64 << 10) // self.stage_bytes))
+
+    def may_spill(self) -> bool:
+        scales = 0
+        if self.scales:
+            scales = (2 * self.macros_m + self.scale_registers()) * (1 if self.uses_tma else 3)
+        main_loop = self.held + scales + (0 if self.uses_tma else 8)
+        return max(main_loop, self.accumulators + self.epilogue_registers()) + self.working_registers > self.registers
+
+    @staticmethod
+    def tilings(signature: Signature, given: Choices) -> Iterator[Tiling]:
+        """For each tile, the warps of about the right number whose tiles are squarest, and so read the least."""
+        macro, warp = Macro("Ampere", 16, 8, macro_depth(signature)), given.get("warp_tile")
+        if "cta_tile" in given:
+            ctas = [given["cta_tile"][:2]]
+        else:
+            grids = (2, 4), (4, 2), (2, 2), (1, 4), (2, 1), (1, 2), (1, 1)
+            ctas = [(warp[0] * m, warp[1] * n) for m, n in grids] if warp else list(TILES)
+        for m, n in ctas:
+            wanted = 8 if m * n >= 128 * 128 else 4
+            grids_of_warps = [
+                (down, across)
+                for down, across in itertools.product((1, 2, 3, 4, 6, 8), repeat=2)
+                if m % (16 * down) == 0 == n % (8 * across) and down * across <= AmperePlan.max_groups
+            ]
+            grids_of_warps.sort(key=lambda x: (abs(x[0] * x[1] - wanted), m // x[0] + n // x[1], x[0]))
+            for down, across in [(1, 1)] if warp else grids_of_warps or [(1, 1)]:
+                yield Tiling(macro, (m, n), warp[:2] if warp else (m // down, n // across))

@@ -1,0 +1,62 @@
+"""The rules of a kernel on wgmma."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from matweld.scheduler.plan import WORKING_REGISTERS, BrokenRule, Plan
+
+MAX_CLUSTER = 8
+
+
+class HopperPlan(Plan):
+    FIXED: ClassVar[Mapping[str, Any]] = {}
+
+    def _modes(self) -> None:
+        super()._modes()
+        if self.cluster > MAX_CLUSTER:
+            raise BrokenRule(
+                f"a cluster holds at most {MAX_CLUSTER} CTAs, and cluster={self.choices['cluster']} with"
+                f" split_k={self.split_k} has {self.cluster}; try cluster=(2, 1) or split_k=2"
+            )
+        if self.split_k > 1 and (self.persistent or self.pingpong):
+            name = "persistent" if self.persistent else "pingpong"
+            raise BrokenRule(f"with split_k={self.split_k} a cluster computes one tile, so {name} must be False")
+        if self.signature.scale_slots and not self.warp_specialized:
+            raise BrokenRule("the producer's warps load the scales of blocks, so warp_specialized must be True")
+        if self.pingpong and not self.warp_specialized:
+            raise BrokenRule("pingpong needs a producer warp, but warp_specialized is False; set it to True")
+
+    def _block_groups(self) -> int:
+        """Warpgroups that meet in each epilogue could not take turns, or leave their sums to another CTA."""
+        return 1
+
+    def _held(self) -> int:
+        return self.accumulators + self.macro_n // 2 * self.signature.promotes  # with one macro's partial sums
+
+    def _registers(self) -> None:
+        super()._registers()
+        # ptxas fits each instruction into the count at launch, whatever setmaxnreg grants later.
+        widest = (self.launch_registers - WORKING_REGISTERS) * 2
+        if self.macro_n > widest:
+            raise BrokenRule(
+                f"mma_macro {self.macro} needs more than the {self.launch_registers} registers that {self.threads}"
+                f" threads start with; use {self.macro._replace(n=widest)} or narrower, or fewer warpgroups"
+            )
+
+    @property
+    def promoted_columns(self) -> int:
+        return self.macro_n
+
+    def may_spill(self) -> bool:
+        signature = self.signature
+        if self.producer_registers and self.a.chunks + self.b.chunks > self.producer_registers // 3:
+            return True
+        needed = self.accumulators + self.working_registers
+        if signature.promotes and needed - 4 + self.macro_n // 2 + self.scale_registers() > self.registers:
+            return True
+        if signature.prologue:
+            vectors = sum(map(self.vector_registers, signature.vector_slots))
+            words = 4 * self.macros_m * (self.k_steps + 2)
+            if needed + vectors + words + min(40, signature.prologue_slots) > self.registers:
+                return True
+        return needed + self.epilogue_registers() > self.registers
