@@ -84,7 +84,7 @@ class TmaLoader:
                     weight, row = row // half % 2, row // (2 * half) * half + row % half
                 for number, (slot, tensor_map) in enumerate(operand.maps.items()):
                     at = self.context.coordinates(slot, first_row + row, first_k + k, batch)
-                    load = tma.load(len(at), sharers > 1, operand.streams)
+                    load = tma.load(len(at), sharers > 1, operand.streams, self.plan.tma_scope)
                     with code.when(weight.equals(number)):
                         code.emit(load(to, tensor_map, *at, barrier, *[operand.mask] * (sharers > 1)))
 

@@ -39,7 +39,7 @@ class Plan:
     group_name, group_warps, max_groups = "warpgroup", 4, MAX_WARPGROUPS
     max_macros = 128  # in one step of one group, all unrolled
     spare_warps = 3  # of the producer's four, which may load scales
-    uses_tma = True
+    uses_tma, tma_scope = True, "cta"
     boxed_scale_bytes = 0  # of a stage, which TMA loads
 
     def __init__(self, signature: Signature, choices: Mapping[str, Any], target: Target) -> None:

@@ -46,7 +46,7 @@ class TmaTensor(StagedTensor):
 
     def fetch(self, address: Expr, slab: Slab, barrier: Expr) -> None:
         with self._boxes(address, slab) as (box, at):
-            self.code.emit(tma.load(len(at))(box, self.map, *at, barrier))
+            self.code.emit(tma.load(len(at), scope=self.context.plan.tma_scope)(box, self.map, *at, barrier))
 
     def send(self, address: Expr, slab: Slab) -> None:
         with self._boxes(address, slab) as (box, at):

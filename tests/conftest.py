@@ -1,11 +1,17 @@
 import gc
 import os
+import re
 import tempfile
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from other_cards import card_for, runs_here, with_stand_in
+
+from matweld import ScheduleError, program
+from matweld.codegen.target import TARGETS
+from matweld.runtime import cache
 from matweld.runtime.device import is_available
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
@@ -14,6 +20,35 @@ torch.set_num_threads(1)
 
 _cache = tempfile.TemporaryDirectory(prefix="matweld-tests-")
 os.environ["MATWELD_CACHE_DIR"] = _cache.name
+
+
+def pytest_addoption(parser):
+    text = "Run the tests that take a device, and no others, with this target's schedules in the place of Hopper's."
+    parser.addoption("--schedules", choices=TARGETS, help=text)
+
+
+def pytest_configure(config):
+    compiled, usual, arch = cache.compiled, program._target, config.getoption("schedules")
+    cache.compiled = lambda source, arch, *rest: compiled(with_stand_in(source, arch), arch, *rest)
+    if arch:
+        config.addinivalue_line("filterwarnings", "ignore:cp.async:matweld.BankConflictWarning")  # of forced tiles
+        program._target = lambda given, device: card_for(arch, device, sm_count=usual(given, device).sm_count)
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("schedules"):
+        takes_device = (item for item in items if "device" in item.fixturenames or item.get_closest_marker("gpu"))
+        items[:] = [x for x in takes_device if not x.get_closest_marker("hopper") and "arch" not in x.fixturenames]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    try:
+        return (yield)
+    except ScheduleError as error:
+        if item.config.getoption("schedules") and re.search("Hopper macro|lacks; compile for", str(error)):
+            pytest.skip(str(error))
+        raise
 
 
 def pytest_collection_finish():
@@ -25,7 +60,7 @@ def pytest_collection_finish():
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not is_available():
-        pytest.skip("needs a Hopper GPU")
+        pytest.skip("needs a GPU")
     torch.manual_seed(0)
 
 
@@ -33,3 +68,11 @@ def pytest_runtest_setup(item):
 def device(request):
     """CPU tensors run in the simulator."""
     return request.param
+
+
+@pytest.fixture
+def card(arch, device):
+    """For a test with the parameter `arch`."""
+    if device == "cuda" and not runs_here(arch):
+        pytest.skip(f"this GPU cannot run the schedules of {arch}")
+    return card_for(arch, device)

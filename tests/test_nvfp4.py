@@ -16,8 +16,8 @@ E2M1 = [0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6]
 M, N, K = 24, 48, 256
 
 
-@pytest.fixture(scope="module")
-def card():
+@pytest.fixture
+def arch():
     return "sm_120a"
 
 

@@ -22,11 +22,12 @@ def _hinted(opcode: str, operands: str, evict_first: bool) -> str:
     return f"{policy}\n{opcode}.L2::cache_hint{operands}, policy; }}"
 
 
-def load(rank: int, multicast: bool = False, evict_first: bool = False) -> Instruction:
+def load(rank: int, multicast: bool = False, evict_first: bool = False, scope: str = "cluster") -> Instruction:
+    """For sm_120a ptxas makes a call of a load whose `scope` is the cluster, and then ignores setmaxnreg."""
     box, text, suffix = _box(rank)
     suffix += "_once" * evict_first
     operands = (Operand("to", touch=Touch("tma", write=True)), *box, BARRIER)
-    ptx = f"cp.async.bulk.tensor.{rank}d.shared::cluster.global.mbarrier::complete_tx::bytes"
+    ptx = f"cp.async.bulk.tensor.{rank}d.shared::{scope}.global.mbarrier::complete_tx::bytes"
     if multicast:
         ptx = _hinted(f"{ptx}.multicast::cluster", f"\n[$to], {text}, [$barrier], $ctas", evict_first)
         operands += (Operand("ctas", "u16"),)

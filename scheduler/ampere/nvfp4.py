@@ -32,7 +32,7 @@ class ScaleLoader(TmaLoader):
         for side, slot, tensor_map, offset in self.boxes:
             at = self.context.coordinates(slot, (tile.m, tile.n)[side], first, tile.batch)
             to = self.context.shared["scale_ring"] + stage * self.plan.scale_stride + offset
-            self.code.emit(tma.load(len(at))(to, tensor_map, *at, barrier))
+            self.code.emit(tma.load(len(at), scope=self.plan.tma_scope)(to, tensor_map, *at, barrier))
 
 
 class ScaleWords:

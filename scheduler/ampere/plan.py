@@ -73,10 +73,10 @@ class AmperePlan(Plan):
         return 8 if self.uses_tma else min(8, max(4, (64 << 10) // self.stage_bytes))
 
     def may_spill(self) -> bool:
-        scales = 0
-        if self.scales:
-            scales = (2 * self.macros_m + self.scale_registers()) * (1 if self.uses_tma else 3)
-        main_loop = self.held + scales + (0 if self.uses_tma else 8)
+        main_loop = self.held + (2 * self.macros_m + self.scale_registers()) * bool(self.scales)
+        if not self.uses_tma:  # the copies' addresses, the next step's scales, and TF32 before it is rounded
+            main_loop += 16 + 8 * self.macros_m * bool(self.scales) + 32 * (self.a.itemsize == 4)
+        main_loop += self.accumulators // 4 * bool(self.signature.quantized)
         return max(main_loop, self.accumulators + self.epilogue_registers()) + self.working_registers > self.registers
 
     @staticmethod

@@ -10,6 +10,7 @@ MAX_CLUSTER = 8
 
 class HopperPlan(Plan):
     FIXED: ClassVar[Mapping[str, Any]] = {}
+    tma_scope = "cluster"
 
     def _modes(self) -> None:
         super()._modes()
