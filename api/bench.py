@@ -16,7 +16,9 @@ from matweld.definition import FusionDefinition
 from matweld.fusion.errors import MatweldError
 from matweld.scheduler.params import MatmulParams
 
-ROTATED_BYTES = 150_000_000  # of inputs, three times an H100's L2
+ROTATED_BYTES = (
+    150_000_000  # of inputs, three times an H100's L2; a card with a larger one rotates at least twice its own
+)
 MAX_SETS = 256
 REPLAYS = 9
 
@@ -82,7 +84,8 @@ def rotation(inputs: Sequence[Any]) -> list[Sequence[Any]]:
     size = sum(x.nbytes for x in inputs if isinstance(x, torch.Tensor))
     gc.collect()  # freeing an old graph during a capture would break that
     torch.cuda.empty_cache()  # what earlier graphs held
-    count = min(MAX_SETS, max(2, math.ceil(ROTATED_BYTES / max(size, 1))))
+    rotated = max(ROTATED_BYTES, 2 * torch.cuda.get_device_properties(torch.cuda.current_device()).L2_cache_size)
+    count = min(MAX_SETS, max(2, math.ceil(rotated / max(size, 1))))
     return [inputs, *([_copy(x) for x in inputs] for _ in range(count - 1))]
 
 

@@ -164,9 +164,9 @@ def test_a_mistake_gets_one_line(matweld, args, message):
 
 
 def test_bench_says_when_there_is_no_gpu(matweld, monkeypatch):
-    monkeypatch.setattr(cli.timing, "is_available", lambda: False)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     status, _, err = matweld("bench", *SMALL)
-    assert status == 2 and "needs a Hopper GPU" in err
+    assert status == 2 and "needs a GPU of sm_80, " in err and "none was found" in err
 
 
 CLEAN = "group,name,op,dtype,layout,m,n,k\nplain,one,bias_gelu,bfloat16,TN,64,128,256\n"

@@ -13,20 +13,46 @@ from typing import Annotated, Any
 import torch
 import typer
 
-from matweld.codegen.target import TARGETS, either
+from matweld.codegen.target import SM_90A, TARGETS, Target, either, target_named
 from matweld.definition import FusionDefinition
 from matweld.fusion.dtypes import FP4, copyable
 from matweld.fusion.errors import InputError
 from matweld.program import Program
+from matweld.runtime.device import arch_of, is_available, target_of
 from matweld.scheduler.params import FIELDS, MatmulParams
 from matweld.workloads import LAYOUTS, OPS, SCALED_DTYPES, Workload
+
+
+def gpu_target() -> Target | None:
+    """That of the current GPU, if it runs matweld's kernels."""
+    return target_of(torch.cuda.current_device()) if is_available() else None
+
+
+def chosen_target(arch: str | None) -> Target:
+    """What `--arch` means. The GPU's own target has its count of SMs, so all commands see the kernel that it runs."""
+    own = gpu_target()
+    if arch is None:
+        return own or SM_90A
+    named = target_named(arch.lower())
+    return own if own and own.arch == named.arch else named
+
+
+def require_gpu(command: str, target: Target, otherwise: str) -> None:
+    own = gpu_target()
+    if own is None:
+        found = f"this one is {arch_of(torch.cuda.current_device())}" if torch.cuda.is_available() else "none was found"
+        raise InputError(f"{command} needs a GPU of {either(TARGETS)}, and {found}; {otherwise}")
+    if own != target:
+        raise InputError(
+            f"--arch is {target.arch}, and {command} runs on this {own.arch}; leave it out, or {otherwise}"
+        )
 
 
 @dataclass(frozen=True)
 class Job:
     file: Path | None
     workload: Workload | None
-    arch: str | None
+    target: Target
     params: MatmulParams
     batch_invariant: bool
 
@@ -58,7 +84,7 @@ class Job:
         return fd, self.program(fd, inputs)
 
     def program(self, fd: FusionDefinition, inputs: Sequence[Any]) -> Program:
-        return fd.compile(inputs, arch=self.arch, params=self.params, batch_invariant=self.batch_invariant)
+        return fd.compile(inputs, arch=self.target, params=self.params, batch_invariant=self.batch_invariant)
 
 
 def _moved(x: Any, device: str, has_fp4: bool) -> Any:
@@ -133,13 +159,13 @@ _PARAMS = [
 def _job(flags: dict[str, Any]) -> Job:
     file, problem = flags.pop("file"), {flag.name: flags.pop(flag.name) for flag in _PROBLEM}
     params = MatmulParams(**{name: _param_value(name, flags.pop(name)) for name in FIELDS})
-    arch, batch_invariant = flags.pop("arch"), bool(flags.pop("batch_invariant"))
+    target, batch_invariant = chosen_target(flags.pop("arch")), bool(flags.pop("batch_invariant"))
     if file is not None:
         if str(file).lower() in ("true", "false"):
             raise InputError(f"a switch takes no value such as {str(file)!r}; write --pingpong or --no-pingpong, say")
         if given := [name for name, value in problem.items() if value is not None]:
             raise InputError(f"--{given[0].replace('_', '-')} describes a fusion, and so does {file}; give one of them")
-        return Job(file, None, arch, params, batch_invariant)
+        return Job(file, None, target, params, batch_invariant)
     if problem["mnk"] is None:
         raise InputError("give a file, or a size such as --mnk 4096,4096,4096")
     sizes = _integers("mnk", problem["mnk"])
@@ -157,7 +183,7 @@ def _job(flags: dict[str, Any]) -> Job:
         out_dtype=out_dtype,
         batch=problem["batch"],
     )
-    return Job(None, workload, arch, params, batch_invariant)
+    return Job(None, workload, target, params, batch_invariant)
 
 
 def with_job(command: Callable[..., None]) -> Callable[..., None]:

@@ -12,6 +12,7 @@ from matweld.program import Program
 
 stderr = Console(stderr=True)
 Json = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]
+Simulate = Annotated[bool, typer.Option("--simulate", help="Use the simulator even if there is a GPU.")]
 
 
 def kernels_of(program: Program) -> list[Kernel]:

@@ -8,8 +8,8 @@ import typer
 
 from matweld import accuracy
 from matweld.analysis.simulator import check_work
-from matweld.cli.options import Job, with_job
-from matweld.cli.output import Json, kernels_of, print_json, stderr
+from matweld.cli.options import Job, gpu_target, with_job
+from matweld.cli.output import Json, Simulate, kernels_of, print_json, stderr
 from matweld.definition import FusionDefinition
 from matweld.fusion.errors import SimulationError, counted
 from matweld.program import Program
@@ -18,13 +18,12 @@ from matweld.workloads import Workload
 
 
 @with_job
-def run(
-    job: Job,
-    simulate: Annotated[bool, typer.Option("--simulate", help="Use the simulator even if there is a GPU.")] = False,
-    as_json: Json = False,
-) -> None:
+def run(job: Job, simulate: Simulate = False, as_json: Json = False) -> None:
     """Run a fusion, on the GPU or else in the simulator, and compare it with PyTorch. Exits with 1 if they differ."""
-    device = "cuda" if is_available() and not simulate else "cpu"
+    own = None if simulate else gpu_target()
+    if own and own != job.target:
+        stderr.print(f"The GPU is an {own.arch}, so {job.target.arch} runs in the simulator.", highlight=False)
+    device = "cuda" if own == job.target else "cpu"
     _run_and_compare(*_prepared(job, device), device, as_json)
 
 
@@ -76,13 +75,14 @@ def _results(checks: list[accuracy.Accuracy]) -> list[dict[str, Any]]:
 
 def _run_and_compare(fd: FusionDefinition, program: Program, inputs: list[Any], device: str, as_json: bool) -> None:
     where = torch.cuda.get_device_name() if device == "cuda" else "the simulator"
+    arch = program._target.arch
     with stderr.status(f"Running on {where}"):
         outputs = program(*inputs)
         checks = accuracy.compare(fd, inputs, outputs)
     if as_json:
-        print_json({"device": where, "unfused": program.unfused, "outputs": _results(checks)})
+        print_json({"device": where, "arch": arch, "unfused": program.unfused, "outputs": _results(checks)})
     else:
-        print(f"Ran {counted(len(program.kernels), 'kernel')} on {where}.")
+        print(f"Ran {counted(len(program.kernels), 'kernel')} for {arch} on {where}.")
         for op in program.unfused:
             print(f"Left to PyTorch: {op}")
         for index, (output, check) in enumerate(zip(outputs, checks, strict=True)):

@@ -2,7 +2,7 @@
 
 import dataclasses
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Annotated, Any
 
 import torch
@@ -11,11 +11,10 @@ from rich.markup import escape
 from rich.progress import track
 
 from matweld.bench import Measurement, measure
-from matweld.cli.options import Job, with_job
+from matweld.cli.options import Job, require_gpu, with_job
 from matweld.cli.output import Json, print_json, stderr
 from matweld.fusion.errors import InputError, ScheduleError
-from matweld.runtime.device import is_available
-from matweld.workloads import Workload, read_workloads
+from matweld.workloads import FP8, Workload, read_workloads
 
 
 @with_job
@@ -24,7 +23,7 @@ def bench(
     only: Annotated[str, typer.Option(help="Names or groups of the CSV's rows, separated by commas.")] = "",
     as_json: Json = False,
 ) -> None:
-    """Check and time a fusion beside cuBLAS. FILE may also be a CSV file of workloads. Needs a Hopper GPU."""
+    """Check and time a fusion beside cuBLAS. FILE may also be a CSV file of workloads. Needs a GPU."""
     is_table = job.file is not None and job.file.suffix.lower() == ".csv"
     rows = (
         _selected(read_workloads(job.file), only) if job.file and is_table else [job.workload] if job.workload else []
@@ -32,12 +31,12 @@ def bench(
     for row in rows:
         if row.unsupported and not is_table:
             raise InputError(row.unsupported)
-    if not is_available():
-        raise InputError("bench needs a Hopper GPU, and none was found; `matweld run` works without one")
+    require_gpu("bench", job.target, "use `matweld run`, which can simulate")
     torch.manual_seed(0)
-    skipped = {f"{row.group}/{row.name}".lstrip("/"): row.unsupported for row in rows if row.unsupported}
+    skipped = {_label(row): row.unsupported for row in rows if row.unsupported}
+    beside_bf16: list[str] = []
     if rows:
-        results = list(_measure_rows([row for row in rows if not row.unsupported], job, skipped))
+        results = list(_measure_rows([row for row in rows if not row.unsupported], job, skipped, beside_bf16))
     else:
         fd, inputs = job.load("cuda")
         with stderr.status("Timing"):
@@ -46,9 +45,11 @@ def bench(
     card, peer = torch.cuda.get_device_name(), "cuBLAS" if rows else "eager"
     if as_json:
         measured = [dataclasses.asdict(result) | {"speedup": result.speedup} for result in results]
-        print_json({"card": card, "peer": peer, "rows": measured, "skipped": skipped})
+        print_json({"card": card, "peer": peer, "rows": measured, "skipped": skipped, "beside_bf16": beside_bf16})
     else:
         print(_table(results, card, peer))
+        if beside_bf16:
+            print(f"Timed beside a bf16 GEMM, since torch._scaled_mm refuses them here: {', '.join(beside_bf16)}")
         for reason in dict.fromkeys(skipped.values()):
             print(f"Skipped {', '.join(name for name in skipped if skipped[name] == reason)}: {reason}")
 
@@ -60,18 +61,37 @@ def _selected(rows: list[Workload], only: str) -> list[Workload]:
     return [row for row in rows if not wanted or wanted & {row.name.lower(), row.group}]
 
 
-def _measure_rows(rows: list[Workload], job: Job, skipped: dict[str, Any]) -> Iterator[Measurement]:
+def _label(row: Workload) -> str:
+    return f"{row.group}/{row.name}".lstrip("/")
+
+
+def _peer(row: Workload) -> tuple[Callable[..., Any], list[torch.Tensor]]:
+    """Which scales PyTorch's FP8 GEMM takes depends on the card. Where it refuses these, the bf16 GEMM stands in."""
+    function, inputs = row.bare()
+    try:
+        if row.dtype in FP8:
+            function(*inputs)
+    except (RuntimeError, ValueError):
+        return dataclasses.replace(row, op="swiglu" if "swiglu" in row.op else "matmul", dtype="bf16").bare()
+    return function, inputs
+
+
+def _measure_rows(
+    rows: list[Workload], job: Job, skipped: dict[str, Any], beside_bf16: list[str]
+) -> Iterator[Measurement]:
     for row in track(rows, "Timing", console=stderr, transient=True):
         if not stderr.is_terminal:
             stderr.print(f"Timing {escape(row.name)}", highlight=False)
         try:
             torch.backends.cuda.matmul.allow_tf32 = row.dtype == "tf32"
-            inputs, bare = row.inputs("cuda"), row.bare()
+            inputs, bare = row.inputs("cuda"), _peer(row)
             yield measure(row.name, row.group, row.definition(), inputs, job.params, *bare, job.batch_invariant)
+            if row.dtype in FP8 and bare[0] is torch.matmul:
+                beside_bf16.append(_label(row))
         except ScheduleError as error:
             if len(rows) == 1:
                 raise
-            skipped[f"{row.group}/{row.name}".lstrip("/")] = str(error)
+            skipped[_label(row)] = str(error)
 
 
 def _table(results: Sequence[Measurement], card: str, peer: str) -> str:
