@@ -32,7 +32,10 @@ def test_python(block, capsys):
     assert "assert " in block or capsys.readouterr().out
 
 
-@pytest.mark.parametrize("line", re.findall(r"^matweld (?!bench).*", "".join(blocks("sh")), re.MULTILINE))
+NEEDS_A_GPU = "bench|selftest(?!.*--simulate)"
+
+
+@pytest.mark.parametrize("line", re.findall(rf"^matweld (?!{NEEDS_A_GPU}).*", "".join(blocks("sh")), re.MULTILINE))
 def test_commands(line, monkeypatch):
     assert command(line, monkeypatch) == 0
 

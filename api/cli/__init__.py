@@ -7,6 +7,7 @@ import typer
 
 from matweld.cli.conflicts import access, banks
 from matweld.cli.running import check, demo, run
+from matweld.cli.selftesting import selftest
 from matweld.cli.showing import explain, print_
 from matweld.cli.timing import bench
 from matweld.fusion.errors import MatweldError
@@ -17,7 +18,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for _command in (run, print_, explain, banks, access, check, bench, demo):
+for _command in (run, print_, explain, banks, access, check, bench, selftest, demo):
     app.command(_command.__name__.rstrip("_"))(_command)
 
 

@@ -1,0 +1,84 @@
+"""The command that checks a card."""
+
+import dataclasses
+import importlib.metadata
+import platform
+import time
+import warnings
+from typing import Annotated
+
+import torch
+import typer
+from cuda.bindings import driver
+
+from matweld import selftest as suite
+from matweld.cli.options import chosen_target, require_gpu
+from matweld.cli.output import Json, Simulate, print_json, stderr
+from matweld.codegen.target import TARGETS, either
+from matweld.fusion.errors import InputError, counted
+from matweld.runtime import nvrtc
+from matweld.runtime.device import announce, checked
+
+
+def selftest(
+    arch: Annotated[
+        str | None, typer.Option(help=f"With --simulate, {either(TARGETS)}. The default is the GPU's, or else sm_90a.")
+    ] = None,
+    simulate: Simulate = False,
+    only: Annotated[str, typer.Option(help="Families, cases or family/case, separated by commas.")] = "",
+    as_json: Json = False,
+) -> None:
+    """Check each kernel family of your GPU against PyTorch, in about a minute. Exits with 1 if a case fails."""
+    began, target = time.perf_counter(), chosen_target(arch)
+    if not simulate:
+        require_gpu("selftest", target, "add --simulate to run small cases in the simulator")
+        with warnings.catch_warnings(action="ignore"):
+            announce(target.arch)  # it shows only once, and all that it asks for is this command
+    cases = _selected(list(suite.cases(target)), only)
+    card = "the simulator" if simulate else f"{torch.cuda.get_device_name()} with {target.sm_count} SMs"
+    versions, width = _versions(on_gpu=not simulate), max(len(case.name) for case in cases)
+    results = []
+    for number, result in enumerate(suite.run(cases, target, "cpu" if simulate else "cuda"), start=1):
+        results.append(result)
+        line = f"{number:2}/{len(cases)}  {'ok' if result.ok else 'FAIL':4}  {result.name:{width}}  {result.problem}"
+        line += f", {result.detail}" if result.ok else f"\n    {result.detail}\n    {result.params}"
+        print(line, file=stderr.file if as_json else None, flush=True)
+    failed = [result.name for result in results if not result.ok]
+    not_run, seconds = [case.name for case in cases[len(results) :]], round(time.perf_counter() - began, 1)
+    if as_json:
+        summary = {"ok": not failed, "card": card, "arch": target.arch, "versions": versions, "seconds": seconds}
+        print_json(summary | {"cases": list(map(dataclasses.asdict, results)), "not_run": not_run})
+    else:
+        passed = len(results) - len(failed)
+        print(f"\n{passed} of {counted(len(cases), 'case')} passed for {target.arch} on {card}, in {seconds:.0f} s.")
+        if failed:
+            print(f"Failed: {', '.join(failed)}.")
+        if not_run:
+            print(
+                f"The CUDA error in {failed[-1]} left the context unusable, so {counted(len(not_run), 'case')} did not"
+                f" run. To go on: matweld selftest --only {','.join(not_run)}"
+            )
+        print(", ".join(f"{name} {version}" for name, version in versions.items()))
+    if failed:
+        raise typer.Exit(1)
+
+
+def _selected(cases: list[suite.Case], only: str) -> list[suite.Case]:
+    wanted = {name.strip().lower() for name in only.split(",")} - {""}
+    labels = [{case.family, case.work.name, case.name} for case in cases]
+    if unknown := wanted.difference(*labels):
+        known = dict.fromkeys([*(case.family for case in cases), *(case.work.name for case in cases)])
+        raise InputError(f"--only names {min(unknown)!r}, and this target's families and cases are {', '.join(known)}")
+    return [case for case, own in zip(cases, labels, strict=True) if not wanted or wanted & own]
+
+
+def _versions(on_gpu: bool) -> dict[str, str]:
+    try:
+        own = importlib.metadata.version("matweld")
+    except importlib.metadata.PackageNotFoundError:
+        own = "(not installed)"
+    versions = {"matweld": own, "torch": str(torch.__version__), "NVRTC": ".".join(map(str, nvrtc.VERSION))}
+    if on_gpu:
+        major, rest = divmod(checked(driver.cuDriverGetVersion()), 1000)
+        versions["CUDA driver"] = f"{major}.{rest // 10}"
+    return versions | {"Python": platform.python_version(), "OS": platform.platform(terse=True)}

@@ -1,0 +1,183 @@
+"""Cards that the tests do not have: PyTorch's answers about the device are mocked, for the runtime and the commands."""
+
+import json
+import runpy
+import types
+import warnings
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import workload
+from test_cli import SMALL, matweld  # noqa: F401
+
+from matweld import InputError, selftest
+from matweld.bench import Measurement
+from matweld.cli import selftesting, timing
+from matweld.codegen.target import TARGETS
+from matweld.runtime import device, launch
+from matweld.workloads import Workload
+
+CARDS = {(8, 0): "sm_80", (8, 6): "sm_86", (8, 9): "sm_89", (9, 0): "sm_90a", (10, 0): "sm_100a", (12, 0): "sm_120a"}
+ALL_TARGETS = "sm_80, sm_86, sm_89, sm_90a, sm_100a or sm_120a"
+FIRST_GEMM = Path(__file__).parents[1] / "examples/first_gemm.py"
+
+
+@pytest.fixture
+def card(monkeypatch):
+    """Call it with a compute capability, or with nothing for a machine that has no GPU."""
+    properties = types.SimpleNamespace(
+        name="Mock", multi_processor_count=77, L2_cache_size=1 << 22, memory_clock_rate=10**6, memory_bus_width=4000
+    )
+
+    def forget():
+        for cached in (device.arch_of, device.target_of, device.announce):
+            cached.cache_clear()
+
+    def install(*capability):
+        forget()
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: bool(capability))
+        monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda index: capability)
+        monkeypatch.setattr(torch.cuda, "get_device_properties", lambda index: properties)
+        monkeypatch.setattr(torch.cuda, "get_device_name", lambda: properties.name)
+
+    yield install
+    forget()
+
+
+@pytest.mark.parametrize(("capability", "arch"), CARDS.items())
+def test_a_card_gets_its_target_with_its_own_sizes(card, capability, arch):
+    card(*capability)
+    target, usual = device.target_of(0), TARGETS[arch]
+    assert device.is_available()
+    assert (target.arch, target.features, target.smem_bytes) == (arch, usual.features, usual.smem_bytes)
+    assert (target.sm_count, target.l2_bytes, target.dram_gb_per_s) == (77, 1 << 22, 900)
+
+
+@pytest.mark.parametrize("capability", [(7, 5), (8, 7), (10, 3), (12, 1)])
+def test_another_card_gets_an_error_that_names_the_targets(card, matweld, capability):
+    card(*capability)
+    arch = "sm_{}{}".format(*capability)
+    assert not device.is_available()
+    with pytest.raises(InputError, match=f"{arch}.*{ALL_TARGETS}"):
+        device.target_of(0)
+    for command in (["selftest"], ["bench", *SMALL]):
+        status, _, err = matweld(*command)
+        assert status == 2 and f"{ALL_TARGETS}, and this one is {arch}" in err
+
+
+@pytest.mark.parametrize(("capability", "arch"), CARDS.items())
+def test_the_first_launch_gives_the_notice_except_on_hopper(card, monkeypatch, capability, arch):
+    """The kernel has no tensor maps, so the driver is only asked for the context, the function and the launch."""
+    work, launches = workload(64, 64, 64), []
+    (kernel,) = work.definition().compile(work.inputs("meta"), arch="sm_80").kernels
+    card(*capability)
+    monkeypatch.setattr(launch, "primary_context", lambda index: "context")
+    monkeypatch.setattr(launch, "_function", lambda *_: "function")
+    monkeypatch.setattr(launch.driver, "cuCtxGetCurrent", lambda: (0, "context"))
+    monkeypatch.setattr(launch.driver, "cuLaunchKernelEx", lambda *args: launches.append(args) or (0,))
+    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda index: 0, raising=False)
+    with warnings.catch_warnings(record=True, action="always") as notices:
+        launchers = [launch.Launcher(kernel.ir, b"", kernel._matrices, 0) for _ in range(2)]
+        assert not notices
+        for launcher in launchers * 2:
+            launcher([torch.empty(64, 64)] * 3, ())
+    assert len(launches) == 4
+    assert [arch in str(x.message) and "matweld selftest" in str(x.message) for x in notices] == [True] * (
+        arch != "sm_90a"
+    )
+
+
+def test_selftest_gives_no_notice_and_says_what_a_cuda_error_kept_from_running(card, matweld, monkeypatch):
+    def trap(case, target, where):
+        device.announce(target.arch)
+        return selftest.Result(case.name, case.problem, False, "CUDA error: a trap", "", 0, is_fatal=True)
+
+    card(8, 6)
+    monkeypatch.setattr(selftest, "_attempt", trap)
+    monkeypatch.setattr(selftesting.driver, "cuDriverGetVersion", lambda: (0, 13020))
+    with warnings.catch_warnings(action="error"):
+        status, out, _ = matweld("selftest", "--only", "aligned,dual,lora")
+    assert status == 1 and "sm_86 on Mock with 77 SMs" in out and "CUDA driver 13.2" in out
+    assert "The CUDA error in cp.async/aligned" in out and "2 cases did not run" in out
+    assert "matweld selftest --only cp.async/dual,cp.async/lora" in out
+
+
+def test_selftest_says_when_there_is_no_gpu(card, matweld):
+    card()
+    status, _, err = matweld("selftest")
+    assert status == 2 and "none was found; add --simulate" in err
+
+
+def test_another_arch_than_the_gpus_is_simulated_or_refused(card, matweld):
+    card(9, 0)
+    status, out, err = matweld("run", *SMALL, "--arch", "sm_80")
+    assert status == 0 and "for sm_80 on the simulator" in out and "The GPU is an sm_90a" in err
+    for command in (["selftest"], ["bench", *SMALL]):
+        status, _, err = matweld(*command, "--arch", "sm_80")
+        assert status == 2 and "--arch is sm_80" in err and "this sm_90a" in err
+
+
+@pytest.mark.parametrize(
+    ("capability", "flags", "expected"),
+    [
+        ((), [], "sm_90a with 132 SMs"),
+        ((7, 5), [], "sm_90a with 132 SMs"),
+        ((8, 9), [], "sm_89 with 77 SMs"),
+        ((8, 9), ["--arch", "SM_89"], "sm_89 with 77 SMs"),
+        ((8, 9), ["--arch", "sm_80"], "sm_80 with 108 SMs"),
+    ],
+)
+def test_the_default_target_is_the_gpus(card, matweld, capability, flags, expected):
+    card(*capability)
+    assert f"Target: {expected}." in matweld("explain", *SMALL, *flags)[1]
+
+
+@pytest.mark.parametrize("command", ["run", "check", "explain", "banks", "print", "bench"])
+def test_an_unknown_arch_names_the_targets(matweld, command):
+    status, _, err = matweld(command, *SMALL, "--arch", "sm_75")
+    assert status == 2 and ALL_TARGETS in err
+
+
+@pytest.mark.parametrize(
+    ("command", "arch", "expected"),
+    [("check", "sm_86", "No fault"), ("banks", "sm_120a", "No bank conflicts"), ("print", "sm_100a", "tcgen05.mma")],
+)
+def test_a_command_takes_any_target(matweld, command, arch, expected):
+    status, out, _ = matweld(command, *SMALL, "--arch", arch)
+    assert status == 0 and expected in out
+
+
+@pytest.mark.parametrize("macro", ["ampere_16_8_16", "AMPERE_16_8_16"])
+def test_rules_predict_no_time(matweld, macro):
+    (step,) = json.loads(matweld("explain", *SMALL, "--mma-macro", macro, "--json")[1])["steps"]
+    assert step["predicted_microseconds"] is None and step["choices"][0]["value"] == "Ampere_16_8_16"
+
+
+def test_bench_falls_back_to_bf16_where_pytorch_refuses_the_scales(card, matweld, monkeypatch):
+    def refuse(*_, **__):
+        raise NotImplementedError("these scales need another card")
+
+    def measure(name, group, fd, inputs, params, peer, peer_inputs, batch_invariant):
+        assert peer(*peer_inputs).shape == (72, 2 * 96) and peer_inputs[0].dtype is torch.bfloat16
+        return Measurement(name, group, 1, 1, 1, 0, 0, 0, 1, "")
+
+    card(8, 9)
+    monkeypatch.setattr(Workload, "inputs", lambda self, _, inputs=Workload.inputs: inputs(self, "meta"))
+    monkeypatch.setattr(torch, "_scaled_mm", refuse)
+    monkeypatch.setattr(timing, "measure", measure)
+    status, out, _ = matweld("bench", *SMALL, "--dtype", "e4m3", "--epilogue", "blockwise_swiglu")
+    assert status == 0 and "Timed beside a bf16 GEMM" in out
+
+
+def test_the_first_example_copies_nothing_and_says_what_to_change_on_a_smaller_card(card, capsys):
+    card()
+    main = runpy.run_path(str(FIRST_GEMM))["main"]
+    main()
+    out = capsys.readouterr().out
+    assert all(part in out for part in ("sm_80", "layout NN", "No bank conflicts", "column-major", "needs a GPU"))
+    assert "copied first" not in out and "Step 2" not in out
+    main.__globals__["ARCH"] = "sm_86"
+    with pytest.raises(SystemExit, match=r"(?s)STAGES = 4.*shared memory.*STAGES = 3"):
+        main()
