@@ -56,9 +56,7 @@ def _by_cost(decision: Decision, planned: str) -> Account:
 def _by_rules(ruling: ladder.Ruling, planned: str) -> Account:
     problem, plan = ruling.problem, ruling.plan
     names = ", ".join(f'"{rule.name}"' for rule in ladder.RULES)
-    summary = (
-        f"The tile is the largest{planned}{',' * bool(planned)} that keeps these rules, in order of rank: {names}."
-    )
+    summary = f"Rules chose the tile{planned}. It is the largest that keeps these, in order of rank: {names}."
     if broken := ruling.broken(plan):
         summary += f" None keeps them all, and this one breaks {'; '.join(broken)}."
     steps = sum(ceil_div(k, plan.tile_k) for k in problem.depths)
@@ -109,7 +107,7 @@ def _effects(plan: Plan) -> dict[str, str]:
             f"{counted(plan.groups_per_tile, group)} a tile, with {plan.accumulators} accumulators among a"
             f" thread's {plan.registers} registers." + " That may spill." * plan.may_spill()
         ),
-        "stages": f"{plan.stage_bytes / 1024:g} KiB each, out of {plan.target.smem_bytes // 1024} KiB.",
+        "stages": f"{round(plan.stage_bytes / 1024, 1):g} KiB each, out of {plan.target.smem_bytes // 1024} KiB.",
         "operand_swizzle": f"a stage arrives as {sum(tile.chunks * tile.lines for tile in (plan.a, plan.b))} lines.",
         "warp_specialized": "a producer warp loads ahead across tiles."
         if plan.warp_specialized

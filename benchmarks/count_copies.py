@@ -3,12 +3,10 @@
 That view shows no wavefronts for cp.async.cg. So each access is a launch of its own, which repeats one instruction.
 """
 
-import csv
 import functools
 import itertools
 import json
 import random
-import subprocess
 import sys
 from typing import Any
 
@@ -23,7 +21,7 @@ from matweld.runtime.device import checked
 
 REPEATS, SMEM_BYTES = 64, 48 << 10
 METRICS = {
-    "copy": "smsp__sass_l1tex_data_pipe_lsu_wavefronts_mem_shared_op_ldgsts.sum",
+    "copy": ncu.COPIES,
     "load": "l1tex__data_pipe_lsu_wavefronts_mem_shared_op_ld.sum",
     "copy_conflicts": "l1tex__data_bank_conflicts_pipe_lsu_mem_shared_op_ldgsts.sum",
 }
@@ -99,12 +97,8 @@ def main() -> None:
     every = cases(random.Random(int(sys.argv[1]))) + disputed_loads()
     if ncu.PROFILED in sys.argv:
         return launch(every)
-    options = "--clock-control none --cache-control none --kernel-name regex:^matweld --csv --page raw --metrics"
-    command = ["ncu", *options.split(), ",".join(METRICS.values()), sys.executable, *sys.argv, ncu.PROFILED]
-    lines = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout.splitlines()
-    _units, *launches = csv.DictReader(line for line in lines if line.startswith('"'))
-    for case, counts in zip(every, launches, strict=True):
-        each = {name: float(counts[metric].replace(",", "")) / REPEATS for name, metric in METRICS.items()}
+    for case, counts in zip(every, ncu.counters(*METRICS.values()), strict=True):
+        each = {name: count / REPEATS for name, count in zip(METRICS, counts, strict=True)}
         print(json.dumps(case | each, separators=",:"))
 
 

@@ -1,4 +1,4 @@
-"""Runs a script again under Nsight Compute, and reads the shared-memory wavefronts of each SASS instruction."""
+"""Runs a script again under Nsight Compute, and reads the shared-memory wavefronts of its kernels."""
 
 import csv
 import subprocess
@@ -7,6 +7,7 @@ import tempfile
 from typing import NamedTuple
 
 PROFILED = "--profiled"  # tells the script to launch its kernels
+COPIES = "smsp__sass_l1tex_data_pipe_lsu_wavefronts_mem_shared_op_ldgsts.sum"
 
 
 class Count(NamedTuple):
@@ -31,3 +32,12 @@ def profile() -> list[list[Count]]:
             sass, *counts = (row[column].strip() for column in columns)
             launches[-1].append(Count(sass, *(int(count.replace(",", "").strip("-") or 0) for count in counts)))
     return launches
+
+
+def counters(*metrics: str) -> list[list[float]]:
+    """For each such launch, the hardware's own counts."""
+    options = "--clock-control none --cache-control none --kernel-name regex:^matweld --csv --page raw --metrics"
+    command = ["ncu", *options.split(), ",".join(metrics), sys.executable, *sys.argv, PROFILED]
+    lines = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout.splitlines()
+    _units, *launches = csv.DictReader(line for line in lines if line.startswith('"'))
+    return [[float(launch[metric].replace(",", "")) for metric in metrics] for launch in launches]

@@ -67,7 +67,7 @@ RULES = (
     Rule(
         "three stages",
         lambda problem, plan: LEAST_STAGES - plan.stages,
-        lambda problem, plan: f"it has {plan.stages} of {plan.stage_bytes / 1024:g} KiB",
+        lambda problem, plan: f"it has {plan.stages} of {plan.stage_bytes / 1024:.0f} KiB",
     ),
     Rule(
         "little padding",

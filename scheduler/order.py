@@ -63,14 +63,19 @@ class TileOrder:
     @contextmanager
     def tiles(self, first_turn: Value = 0, turns: int = 1) -> Iterator[Tile]:
         """This CTA's tiles, from number `first_turn`, taking every `turns`-th."""
+        with self.numbers(first_turn, turns) as tile:
+            yield self._origin(tile)
+
+    @contextmanager
+    def numbers(self, first_turn: Value = 0, turns: int = 1) -> Iterator[Expr]:
         plan = self.plan
         own, clusters = BLOCK // plan.cluster, GRID // plan.cluster
         if not plan.persistent and not plan.pingpong:
-            yield self._origin(self.code.let("tile", own))
+            yield self.code.let("tile", own)
             return
         count = math.prod(self.context.batch_sizes, start=self.rows * self.columns)
         with self.code.loop("tile", count, own + clusters * first_turn, clusters * turns) as tile:
-            yield self._origin(tile)
+            yield tile
 
     def _origin(self, tile: Expr) -> Tile:
         code, plan, rank, group = self.code, self.plan, self.context.rank, self.plan.tile_group

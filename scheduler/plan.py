@@ -20,7 +20,6 @@ MAX_WARPGROUPS = 4
 MAX_STAGES = 32
 SM_REGISTERS = 65536
 WORKING_REGISTERS = 32  # the least that a thread needs beside its accumulators
-SCALE_LOADER_REGISTERS = 56  # what a producer that loads scales keeps, if the consumers can spare it
 
 
 class BrokenRule(ScheduleError):
@@ -196,12 +195,8 @@ class Plan:
         self.launch_registers = min(255, SM_REGISTERS // round_up(self.threads, WARPGROUP) // 8 * 8)
         self.producer_registers, self.registers = 0, self.launch_registers
         if self._hands_over() and warpgroups > 1 and self.held + 96 > self.launch_registers:
-            # The producer hands its registers over. 40 spares it spills, but 192 accumulators then spill.
-            self.producer_registers = 32 if warpgroups > 2 else 24 if self.accumulators > 160 else 40
             pool = self.launch_registers * (warpgroups + 1)
-            enough = self.held + 40 + self.macro_n // 4 * self.signature.swapped  # with each column's scale
-            if self.signature.has_block_scales and pool - warpgroups * enough >= SCALE_LOADER_REGISTERS:
-                self.producer_registers = SCALE_LOADER_REGISTERS
+            self.producer_registers = self._producer_share(pool, warpgroups)
             self.registers = (pool - self.producer_registers) // warpgroups // 8 * 8
         if self.held + WORKING_REGISTERS > self.registers:
             raise BrokenRule(
@@ -213,8 +208,12 @@ class Plan:
         self.prefetched = [slot for slot in reads if self.signature.slots[slot].kind != "whole"][:PREFETCHED_VECTORS]
 
     def _hands_over(self) -> bool:
-        """setmaxnreg moves registers between whole warpgroups."""
+        """Whether the producer may give registers to the consumers. setmaxnreg acts on whole warpgroups."""
         return self.warp_specialized and self.warps % 4 == 0
+
+    def _producer_share(self, pool: int, warpgroups: int) -> int:
+        """What it keeps of the registers that it and so many warpgroups have."""
+        return 40 if self.signature.has_block_scales else 24
 
     def _operand_rows(self) -> tuple[tuple[int, int, int], ...]:
         """For A and for B: the rows that start a chunk of their own, those that a line should fill, and the runs."""
@@ -472,6 +471,12 @@ class Plan:
         if signature.maths_slots > 20:  # ptxas interleaves long maths over a whole slab
             needed += slab * min(6, int(signature.maths_slots) // 7)
         return needed
+
+    def hoisted_registers(self) -> int:
+        """ptxas keeps the offsets of elements that move one at a time, from one tile to the next."""
+        slots = self.signature.slots
+        alone = [x for x in self.copied if not slots[x].tma] + [x for x in self.direct if not slots[x].pairs]
+        return self.persistent * len(alone) * self.slab_columns * 3 // 4
 
     def scale_registers(self) -> int:
         """What the factors of one run of `promoted_columns` take in a thread."""

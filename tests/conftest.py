@@ -6,7 +6,6 @@ import tempfile
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
-
 from other_cards import card_for, runs_here, with_stand_in
 
 from matweld import ScheduleError, program
@@ -28,11 +27,16 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    compiled, usual, arch = cache.compiled, program._target, config.getoption("schedules")
-    cache.compiled = lambda source, arch, *rest: compiled(with_stand_in(source, arch), arch, *rest)
-    if arch:
+    if config.getoption("schedules"):
         config.addinivalue_line("filterwarnings", "ignore:cp.async:matweld.BankConflictWarning")  # of forced tiles
-        program._target = lambda given, device: card_for(arch, device, sm_count=usual(given, device).sm_count)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def other_schedules(pytestconfig):
+    compiled, usual, wanted = cache.compiled, program._target, pytestconfig.getoption("schedules")
+    cache.compiled = lambda source, arch, *rest: compiled(with_stand_in(source, arch), arch, *rest)
+    if wanted:
+        program._target = lambda given, device: card_for(wanted, device, sm_count=usual(given, device).sm_count)
 
 
 def pytest_collection_modifyitems(config, items):

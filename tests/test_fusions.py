@@ -203,7 +203,11 @@ def test_a_gate_for_each_sequence_needs_no_copy(device):
     assert "a batch of 2" in program.explain()
 
 
-@pytest.mark.parametrize(("layout", "copies"), [(lambda w: w, 0), (turned, 2)], ids=["k-major", "n-major"])
+@pytest.mark.parametrize(
+    ("layout", "copies"),
+    [(lambda w: w, 0), pytest.param(turned, 2, marks=pytest.mark.hopper)],
+    ids=["k-major", "n-major"],
+)
 @pytest.mark.parametrize("params", SCHEDULES[:2], ids=["usual", "pingpong"])
 def test_tf32(device, layout, copies, params):
     x, gate = linear(device, dtype=torch.float32)

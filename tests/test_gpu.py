@@ -168,6 +168,7 @@ def test_many_runs_of_fp8_and_split_k_give_the_same_bits(op, m, params):
     assert not torch.stack([differs([x.float() for x in program(*inputs)], first) for _ in range(500)]).any()
 
 
+@pytest.mark.hopper
 @pytest.mark.parametrize("dtype", ["e4m3", "e5m2"])
 def test_the_simulator_sums_fp8_as_the_tensor_cores_do(dtype):
     work = workload(64, 128, 512, "blockwise", dtype=dtype, out_dtype="fp32")

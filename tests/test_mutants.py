@@ -12,9 +12,10 @@ from matweld import MatmulParams, SimulationError
 from matweld.analysis.simulator.semantics import HANDLERS
 from matweld.codegen.cuda import print_cuda
 from matweld.codegen.expr import lift
-from matweld.codegen.instructions import sync, tma, wgmma
+from matweld.codegen.instructions import memory, sync, tma, wgmma
 from matweld.codegen.ir import Comment, Issue, walk
 from matweld.protocol import check_protocol
+from matweld.scheduler.params import DIRECT_STORE
 
 STAGED = dict(smem_epilogue=True, persistent=True, dependent_launch=True, warp_specialized=True)
 KERNELS = {
@@ -32,14 +33,24 @@ KERNELS = {
         "blockwise",
         dict(cta_tile=(64, 8, 128), swap_ab=True, split_k=2, stages=2, cluster=(1, 1), persistent=False),
     ),
+    "cp.async": (
+        "bias_residual",
+        dict(cta_tile=(32, 32, 64), stages=3, warp_specialized=False, mma_macro="Ampere_16_8_16"),
+    ),
+    "mma.sync": ("matmul", dict(cta_tile=(32, 16, 32), stages=2, mma_macro="Ampere_16_8_16")),
+    "tcgen05": ("matmul", dict(cta_tile=(64, 16, 32), stages=2, mma_macro="Blackwell_64_16_16")),
+    "tcgen05-fp8": ("blockwise", dict(cta_tile=(64, 8, 128), stages=5, mma_macro="Blackwell_64_8_32", **DIRECT_STORE)),
 }
 # All else synchronizes.
 WORK = ("ld", "st", "st.async", "ldmatrix", "stmatrix", "wgmma", "tma.load", "tma.store", "hint")
-WORK += ("griddepcontrol.launch_dependents",)
+WORK += ("griddepcontrol.launch_dependents", "cp.async", "mma.sync", "mma.sync.nvfp4", "tcgen05.mma", "tcgen05.ld")
 
 _FETCH = (
     "Every lane later waits for the inputs, whose barrier the elected lane arrives on after its wait for the stores."
 )
+_DRAIN = "The simulator takes one thread's commits to arrive in order. The kernel does not count on that."
+_CONVERGED = "Only instructions of the whole warp came before it, or a branch after which the simulator reconverges."
+_ALLOCATED = "No MMA or load of tensor memory has run yet, and each later one follows a fence of its own."
 HARMLESS = {
     "cooperative grow_registers_to_232 1 removed": "It orders nothing: it only gives ptxas more registers to use.",
     "pingpong sync_warp 1 removed": _FETCH,
@@ -50,14 +61,31 @@ HARMLESS = {
     "split sync_warp 1 removed": "The tile has one scale of the weights, and the lane that stores it also arrives.",
     "split barrier_expect 2 neighbour": "The CTA's two summing warps expect the same bytes, each for the other.",
     "split barrier_wait_for_cluster 1 parity=0": "That is its parity: the barrier has one phase.",
+    "cp.async sync_warp 2 removed": "The tile has one slab, and the CTA meets again in the next tile's main loop.",
+    "mma.sync fence_async_proxy 1 removed": "The producer fences again before each load.",
+    "tcgen05 barrier_wait 2 removed": _DRAIN,
+    "tcgen05-fp8 barrier_wait 4 removed": _DRAIN,
+    "tcgen05 sync_warp 4 removed": _CONVERGED,
+    "tcgen05 sync_warp 5 removed": _CONVERGED,
+    "tcgen05-fp8 sync_warp 3 removed": "The tile has one scale of the weights, and the lane that stores it also arrives.",
+    "tcgen05-fp8 sync_warp 6 removed": _CONVERGED,
 }
+for _name in ("tcgen05", "tcgen05-fp8"):
+    HARMLESS |= {
+        f"{_name} tcgen05_relinquish 1 removed": "It orders nothing: it only lets other CTAs allocate sooner.",
+        f"{_name} sync_warp 1 removed": _CONVERGED,
+        f"{_name} tcgen05_fence_before_sync 1 removed": _ALLOCATED,
+        f"{_name} tcgen05_fence_after_sync 1 removed": _ALLOCATED,
+        f"{_name} tcgen05_fence_before_sync 3 removed": "Each warp has fenced its last load already.",
+    }
 
 
 @functools.cache
 def kernel_of(name):
     op, params = KERNELS[name]
     work = workload(4096, 4096 + (name == "prologue"), 4096, op, dtype="e4m3" if op == "blockwise" else "bf16")
-    return work.definition().compile(work.inputs("meta"), params=MatmulParams(**STAGED | params)).kernels[0]
+    arch = "sm_100a" if name.startswith("tcgen05") else None
+    return work.definition().compile(work.inputs("meta"), arch=arch, params=MatmulParams(**STAGED | params)).kernels[0]
 
 
 def alterations(issue):
@@ -89,8 +117,9 @@ def alterations(issue):
         yield "other-id", argument(0, lambda number: 3 - number)
         yield "threads-32", argument(1, lambda threads: threads - 32)
         yield "threads+32", argument(1, lambda threads: threads + 32)
-    if family in ("wgmma.wait", "tma.wait"):
-        wait = wgmma.wait if family == "wgmma.wait" else tma.wait_until_read
+    if wait := {"wgmma.wait": wgmma.wait, "tma.wait": tma.wait_until_read, "cp.async.wait": memory.wait_for_copies}.get(
+        family
+    ):
         yield "pending+1", [wait(issue.instruction.facts[0] + 1)()]
 
 
@@ -133,8 +162,7 @@ def test_a_mutant_is_caught_or_harmless(label):
 
 def test_every_kind_of_synchronization_is_mutated():
     families = {issue.instruction.family for _, issue, _ in MUTANTS.values()}
-    families |= {family for family in HANDLERS if family.startswith("tcgen05")}  # test_tcgen05.py breaks these
-    assert set(HANDLERS) - families == {*WORK, "cp.async", "cp.async.commit", "cp.async.wait"}
+    assert set(HANDLERS) - families == set(WORK)
     assert set(HARMLESS) <= set(MUTANTS)
 
 

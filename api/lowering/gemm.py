@@ -283,8 +283,9 @@ class _Variant:
             yield f"The prologue of {'AB'[self.swapped]} runs in the main loop, between shared memory and the MMA."
         nodes: list[Node] = [use.node for use in (*region.epilogue.reads, *region.outputs)]
         for node, slot in zip(nodes, (*plan.signature.read_slots, *plan.signature.write_slots), strict=True):
-            if slot in plan.copied and plan.uses_tma:
-                yield f"TMA cannot take the pitch of {node.name}, so warps copy it out of shared memory."
+            if slot in plan.copied and not plan.signature.slots[slot].tma:
+                mover = "TMA" if plan.uses_tma else "A 16-byte store"
+                yield f"{mover} cannot take the pitch of {node.name}, so warps copy it out of shared memory."
             elif slot in plan.direct:
                 cause = "" if plan.signature.slots[slot].tma or not plan.uses_tma else ", since TMA cannot take it"
                 yield f"{node.name} moves straight between registers and global memory{cause}."

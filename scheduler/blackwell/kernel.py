@@ -47,7 +47,7 @@ class BlackwellKernel(TmaFrame):
     def _multiply(self) -> None:
         code, ring, sums, by_step = self.code, self.ring, self.sums, self.plan.signature.promotes
         reader, writer = ring.reader(), sums.ring.writer()
-        with self.order.tiles():
+        with self.order.numbers():
             if not by_step:
                 sums.ring.wait_empty(writer)
             for product, share in enumerate(self.shares):

@@ -46,6 +46,7 @@ class TensorSums:
         a, b, *_ = plan.signature.products[product]
         shape = plan.macro_m, plan.macro_n, a.dtype, b.dtype, a_tile.k_major, b_tile.k_major
         first_a, first_b = (describe(self.context, tcgen05.descriptor, product, side, stage) for side in range(2))
+        form = code.let("instruction_descriptor", tcgen05.instruction_descriptor(*shape), always=True)
         slot = code.let("slot", self._slot(writer, is_scaled))
         with (
             code.unrolled("k", plan.k_steps) as k,
@@ -54,7 +55,7 @@ class TensorSums:
         ):
             operands = first_a + a_tile.macro_offset(i, k), first_b + b_tile.macro_offset(j, k)
             sums = slot + (i * plan.tile_n + j * plan.macro_n)
-            code.emit(tcgen05.mma(*shape)(sums, *operands, tcgen05.instruction_descriptor(*shape), adds | (k > 0)))
+            code.emit(tcgen05.mma(*shape)(sums, *operands, form, adds | (k > 0)))
 
     def publish(self, writer: Cursor) -> None:
         self.code.emit(tcgen05.commit(self.ring.full(writer.stage)))

@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 from matweld.scheduler.plan import WORKING_REGISTERS, BrokenRule, Plan
 
 MAX_CLUSTER = 8
+SCALE_LOADER_REGISTERS = 56  # what a producer that loads scales keeps, if the consumers can spare it
 
 
 class HopperPlan(Plan):
@@ -33,6 +34,13 @@ class HopperPlan(Plan):
 
     def _held(self) -> int:
         return self.accumulators + self.macro_n // 2 * self.signature.promotes  # with one macro's partial sums
+
+    def _producer_share(self, pool: int, warpgroups: int) -> int:
+        """40 spares the producer spills, but 192 accumulators then spill."""
+        enough = self.held + 40 + self.macro_n // 4 * self.signature.swapped  # with each column's scale
+        if self.signature.has_block_scales and pool - warpgroups * enough >= SCALE_LOADER_REGISTERS:
+            return SCALE_LOADER_REGISTERS
+        return 32 if warpgroups > 2 else 24 if self.accumulators > 160 else 40
 
     def _registers(self) -> None:
         super()._registers()
