@@ -14,7 +14,7 @@ from matweld.runtime.device import is_available
 M, N, K = 5120, 4096, 4096
 ALPHA, BETA = 1.5, 0.5  # arguments of the kernel, so other values compile nothing
 TILE = 128, 128, 32  # the rows and columns of D that one CTA computes, and how much of K it loads at a time
-WARPS = 2, 2  # how its warps divide those rows and columns
+WARPS = 2, 4  # how its warps divide those rows and columns
 STAGES = 4  # how many such loads its shared memory holds, so that loading runs ahead of multiplying
 ARCH = "sm_80"  # the target where there is no GPU
 

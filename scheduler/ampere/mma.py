@@ -50,6 +50,8 @@ class WarpMma(Accumulators):
                 scales.read(feed.stage, lift(k))
 
         def multiply(k: Value) -> None:
+            for reader, words in zip(readers, held, strict=True):
+                reader.round(words, k % 2 * reader.count * reader.words)
             with code.unrolled("i", plan.macros_m) as i, code.unrolled("j", plan.macros_n) as j:
                 places = k % 2 * plan.macros_m + i, k % 2 * plan.macros_n + j
                 operands = self.at(i, j * SUMS), held[0][places[0] * A_WORDS], held[1][places[1] * B_WORDS]

@@ -25,7 +25,6 @@ class OperandReader:
         self.rows = 8 if self.share % 16 else 16
         self.words, self.count = self.rows // 4, self.share * self.tile.parts // self.rows  # of a read, and the reads
         self.is_scalar = self.tile.itemsize == 4 and not self.tile.k_major
-        self.rounds = self.tile.itemsize == 4 and not plan.uses_tma  # TMA rounds as it loads
         lane, tile = context.lane, self.tile
         if self.is_scalar:
             places = [(lane // 4, lane % 4 * 2 + half) for half in range(2)]
@@ -57,10 +56,13 @@ class OperandReader:
         else:
             load = memory.ldmatrix(self.words, not self.tile.k_major)
             code.emit(load(words[first], self._address(stage, self.lanes[0], row, k)))
-        if self.rounds:
-            with code.unrolled("r", self.words) as r:
-                value = words[first + r]
-                code.assign(value, to_tf32(value))
+
+    def round(self, words: Registers, first: Value) -> None:
+        """The words of one macro along K. Just before their MMAs, ptxas needs only two instructions for each."""
+        if self.tile.itemsize == 4 and not self.context.plan.uses_tma:  # TMA rounds as it loads
+            with self.code.unrolled("r", self.count * self.words) as r:
+                word = words[first + r]
+                self.code.assign(word, to_tf32(word))
 
     def _matrix(self, word: Expr) -> tuple[Expr, Expr]:
         """Which 8 rows and which half of K a word has. A's go down first, and B's along K."""

@@ -77,7 +77,7 @@ class AmperePlan(Plan):
         if not self.uses_tma:  # the copies' addresses, the next step's scales, and TF32 before it is rounded
             main_loop += 16 + 8 * self.macros_m * bool(self.scales) + 32 * (self.a.itemsize == 4)
         if self.signature.promotes:  # ptxas works on several macros at once
-            main_loop += self.accumulators // 4
+            main_loop += self.accumulators // 3
         main_loop += self.hoisted_registers()
         return max(main_loop, self.accumulators + self.epilogue_registers()) + self.working_registers > self.registers
 
