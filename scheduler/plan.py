@@ -37,6 +37,7 @@ class Plan:
     FIXED: ClassVar[Mapping[str, Any]] = {"pingpong": False, "cluster": (1, 1), "split_k": 1}
     group_name, group_warps, max_groups = "warpgroup", 4, MAX_WARPGROUPS
     max_macros = 128  # in one step of one group, all unrolled
+    held_name = "accumulator"
     spare_warps = 3  # of the producer's four, which may load scales
     uses_tma, tma_scope = True, "cta"
     boxed_scale_bytes = 0  # of a stage, which TMA loads
@@ -200,8 +201,8 @@ class Plan:
             self.registers = (pool - self.producer_registers) // warpgroups // 8 * 8
         if self.held + WORKING_REGISTERS > self.registers:
             raise BrokenRule(
-                f"warp_tile {self.choices['warp_tile']} takes {self.held} accumulator registers a thread, and"
-                f" a CTA of {self.threads} threads has room for {self.registers - WORKING_REGISTERS};"
+                f"warp_tile {self.choices['warp_tile']} takes {self.held} {self.held_name} registers a thread,"
+                f" and a CTA of {self.threads} threads has room for {self.registers - WORKING_REGISTERS};"
                 " use a smaller tile"
             )
         reads = self.signature.read_slots

@@ -87,6 +87,7 @@ def int8_dual(x, gate, gate_scale, up, up_scale):
 @pytest.mark.parametrize("split_k", [1, 2])
 @pytest.mark.parametrize("turned", [False, True], ids=["k-major", "n-major"])
 @pytest.mark.parametrize("function", [int8_linear, int8_dual])
+@pytest.mark.hopper
 def test_int8_weights_are_dequantised_in_the_main_loop(device, function, turned, split_k):
     dtype = torch.half if turned else torch.bfloat16
     inputs = [integers(device, 5, 144, dtype=dtype) / 16]
@@ -100,6 +101,7 @@ def test_int8_weights_are_dequantised_in_the_main_loop(device, function, turned,
     assert_exact(fused(*inputs), function, *inputs)
 
 
+@pytest.mark.hopper
 def test_weights_with_unlike_prologues_are_still_right(device):
     def unlike(x, gate, up, scale):
         return int8_linear(x, gate, scale) * F.linear(x, up.to(x.dtype) + 1)
@@ -207,12 +209,14 @@ def fp8_case(device, op, params, n=264):
 
 
 @pytest.mark.parametrize("name", FP8_SCHEDULES)
+@pytest.mark.hopper
 def test_fp8_schedule(device, name):
     (output,), (exact,) = fp8_case(device, "blockwise", FP8_SCHEDULES[name])
     assert torch.equal(output.double(), exact)
 
 
 @pytest.mark.parametrize("name", QUANTISING)
+@pytest.mark.hopper
 def test_quantising_schedule(device, name):
     n = 272 if name == "two blocks" else 264  # whose rows are aligned, and stored 8 bytes at a time
     (values, scales), (gate, up) = fp8_case(device, "blockwise_swiglu_quantized", QUANTISING[name], n)

@@ -504,6 +504,7 @@ def test_every_way_to_ask_for_batch_invariance_reaches_the_scheduler(monkeypatch
 
 
 @pytest.mark.parametrize("op", [*SCALED, "int8_weights", "int8_swiglu"])
+@pytest.mark.hopper
 def test_a_workload_is_one_kernel_and_meets_the_rule(device, op):
     work = Workload("test", op, "e4m3" if op in SCALED else "bf16", "TN", 15, 80, K)
     fd, inputs = work.definition(), work.inputs(device)

@@ -123,6 +123,7 @@ def test_a_prologue_that_makes_infinity_of_the_padding(device, k):
     check(lambda x, w: x.reciprocal() @ w.T, x, w, fuse_prologue=True)
 
 
+@pytest.mark.hopper
 def test_int8_weights_with_an_odd_pitch_take_a_kernel_before_the_product(device):
     def dequantised(x, w, scale):
         return x @ (w.to(x.dtype) * scale).T

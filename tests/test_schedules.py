@@ -15,6 +15,7 @@ forced_conflicts = pytest.mark.filterwarnings("ignore::matweld.BankConflictWarni
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("width", range(8, 257, 8))
+@pytest.mark.hopper
 def test_every_macro_in_every_layout(device, width, layout):
     work = workload(72, width + 8, 88, layout=layout, dtype="fp16" if width % 24 else "bf16")
     tile = (64, width, 64)
@@ -46,12 +47,13 @@ SCHEDULES = {
 
 @pytest.mark.parametrize("layout", ["TN", "NT"])
 @pytest.mark.parametrize("name", SCHEDULES)
+@pytest.mark.hopper
 def test_schedule(device, name, layout):
     check_workload(workload(264, 152, 168, "bias_residual", layout), device, SMALL_CARD, True, **SCHEDULES[name])
 
 
 @forced_conflicts
-@pytest.mark.parametrize("out_dtype", ["fp16", "fp32"])
+@pytest.mark.parametrize("out_dtype", ["fp16", pytest.param("fp32", marks=pytest.mark.hopper)])
 @pytest.mark.parametrize("swizzle", [0, 32, 64, 128])
 @pytest.mark.parametrize("stmatrix", ["x4", "x2", False])
 def test_staged_stores(device, stmatrix, swizzle, out_dtype):
@@ -71,6 +73,7 @@ def test_direct_stores(device, n, out_dtype):
     check_workload(workload(70, n, 40, "bias_residual", out_dtype=out_dtype), device, smem_epilogue=False)
 
 
+@pytest.mark.hopper
 def test_staging_slabs_are_reused_within_a_tile(device):
     params = dict(cta_tile=(128, 256, 64), stages=4, smem_epilogue=True, persistent=True)
     kernel = check_workload(workload(384, 512, 64, "bias_gelu_tanh_aux"), device, SMALL_CARD, **params)
@@ -118,6 +121,7 @@ def params(draw):
 
 @forced_conflicts
 @pytest.mark.parametrize("series", range(4))
+@pytest.mark.hopper
 def test_any_params_give_the_result_or_name_a_rule(device, series):
     outcomes = []
 

@@ -18,7 +18,7 @@ NEED_TMA = "stmatrix", "smem_inputs", "evict_outputs", "evict_weights"
 
 class AmperePlan(Plan):
     group_name, group_warps, max_groups = "warp", 1, 16
-    max_macros = 512
+    max_macros, held_name = 512, "accumulator and operand"
 
     def _modes(self) -> None:
         super()._modes()
@@ -29,7 +29,8 @@ class AmperePlan(Plan):
         if self.signature.is_nvfp4 and not self.uses_tma:
             raise BrokenRule("TMA loads the scales of NVFP4, so warp_specialized must be True")
         if self.signature.swapped and self.signature.quantized:
-            raise BrokenRule("one warp quantises blocks that lie along the MMA's N, so swap_ab must be False")
+            raise BrokenRule("swap_ab with a quantised output needs a Hopper macro or a Blackwell one, on sm_90a or sm_100a;"
+" use swap_ab=False")
 
     def _tiling(self) -> None:
         super()._tiling()
