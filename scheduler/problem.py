@@ -31,7 +31,9 @@ class Access:
     pairs: bool = False  # neighbouring columns can move as one aligned unit
     tma: bool = False
     batch: tuple[int, ...] = ()  # the batch axes along which it varies
-    whole_lines: bool = False  # of an operand that cp.async loads: its pitches are multiples of 128 bytes
+    # Of an operand that cp.async loads: 16 bytes divide its contiguous extent, and beyond that 128 its pitches.
+    whole_units: bool = False
+    whole_lines: bool = False
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from matweld.analysis.simulator import semantics
 from matweld.codegen.expr import BLOCK, GRID, THREAD, lift
 from matweld.codegen.instructions import memory, wgmma
 from matweld.codegen.ir import Issue, walk
+from matweld.codegen.target import TARGETS
 from matweld.runtime import nvrtc
 from matweld.workloads import Workload
 
@@ -34,6 +35,16 @@ def test_totals_equal_those_of_ncu(row):
     report = kernel_of(Workload(**row["workload"]), **row["params"]).bank_conflicts()
     assert (report.wavefronts, report.ideal_wavefronts) == (row["wavefronts"], row["ideal"])
     assert report.is_clean == (row["wavefronts"] == row["ideal"]) == (not report.fixes)
+
+
+@pytest.mark.parametrize("row", measured("mma_sync_counts"), ids=lambda row: row["arch"])
+def test_totals_of_mma_sync_kernels_equal_those_of_ncu(row):
+    card = dataclasses.replace(TARGETS[row["arch"]], sm_count=row["sm_count"])
+    report = kernel_of(Workload(**row["workload"]), card, **row["params"]).bank_conflicts()
+    copies = [access for access in report.accesses if access.instruction.startswith("cp.async")]
+    assert not report.unanalysed and sum(access.wavefronts for access in copies) == row["copies"]
+    assert report.wavefronts == row["wavefronts"] + row["copies"]
+    assert report.ideal_wavefronts == row["ideal"] + sum(access.ideal_wavefronts for access in copies)
 
 
 @pytest.mark.parametrize("row", CONFLICTED, ids=range(len(CONFLICTED)))

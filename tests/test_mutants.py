@@ -48,6 +48,7 @@ WORK += ("griddepcontrol.launch_dependents", "cp.async", "mma.sync", "mma.sync.n
 _FETCH = (
     "Every lane later waits for the inputs, whose barrier the elected lane arrives on after its wait for the stores."
 )
+_ONE_SCALE = "The tile has one scale of the weights, and the lane that stores it also arrives."
 _DRAIN = "The simulator takes one thread's commits to arrive in order. The kernel does not count on that."
 _CONVERGED = "Only instructions of the whole warp came before it, or a branch after which the simulator reconverges."
 _ALLOCATED = "No MMA or load of tensor memory has run yet, and each later one follows a fence of its own."
@@ -58,7 +59,7 @@ HARMLESS = {
     "prologue wgmma_wait_0 2 removed": "Each step has waited for its own MMAs.",
     "prologue wgmma_wait_0 2 pending+1": "Each step has waited for its own MMAs.",
     "prologue sync_warp 3 removed": "The tile has one slab, and the lanes meet again in the next tile's main loop.",
-    "split sync_warp 1 removed": "The tile has one scale of the weights, and the lane that stores it also arrives.",
+    "split sync_warp 1 removed": _ONE_SCALE,
     "split barrier_expect 2 neighbour": "The CTA's two summing warps expect the same bytes, each for the other.",
     "split barrier_wait_for_cluster 1 parity=0": "That is its parity: the barrier has one phase.",
     "cp.async sync_warp 2 removed": "The tile has one slab, and the CTA meets again in the next tile's main loop.",
@@ -67,7 +68,7 @@ HARMLESS = {
     "tcgen05-fp8 barrier_wait 4 removed": _DRAIN,
     "tcgen05 sync_warp 4 removed": _CONVERGED,
     "tcgen05 sync_warp 5 removed": _CONVERGED,
-    "tcgen05-fp8 sync_warp 3 removed": "The tile has one scale of the weights, and the lane that stores it also arrives.",
+    "tcgen05-fp8 sync_warp 3 removed": _ONE_SCALE,
     "tcgen05-fp8 sync_warp 6 removed": _CONVERGED,
 }
 for _name in ("tcgen05", "tcgen05-fp8"):

@@ -17,6 +17,7 @@ from matweld.codegen.target import TARGETS
 from matweld.workloads import EPILOGUES, LAYOUTS, SCALED, Workload
 
 FAMILIES = "sm_80", "sm_120a", "sm_100a"  # one target for each kernel
+NO_PROLOGUE = [op for op in EPILOGUES if not op.endswith("_a") and not op.startswith("int8")]
 families = pytest.mark.parametrize("arch", FAMILIES)
 with_fp8 = pytest.mark.parametrize("arch", ["sm_89", "sm_120a", "sm_100a"])
 forced_conflicts = pytest.mark.filterwarnings("ignore::matweld.BankConflictWarning")
@@ -135,7 +136,7 @@ def cases(draw, arch):
 
     features = TARGETS[arch].features
     dtype = pick("bf16", "fp16", "tf32", *["e4m3"] * ("FP8" in features), *["nvfp4"] * ("NVFP4" in features))
-    ops = {"e4m3": SCALED, "nvfp4": ["blockwise", "blockwise_swiglu"]}.get(dtype, [*EPILOGUES][:-5] + ["lora"])
+    ops = {"e4m3": SCALED, "nvfp4": ["blockwise", "blockwise_swiglu"]}.get(dtype, NO_PROLOGUE)
     unit, depth = pick(8, 8, 64, 1), {"tf32": 8, "e4m3": 32, "nvfp4": 64}.get(dtype, 16)
     m, n = (unit * draw(st.integers(1, 200 // unit)) for _ in "mn")
     k = max(unit, 16 * (dtype == "nvfp4")) * draw(st.integers(1, 12 * depth // max(unit, 16 * (dtype == "nvfp4")) + 1))

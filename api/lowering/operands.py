@@ -70,10 +70,7 @@ class Operands:
         return _loadable(tensor, groups, inner)
 
     def accesses(self, product: list[Argument]) -> tuple[Access, ...]:
-        """Only cp.async is specialised on how lines of the cache lie."""
-        return tuple(
-            replace(access, whole_lines=not self.uses_tma and _has_whole_lines(matrix)) for _, matrix, access in product
-        )
+        return tuple(x.access if self.uses_tma else _for_copies(x) for x in product)
 
     def scales(self, operand: Operand, groups: list[Index], is_weights: bool) -> Argument | None:
         """As a matrix of rows, or of the weights' blocks of rows, by blocks of K."""
@@ -144,8 +141,11 @@ class Operands:
         return _loadable(whole, groups, inner), prologue, vectors
 
 
-def _has_whole_lines(matrix: Matrix) -> bool:
-    return all(stride == 1 or stride * matrix.dtype.itemsize % CACHE_LINE == 0 for stride in matrix.strides)
+def _for_copies(operand: Argument) -> Access:
+    matrix, size = operand.matrix, operand.matrix.dtype.itemsize
+    units = matrix.shape[bool(operand.access.inner)] * size % ALIGNMENT == 0
+    lines = all(stride == 1 or stride * size % CACHE_LINE == 0 for stride in matrix.strides)
+    return replace(operand.access, whole_units=units, whole_lines=units and lines)
 
 
 def _elements(tensor: Strided) -> int:

@@ -61,14 +61,22 @@ def copy_async(cache: str, bits: int) -> Instruction:
     """From global to shared memory: 32 to 128 bits through L1 with `ca`, or 128 bits past it with `cg`."""
     operands = Operand("to", touch=CopyWrite(f"cp.async.{cache}.b{bits}", write=True)), Operand("from", "char*")
     ptx = f"cp.async.{cache}.shared.global [$to], [$from], {bits // 8};"
-    return Instruction(f"copy_async_{cache}_b{bits}", "cp.async", ptx, operands, facts=(bits,))
+    return Instruction(f"copy_async_{cache}_b{bits}", "cp.async", ptx, operands, facts=(bits, bits // 8))
 
 
-def copy_padded(cache: str) -> Instruction:
-    """Writes 16 bytes, of which the first `size` come from global memory and the rest are zeros."""
+def copy_or_clear(cache: str) -> Instruction:
+    """Writes 16 bytes, which are zeros unless the source `exists`."""
     whole = copy_async(cache, 128)
-    ptx = f"cp.async.{cache}.shared.global.L2::128B [$to], [$from], 16, $size;"
-    return replace(whole, name=f"copy_async_{cache}", ptx=ptx, operands=(*whole.operands, Operand("size")))
+    ptx = f"{{ .reg .pred no; setp.eq.u32 no, $exists, 0;\ncp.async.{cache}.shared.global [$to], [$from], 16, no; }}"
+    operands = *whole.operands, Operand("exists")
+    return replace(whole, name=f"copy_async_{cache}", ptx=ptx, operands=operands, facts=(128, 16))
+
+
+def copy_part() -> Instruction:
+    """Writes 16 bytes, with zeros after the first `size`. With `.cg` this form would take twice the wavefronts."""
+    whole = copy_async("ca", 128)
+    ptx, operands = "cp.async.ca.shared.global [$to], [$from], 16, $size;", (*whole.operands, Operand("size"))
+    return replace(whole, name="copy_async_part", ptx=ptx, operands=operands, facts=(128, 1))
 
 
 commit_copies = Instruction("commit_copies", "cp.async.commit", "cp.async.commit_group;")

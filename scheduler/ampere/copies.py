@@ -1,6 +1,6 @@
 """The operand loader of cp.async: every thread copies 16 bytes at a time into a ring that the whole CTA turns."""
 
-from matweld.codegen.expr import THREAD, Expr, ceil_div, lift
+from matweld.codegen.expr import THREAD, Expr, ceil_div
 from matweld.codegen.instructions import memory, sync
 from matweld.codegen.layout import Layout, swizzled
 from matweld.codegen.primitives import choose, minimum
@@ -62,20 +62,24 @@ class CopyRing(Feed):
         across, elements = tile.swizzle // UNIT, UNIT // tile.itemsize
         at_once = self.plan.threads // across
         period = 2 if at_once % 8 else 1  # the passes after which a thread's place in the swizzle repeats
-        copy = memory.copy_padded("cg" if tensor.access.whole_lines and tile.swizzle == 128 else "ca")
+        access = tensor.access
+        cache = "cg" if access.whole_lines and tile.swizzle == 128 else "ca"
         origin = code.let(f"{tensor.name}_origin", tensor.at(first_row, first_k, self.tile.batch))
         with code.unrolled("chunk", chunks) as chunk:
             along = code.let("along", chunk * tile.line + THREAD % across * elements)
-            size = code.let("size", minimum(end - minimum(first + along, end), elements) * tile.itemsize)
+            if access.whole_units:
+                exists = code.let("exists", first + along < end)
+            else:
+                size = code.let("size", minimum(end - minimum(first + along, end), elements) * tile.itemsize)
             with code.unrolled("i", ceil_div(lines, at_once)) as i:
                 own, further = code.let("line", THREAD // across + i % period * at_once), i // period * period * at_once
                 place = swizzled(code.let("offset", own * tile.swizzle + THREAD % across * UNIT), tile.swizzle)
                 source = code.let("source_line", K_OF_LINE(own)) if tile.itemsize == 4 and not tile.k_major else own
                 with code.when(own + further < lines if lines % at_once else ALWAYS):
-                    code.emit(
-                        copy(
-                            to + place + (chunk * tile.chunk_bytes + further * tile.swizzle),
-                            origin + (pitch * source + along * tile.itemsize) + pitch * further,
-                            choose(first_line + source + further < all_lines, size, lift(0)),
-                        )
-                    )
+                    at = to + place + (chunk * tile.chunk_bytes + further * tile.swizzle)
+                    start = origin + (pitch * source + along * tile.itemsize) + pitch * further
+                    has_line = first_line + source + further < all_lines
+                    if access.whole_units:
+                        code.emit(memory.copy_or_clear(cache)(at, start, exists & has_line))
+                    else:
+                        code.emit(memory.copy_part()(at, start, choose(has_line, size, 0)))

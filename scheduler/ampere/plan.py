@@ -29,8 +29,10 @@ class AmperePlan(Plan):
         if self.signature.is_nvfp4 and not self.uses_tma:
             raise BrokenRule("TMA loads the scales of NVFP4, so warp_specialized must be True")
         if self.signature.swapped and self.signature.quantized:
-            raise BrokenRule("swap_ab with a quantised output needs a Hopper macro or a Blackwell one, on sm_90a or sm_100a;"
-" use swap_ab=False")
+            raise BrokenRule(
+                "swap_ab with a quantised output needs a Hopper macro or a Blackwell one, on sm_90a or sm_100a;"
+                " use swap_ab=False"
+            )
 
     def _tiling(self) -> None:
         super()._tiling()

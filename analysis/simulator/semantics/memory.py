@@ -115,10 +115,10 @@ def _store_in_cluster(warp: Warp, address: Any, *operands: Any) -> None:
     state.in_flight.append((warp.site, land))
 
 
-def _copy(warp: Warp, bits: int, to: Any, source: Any, size: Any = None) -> None:
-    """With a `size`, a lane reads only so many bytes, and zeros follow them."""
+def _copy(warp: Warp, bits: int, unit: int, to: Any, source: Any, units: Any = 1) -> None:
+    """A lane reads so many `units` of bytes, and zeros follow them."""
     indices, footprint, owners = _plain_pattern(_offsets(warp, to), bits // 8, warp.active)
-    sizes, sources = warp.each(bits // 8 if size is None else size), warp.each(source)
+    sizes, sources = warp.each(units) * unit, warp.each(source)
     if sizes.max() > bits // 8:
         raise Fault("bounds", f"is out of bounds: it reads {sizes.max()} bytes for a copy of {bits // 8}")
     values = np.zeros(indices.shape, np.uint8)
