@@ -18,7 +18,7 @@ from matweld.fusion.errors import BankConflictWarning, ScheduleError
 from matweld.protocol import check_plain, check_protocol
 from matweld.runtime import cache, nvrtc
 from matweld.runtime.launch import Launcher
-from matweld.scheduler.families import Decision, build_kernel
+from matweld.scheduler.families import Decision, build_kernel, decide
 from matweld.scheduler.params import DIRECT_STORE, SWIZZLES, MatmulParams
 from matweld.scheduler.plain import PlainSignature, build_plain
 from matweld.scheduler.problem import Signature
@@ -152,6 +152,8 @@ class GemmKernel(Kernel):
             lines = {name: (*plan.choices[name][:2], k) for name in ("cta_tile", "warp_tile")}
             lines |= {"operand_swizzle": (LINE_BYTES, LINE_BYTES)}
             ways += [lines | {"stages": stages} | way for way in ({}, *swizzles) for stages in (plan.stages, 3, 2)]
+            family = MatmulParams(mma_macro=self.params.mma_macro, warp_specialized=False)
+            ways.append(decide(self._decision.problem, family, plan.target).plan.choices)
         for changes in ways:
             changes = {name: value for name, value in changes.items() if value != plan.choices[name]}
             try:

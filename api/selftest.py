@@ -61,7 +61,11 @@ DEFAULT_FAMILY = [
 ]
 # These run first for their protocol, and trap on a hang. The rest are the very binaries that users get.
 WATCHED = "aligned", "large", "fp8", "nvfp4"
-FORCED: dict[str, dict[str, Any]] = {"direct": {"smem_epilogue": False}, "few-rows": {"swap_ab": True}}
+FORCED: dict[str, dict[str, Any]] = {
+    "direct": {"smem_epilogue": False},
+    "few-rows": {"swap_ab": True},
+    "large-transposed": {"stages": 2},
+}
 
 
 class Case(NamedTuple):

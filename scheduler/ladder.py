@@ -134,7 +134,8 @@ class _Search:
                 try:
                     yield self.kind(self.signature, {**self.usual, **tiled, **store, **self.given}, self.target)
                 except BrokenRule as broken:
-                    if broken.progress > self.progress:
+                    # The first plan is the most natural one, but the last takes the least shared memory.
+                    if broken.progress > self.progress or broken.progress == self.progress > Plan.STORE_RULES:
                         self.nearest, self.progress = str(broken), broken.progress
                     if broken.progress < Plan.STORE_RULES:
                         depths.remove(k)

@@ -38,6 +38,7 @@ class Plan:
     group_name, group_warps, max_groups = "warpgroup", 4, MAX_WARPGROUPS
     max_macros = 128  # in one step of one group, all unrolled
     held_name = "accumulator"
+    ordered_features = SCALE_BLOCK  # of a row, which one group sums under batch_invariant
     spare_warps = 3  # of the producer's four, which may load scales
     uses_tma, tma_scope = True, "cta"
     boxed_scale_bytes = 0  # of a stage, which TMA loads
@@ -158,9 +159,10 @@ class Plan:
                 f"a {self.group_name} quantises whole blocks, so {block} must divide warp_tile's {axis}, and not {size}"
             )
         sums_rows = any(op.name == "add" and along != signature.swapped for op, along in signature.reductions)
-        if signature.batch_invariant and sums_rows and size != block:
+        ordered = self.ordered_features * signature.weights
+        if signature.batch_invariant and sums_rows and size != ordered:
             raise BrokenRule(
-                f"batch_invariant fixes the order of a row's sum, so warp_tile's {axis} must be {block}, not {size}"
+                f"batch_invariant fixes the order of a row's sum, so warp_tile's {axis} must be {ordered}, not {size}"
             )
         self.meets_in_warpgroup = signature.swapped and bool(signature.quantized)  # a block's rows are in four warps
 
@@ -173,11 +175,6 @@ class Plan:
         self.groups_m, self.groups_n = self.tile_m // self.warp_m, self.tile_n // self.warp_n
         self.groups_per_tile = self.groups_m * self.groups_n
         cta = self.choices["cta_tile"]
-        if self.pingpong and self.groups_per_tile > 1:
-            raise BrokenRule(
-                f"in pingpong each warpgroup owns a whole tile, so warp_tile must equal cta_tile {cta},"
-                f" not {self.choices['warp_tile']}"
-            )
         if self.groups_per_tile > self.max_groups:
             raise BrokenRule(
                 f"a CTA has at most {self.max_groups} MMA {self.group_name}s, and cta_tile {cta} takes"
@@ -336,8 +333,6 @@ class Plan:
             )
         if self.matrices and all(access.dtype.itemsize != 2 for access in staged):
             raise BrokenRule("stmatrix moves 16-bit elements, and every output is Float; use stmatrix=False")
-        if self.matrices == 4 and self.macro_n % 16 and self.macro.family == "Hopper":
-            raise BrokenRule(f"stmatrix x4 needs a macro whose N is a multiple of 16, not {self.macro_n}; use 'x2'")
         if self.matrices == 4 and self.warp_columns % 16:
             raise BrokenRule(f"stmatrix x4 needs 16 to divide a warp tile's {self.warp_columns} outputs; use 'x2'")
 
@@ -382,26 +377,18 @@ class Plan:
                 f" use {f'stages={fit}' if fit >= 2 else 'a smaller cta_tile'}"
             )
         self.depth = min(self.slabs, spare // layer) if layer else self.slabs
-        self.other_bytes = whole + layer * self.depth + 16 * self.stages + 8 * (warps + self.summing_warps)
+        self.epilogue_bytes = whole + layer * self.depth
 
     def _useful_stages(self) -> int:
         return 8
 
     @property
-    def summing_warps(self) -> int:
-        """The most warps of one CTA that add up split K. Each CTA in turn takes a warp, or a whole warpgroup."""
-        together = 4 if self.meets_in_warpgroup else 1
-        return together * ceil_div(self.warps // together, self.split_k)
-
-    @property
     def _exchanges(self) -> dict[str, int]:
-        """The bytes through which CTAs pass their sums, and warps the largest magnitudes of their blocks."""
-        sizes = {"sums": self.summing_warps * (self.split_k - 1) * 32 * self.accumulators * 4}
+        """The bytes through which warps pass the largest magnitudes of their blocks."""
         blocks = self.warp_rows // SCALE_BLOCK * self.warp_columns if self.meets_in_warpgroup else 0
         blocks += self.strips * WARP_ROWS * (self.block_groups > 1)
-        for slot in self.signature.quantized_slots:
-            sizes[f"{self.signature.names[slot]}_largest"] = self.warps * blocks * 4
-        return {name: round_up(size, 128) for name, size in sizes.items() if size}
+        names = (f"{self.signature.names[slot]}_largest" for slot in self.signature.quantized_slots)
+        return dict.fromkeys(names, round_up(self.warps * blocks * 4, 128)) if blocks else {}
 
     def vector_registers(self, slot: int) -> int:
         """What a prefetched row, spread over the warp, or column takes."""
@@ -441,8 +428,6 @@ class Plan:
         wanted += [("scale_ring", self.stages * self.scale_stride, 128)] * bool(self.scale_stride)
         wanted += [(name, size, 16) for name, size in self._exchanges.items()]
         wanted += [(name, 8 * count, 8) for name, count in self._barriers().items()]
-        wanted += [("inputs_loaded", 8 * warps, 8)] * bool(self.staged_inputs)
-        wanted += [("summed", 8 * self.summing_warps, 8)] * (self.split_k > 1)
         buffers, end = {}, 0
         for name, size, alignment in wanted:
             buffers[name] = SharedBuffer(name, round_up(end, alignment), size)
@@ -450,7 +435,8 @@ class Plan:
         return buffers
 
     def _barriers(self) -> dict[str, int]:
-        return {"full": self.stages, "empty": self.stages} if self.uses_tma else {}
+        ring = {"full": self.stages, "empty": self.stages} if self.uses_tma else {}
+        return ring | ({"inputs_loaded": self.warps} if self.staged_inputs else {})
 
     def may_spill(self) -> bool:
         """Legal, but short of registers by margins that were read off ptxas's logs."""
@@ -473,11 +459,10 @@ class Plan:
             needed += slab * min(6, int(signature.maths_slots) // 7)
         return needed
 
-    def hoisted_registers(self) -> int:
-        """ptxas keeps the offsets of elements that move one at a time, from one tile to the next."""
+    def lone_tensors(self) -> int:
+        """Those of the epilogue that move one element at a time. ptxas keeps their offsets for the next strip."""
         slots = self.signature.slots
-        alone = [x for x in self.copied if not slots[x].tma] + [x for x in self.direct if not slots[x].pairs]
-        return self.persistent * len(alone) * self.slab_columns * 3 // 4
+        return sum(not slots[x].tma for x in self.copied) + sum(not slots[x].pairs for x in self.direct)
 
     def scale_registers(self) -> int:
         """What the factors of one run of `promoted_columns` take in a thread."""

@@ -63,7 +63,6 @@ HARMLESS = {
     "split barrier_expect 2 neighbour": "The CTA's two summing warps expect the same bytes, each for the other.",
     "split barrier_wait_for_cluster 1 parity=0": "That is its parity: the barrier has one phase.",
     "cp.async sync_warp 2 removed": "The tile has one slab, and the CTA meets again in the next tile's main loop.",
-    "mma.sync fence_async_proxy 1 removed": "The producer fences again before each load.",
     "tcgen05 barrier_wait 2 removed": _DRAIN,
     "tcgen05-fp8 barrier_wait 4 removed": _DRAIN,
     "tcgen05 sync_warp 4 removed": _CONVERGED,

@@ -190,6 +190,13 @@ def test_a_nan_scale_spoils_only_its_row_or_column(device, card):
     check_product(inputs, card)
 
 
+def test_the_simulator_refuses_a_negative_scale():
+    inputs = operands("cpu")
+    raw(inputs[2])[0, 0] |= 0x80
+    with pytest.raises(matweld.SimulationError, match="scales with no sign"):
+        matweld.scaled_mm(*inputs)
+
+
 def test_every_scale(device, card):
     a, b, _, b_scale = operands(device, 127, 16, 16)
     inputs = [a, b, torch.arange(127, dtype=torch.uint8, device=device).view(E4M3)[:, None], b_scale]

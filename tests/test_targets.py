@@ -5,7 +5,7 @@ import re
 
 import pytest
 import torch
-from helpers import workload
+from helpers import normal, workload
 from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 from kinds import KINDS
@@ -125,6 +125,14 @@ def test_a_row_s_bits_do_not_depend_on_the_batch(device, few_sms):
     few = workload(3, 136, 272, "blockwise", dtype="e4m3").definition()
     rows = [a[:3], b, a_scale[:3], b_scale]
     assert torch.equal(program(*inputs)[0][:3], few.compile(rows, arch=few_sms, batch_invariant=True)(*rows)[0])
+
+
+@families
+def test_nor_does_the_sum_of_a_dual_gemm_s_row(device, few_sms):
+    fused = matweld.fuse(lambda x, g, u: ((x @ g.T).relu() * (x @ u.T)).float().sum(-1), batch_invariant=True)
+    x, *weights = (normal(device, rows, 64) for rows in (100, 160, 160))
+    program = fused.compile([x, *weights], arch=few_sms, strict=True)
+    assert torch.equal(program(x, *weights)[0][:3], program(x[:3], *weights)[0])
 
 
 @st.composite
@@ -250,11 +258,13 @@ def test_the_macro_selects_the_family(device, warp_specialized):
     assert "mma.sync" in kernel.cuda and ("tma_load" in kernel.cuda) == warp_specialized
 
 
-def test_narrow_lines_of_cp_async_get_a_fix():
-    with pytest.warns(matweld.BankConflictWarning, match=r"cp.async.* cta_tile=\(128, 128, 64\)"):
-        (kernel,) = compiled(HALVES[0], "sm_80", cta_tile=(128, 128, 32)).kernels
+@pytest.mark.parametrize(("layout", "tile", "better"), [("TN", (128, 128, 32), 128), ("TT", (128, 96, 64), 256)])
+def test_narrow_lines_of_cp_async_get_a_fix(layout, tile, better):
+    work = workload(4096, 4096, 4096, layout=layout)
+    with pytest.warns(matweld.BankConflictWarning, match=rf"cp.async.* cta_tile=\(128, {better}, 64\)"):
+        (kernel,) = compiled(work, "sm_80", cta_tile=tile).kernels
     (fix,) = kernel.bank_conflicts().fixes
-    assert is_clean(compiled(HALVES[0], "sm_80", **fix.changes))
+    assert is_clean(compiled(work, "sm_80", **vars(kernel.params) | fix.changes))
 
 
 @pytest.mark.parametrize(

@@ -19,6 +19,7 @@ Kind = Literal[
     "divergence",
     "allocation",
     "descriptor",
+    "value",
 ]
 
 

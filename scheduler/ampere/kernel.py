@@ -10,7 +10,7 @@ from matweld.scheduler.epilogue import Epilogue
 from matweld.scheduler.frame import Frame, TmaFrame
 from matweld.scheduler.loader import TmaLoader
 from matweld.scheduler.order import Share, Tile
-from matweld.scheduler.ring import Cursor, Ring
+from matweld.scheduler.ring import Ring
 from matweld.scheduler.scales import DirectScales, Scales
 
 
@@ -77,7 +77,7 @@ class _Produced(Feed):
         self.ring.wait_full(self.reader)
 
     def turn(self, step: Expr) -> None:
-        self.code.emit(sync.sync_warp())
+        self.code.emit(sync.fence_async_proxy(), sync.sync_warp())
         self.ring.release(self.stage, ALWAYS)
         self.ring.advance(self.reader)
         with self.code.when(step + 1 < self.steps):
@@ -97,13 +97,6 @@ class SpecializedKernel(_Warps, TmaFrame):
         with code.otherwise():
             self._take_registers()
             self._consume(code.let("consumer_warp", warp - 4), _Produced(self.ring, self.shares), self.scales)
-
-    def _load(self, tile: Tile, step: Expr, writer: Cursor, is_issuer: Expr) -> None:
-        """The consumers' reads are ordinary ones, and here one fence serves them all."""
-        self.ring.wait_empty(writer)
-        self.code.emit(sync.fence_async_proxy())
-        self.loader.load(tile, step, writer.stage, self.ring.full(writer.stage))
-        self.ring.advance(writer)
 
     def _add_in_blocks(self, mma: WarpMma, tile: Tile, steps: Expr) -> None:
         mma.add_in_blocks(tile, steps, self.scales, lambda step: self.scales.read(mma.feed.stage))

@@ -49,7 +49,7 @@ class ScaleWords:
             self.code.assign(self.half, self.half ^ 1)
 
     def read(self, stage: Expr, k: Expr) -> None:
-        """Rows that are 8 apart share their banks, so A's come in two loads."""
+        """Even lanes need row g of A, and odd ones row g + 8. Those share their banks, so each is a load of its own."""
         code, lane, (a, b), load = self.code, self.context.lane, self.readers, memory.load("shared", 32)
         word = k + (0 if self.half is None else self.half * self.plan.k_steps)
         first = self.context.shared["scale_ring"] + stage * self.plan.scale_stride + lane // 4 * SCALE_LINE + word * 4

@@ -19,6 +19,7 @@ NEED_TMA = "stmatrix", "smem_inputs", "evict_outputs", "evict_weights"
 class AmperePlan(Plan):
     group_name, group_warps, max_groups = "warp", 1, 16
     max_macros, held_name = 512, "accumulator and operand"
+    ordered_features = 32
 
     def _modes(self) -> None:
         super()._modes()
@@ -81,7 +82,7 @@ class AmperePlan(Plan):
             main_loop += 16 + 8 * self.macros_m * bool(self.scales) + 32 * (self.a.itemsize == 4)
         if self.signature.promotes:  # ptxas works on several macros at once
             main_loop += self.accumulators // 3
-        main_loop += self.hoisted_registers()
+        main_loop += self.persistent * self.lone_tensors() * self.slab_columns * 3 // 4
         return max(main_loop, self.accumulators + self.epilogue_registers()) + self.working_registers > self.registers
 
     @staticmethod

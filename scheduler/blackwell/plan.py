@@ -63,9 +63,8 @@ class BlackwellPlan(Plan):
         loaded = self.slab_columns // 2 * signature.weights * (1 + bool(signature.rescale))
         scales = self.scale_registers() * self.warp_n // self.promoted_columns
         epilogue = self.epilogue_registers() + (self.accumulators if signature.promotes else self.held + loaded)
-        return (
-            max(self.held + scales, epilogue) + self.working_registers + 2 * self.hoisted_registers() > self.registers
-        )
+        epilogue += self.lone_tensors() * self.warp_columns * 5 // 8
+        return max(self.held + scales, epilogue) + self.working_registers > self.registers
 
     @staticmethod
     def tilings(signature: Signature, given: Choices) -> Iterator[Tiling]:

@@ -15,8 +15,9 @@ from matweld.scheduler.hopper.counts import (
     prologue_clocks,
     regime,
 )
+from matweld.scheduler.hopper.plan import HopperPlan
 from matweld.scheduler.hopper.rates import RATES, Rates
-from matweld.scheduler.plan import WARPGROUP, Plan
+from matweld.scheduler.plan import WARPGROUP
 from matweld.scheduler.problem import Problem
 
 
@@ -42,7 +43,7 @@ def rough(problem: Problem, tile: tuple[int, int], pingpong: bool, splits: int, 
     return waves * main_loop + (1 + (waves - 1) * (0.2 if pingpong else 1)) * epilogue
 
 
-def estimate(problem: Problem, plan: Plan) -> Estimate:
+def estimate(problem: Problem, plan: HopperPlan) -> Estimate:
     return predict(count(problem, plan), RATES[regime(problem, plan.split_k)])
 
 

@@ -6,7 +6,8 @@ from typing import NamedTuple
 from matweld.codegen.expr import ceil_div
 from matweld.codegen.instructions.wgmma import MACRO_M
 from matweld.scheduler.hopper import occupancy
-from matweld.scheduler.plan import WARPGROUP, Plan
+from matweld.scheduler.hopper.plan import HopperPlan
+from matweld.scheduler.plan import WARPGROUP
 from matweld.scheduler.problem import Problem, Signature
 from matweld.scheduler.tiles import WARP_ROWS
 
@@ -76,7 +77,7 @@ def regime(problem: Problem, split_k: int) -> str:
     return "fp8" if problem.signature.promotes else "thin" if problem.uses <= COLD_TOKENS or split_k > 1 else "tiled"
 
 
-def count(problem: Problem, plan: Plan) -> Counts:
+def count(problem: Problem, plan: HopperPlan) -> Counts:
     rows, columns = plan.cluster_tiles(problem.m, problem.n)
     clusters = rows * columns * problem.batches
     steps = sum(ceil_div(k, plan.tile_k * plan.split_k) for k in problem.depths)
@@ -128,7 +129,7 @@ def count(problem: Problem, plan: Plan) -> Counts:
     )
 
 
-def _waves(plan: Plan, clusters: int, room: int) -> tuple[int, int]:
+def _waves(plan: HopperPlan, clusters: int, room: int) -> tuple[int, int]:
     """The tiles of the busiest SM, and how many of them it holds at a time."""
     for together in range(1, room + 1):
         if clusters <= plan.target.resident_clusters(plan.cluster, together):
@@ -142,7 +143,7 @@ def prologue_clocks(signature: Signature, values: float, is_alone: bool) -> floa
     return slots and (PROLOGUE_LATENCY + 2 * PROLOGUE_CLOCKS * slots if is_alone else PROLOGUE_CLOCKS * slots)
 
 
-def _load_counts(problem: Problem, plan: Plan, rows: int, columns: int, waves: int) -> dict[str, float]:
+def _load_counts(problem: Problem, plan: HopperPlan, rows: int, columns: int, waves: int) -> dict[str, float]:
     issued = straddled = unaligned = outside = received = shared = private = repeated = apart = 0.0
     down_first = min(plan.tile_group, rows) > 1  # then neighbouring clusters load the same B, and otherwise the same A
     a_rows, b_rows = problem.m * plan.signature.a_parts, problem.n * plan.signature.b_parts
@@ -179,7 +180,7 @@ def _load_counts(problem: Problem, plan: Plan, rows: int, columns: int, waves: i
     )
 
 
-def _operand_dram_bytes(problem: Problem, plan: Plan, rows: int, columns: int) -> float:
+def _operand_dram_bytes(problem: Problem, plan: HopperPlan, rows: int, columns: int) -> float:
     """A wave covers whole bands or part of one. What it read stays in L2 for the next wave if it fits."""
     a_bytes, l2 = plan.a.itemsize * problem.m * plan.signature.a_parts * problem.k, plan.target.l2_bytes
     b_bytes = plan.b.itemsize * problem.n * plan.signature.b_parts * problem.k
@@ -196,7 +197,7 @@ def _operand_dram_bytes(problem: Problem, plan: Plan, rows: int, columns: int) -
     return a_bytes * a_count * (1 + a_again) + b_bytes * b_count * (1 + b_again)
 
 
-def _epilogue_counts(problem: Problem, plan: Plan) -> dict[str, float]:
+def _epilogue_counts(problem: Problem, plan: HopperPlan) -> dict[str, float]:
     signature = plan.signature
     # A warp scheduler serves one warp of each warpgroup.
     values = plan.accumulators // signature.weights * plan.groups_per_tile

@@ -58,7 +58,7 @@ class Tiling(NamedTuple):
 @dataclass(frozen=True)
 class Candidate:
     tiling: Tiling
-    plan: Plan
+    plan: HopperPlan
     estimate: cost.Estimate
 
     @property
@@ -74,7 +74,7 @@ class Decision:
     runners_up: tuple[Candidate, ...]
 
     @property
-    def plan(self) -> Plan:
+    def plan(self) -> HopperPlan:
         return self.best.plan
 
     def rival(self, name: str) -> Candidate | None:
@@ -102,11 +102,11 @@ def decide(problem: Problem, forced: MatmulParams, target: Target) -> Decision:
     return Decision(problem, forced, best, tuple(rest))
 
 
-def _order(plan: Plan) -> dict[str, Any]:
+def _order(plan: HopperPlan) -> dict[str, Any]:
     return {name: plan.choices[name] for name in ("cluster", "tile_group")}
 
 
-def _residence(plan: Plan) -> dict[str, Any]:
+def _residence(plan: HopperPlan) -> dict[str, Any]:
     """What lets CTAs share an SM, if they do."""
     return {} if plan.persistent or occupancy.ctas_per_sm(plan) == 1 else {"stages": plan.stages, "persistent": False}
 

@@ -1,12 +1,13 @@
 """How many of a plan's CTAs fit an SM."""
 
 from matweld.codegen.expr import round_up
-from matweld.scheduler.plan import SM_REGISTERS, Plan
+from matweld.scheduler.hopper.plan import HopperPlan
+from matweld.scheduler.plan import SM_REGISTERS
 
 RESERVED_BYTES = 1024  # of shared memory, which the driver adds for each CTA
 
 
-def ctas_by_registers(plan: Plan) -> int:
+def ctas_by_registers(plan: HopperPlan) -> int:
     """How many fit an SM at once, with the registers that ptxas usually takes."""
     if plan.producer_registers:
         return 1
@@ -15,12 +16,12 @@ def ctas_by_registers(plan: Plan) -> int:
     return max(1, SM_REGISTERS // (round_up(registers, 8) * plan.threads))
 
 
-def stages_for(plan: Plan, ctas: int) -> int:
+def stages_for(plan: HopperPlan, ctas: int) -> int:
     """The most with which so many fit an SM's shared memory."""
     return ((plan.target.smem_bytes + RESERVED_BYTES) // ctas - RESERVED_BYTES - plan.other_bytes) // plan.stage_bytes
 
 
-def ctas_per_sm(plan: Plan) -> int:
+def ctas_per_sm(plan: HopperPlan) -> int:
     return next(
         ctas for ctas in range(ctas_by_registers(plan), 0, -1) if ctas == 1 or plan.stages <= stages_for(plan, ctas)
     )

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
+from matweld.codegen.expr import ceil_div
 from matweld.scheduler.plan import WORKING_REGISTERS, BrokenRule, Plan
 
 MAX_CLUSTER = 8
@@ -32,6 +33,14 @@ class HopperPlan(Plan):
         """Warpgroups that meet in each epilogue could not take turns, or leave their sums to another CTA."""
         return 1
 
+    def _groups(self) -> None:
+        cta, warp = self.choices["cta_tile"], self.choices["warp_tile"]
+        if self.pingpong and cta != warp:
+            raise BrokenRule(
+                f"in pingpong each warpgroup owns a whole tile, so warp_tile must equal cta_tile {cta}, not {warp}"
+            )
+        super()._groups()
+
     def _held(self) -> int:
         return self.accumulators + self.macro_n // 2 * self.signature.promotes  # with one macro's partial sums
 
@@ -55,6 +64,31 @@ class HopperPlan(Plan):
     @property
     def promoted_columns(self) -> int:
         return self.macro_n
+
+    def _check_staging(self) -> None:
+        if self.matrices == 4 and self.macro_n % 16:
+            raise BrokenRule(f"stmatrix x4 needs a macro whose N is a multiple of 16, not {self.macro_n}; use 'x2'")
+        super()._check_staging()
+
+    @property
+    def summing_warps(self) -> int:
+        """The most warps of one CTA that add up split K. Each CTA in turn takes a warp, or a whole warpgroup."""
+        together = 4 if self.meets_in_warpgroup else 1
+        return together * ceil_div(self.warps // together, self.split_k)
+
+    @property
+    def _exchanges(self) -> dict[str, int]:
+        """With the bytes through which CTAs pass their sums."""
+        sums = self.summing_warps * (self.split_k - 1) * 32 * self.accumulators * 4
+        return ({"sums": sums} if sums else {}) | super()._exchanges
+
+    def _barriers(self) -> dict[str, int]:
+        return super()._barriers() | ({"summed": self.summing_warps} if self.split_k > 1 else {})
+
+    @property
+    def other_bytes(self) -> int:
+        """Of shared memory, beside the stages."""
+        return self.epilogue_bytes + 16 * self.stages + 8 * (self.warps + self.summing_warps)
 
     def may_spill(self) -> bool:
         signature = self.signature

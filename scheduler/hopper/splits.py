@@ -4,6 +4,7 @@ from matweld.codegen.expr import Expr, Registers
 from matweld.codegen.instructions import memory, sync
 from matweld.codegen.primitives import as_bits, as_float, choose, elect_one, in_cta
 from matweld.scheduler.context import Context
+from matweld.scheduler.hopper.plan import HopperPlan
 
 CHUNK = 4  # accumulators that a thread moves at once
 
@@ -13,6 +14,7 @@ class SplitSums:
     owner adds them in the order of K and runs the epilogue."""
 
     def __init__(self, context: Context) -> None:
+        assert isinstance(context.plan, HopperPlan)
         self.context, self.code, self.plan = context, context.code, context.plan
         self.warp_bytes = 32 * 4 * self.plan.accumulators
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from matweld.analysis.simulator.faults import Fault
 from matweld.analysis.simulator.registers import Span
 from matweld.analysis.simulator.semantics.wgmma import FP8, _floats, _fragment, _values
 from matweld.analysis.simulator.state import Warp
@@ -33,10 +34,12 @@ def _mma(warp: Warp, kinds: tuple[str, str], d: Span, a: Span, b: Span) -> None:
 
 
 def _scaled(registers: Span, scale_words: Any) -> Any:
-    """The low nibble comes first. A scale has no sign bit."""
+    """The low nibble comes first."""
     pairs = _rows(registers).view(np.uint8)
     values = E2M1[np.stack([pairs & 15, pairs >> 4], -1)].reshape(-1, 4, 16)
-    scales = _floats("e4m3")[scale_words.astype(np.uint32).view(np.uint8) & 0x7F]
+    if (scale_words & 0x80808080).any():
+        raise Fault("value", "takes scales with no sign, but a_scale or b_scale has one with its top bit set")
+    scales = _floats("e4m3")[scale_words.astype(np.uint32).view(np.uint8)]
     return (values * scales.reshape(-1, 4, 1)).reshape(-1, 64)
 
 
