@@ -26,7 +26,8 @@ sanitize: $(INSTALLED)
 	  PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --report-api-errors no --target-processes all \
 	    --error-exitcode 1 --kernel-name kns=matweld $(BIN)/python -m pytest -q -n 7 -m gpu \
 	    tests/test_schedules.py tests/test_epilogues.py tests/test_tensors.py tests/test_fusions.py \
-	    tests/test_few_rows.py tests/test_fp8.py -k 'not served and not any_batch' || exit 1; \
+	    tests/test_few_rows.py tests/test_fp8.py tests/test_targets.py tests/test_nvfp4.py \
+	    -k 'not served and not any_batch and not real_sizes' || exit 1; \
 	done
 
 install: $(INSTALLED)

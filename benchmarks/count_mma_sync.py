@@ -1,6 +1,6 @@
 """Counts the wavefronts of other targets' schedules with ncu: `count_mma_sync.py > tests/mma_sync_counts.jsonl`.
 
-The source view shows none for cp.async.cg, so all copies are counted by the hardware's counter.
+The source view shows none for cp.async.cg, so all copies are counted by the hardware's counter, in several runs.
 """
 
 import json
@@ -14,6 +14,7 @@ from mma_sync import here
 from matweld import BankConflictWarning, MatmulParams
 from matweld.workloads import Workload
 
+RUNS = 3
 UNSWIZZLED = dict(epilogue_swizzle=0, smem_epilogue=True)
 KERNELS = [
     ("sm_80", "matmul", "bf16", "TN", (2048, 2048, 2048), {}),
@@ -54,10 +55,13 @@ def main() -> None:
             dict(arch=arch, sm_count=card.sm_count, workload=vars(work), params=vars(program.kernels[0].params))
         )
     if ncu.PROFILED not in sys.argv:
-        for row, counts, (copies,) in zip(rows, ncu.profile(), ncu.counters(ncu.COPIES), strict=True):
+        runs = [ncu.counters(ncu.COPIES) for _ in range(RUNS)]
+        for row, counts, *copies in zip(rows, ncu.profile(), *runs, strict=True):
             others = [count for count in counts if "LDGSTS" not in count.sass]
             totals = dict(wavefronts=sum(c.wavefronts for c in others), ideal=sum(c.ideal for c in others))
-            print(json.dumps(row | totals | dict(copies=int(copies), card=torch.cuda.get_device_name())))
+            print(
+                json.dumps(row | totals | dict(copies=[int(x) for (x,) in copies], card=torch.cuda.get_device_name()))
+            )
 
 
 if __name__ == "__main__":

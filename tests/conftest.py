@@ -10,7 +10,7 @@ from other_cards import card_for, runs_here, with_stand_in
 
 from matweld import ScheduleError, program
 from matweld.codegen.target import TARGETS
-from matweld.runtime import cache
+from matweld.runtime import nvrtc
 from matweld.runtime.device import is_available
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
@@ -33,8 +33,8 @@ def pytest_configure(config):
 
 @pytest.fixture(scope="session", autouse=True)
 def other_schedules(pytestconfig):
-    compiled, usual, wanted = cache.compiled, program._target, pytestconfig.getoption("schedules")
-    cache.compiled = lambda source, arch, *rest: compiled(with_stand_in(source, arch), arch, *rest)
+    build, usual, wanted = nvrtc.compile_source, program._target, pytestconfig.getoption("schedules")
+    nvrtc.compile_source = lambda source, arch, *rest: build(with_stand_in(source, arch), arch, *rest)
     if wanted:
         program._target = lambda given, device: card_for(wanted, device, sm_count=usual(given, device).sm_count)
 

@@ -39,12 +39,15 @@ def test_totals_equal_those_of_ncu(row):
 
 @pytest.mark.parametrize("row", measured("mma_sync_counts"), ids=lambda row: row["arch"])
 def test_totals_of_mma_sync_kernels_equal_those_of_ncu(row):
-    card = dataclasses.replace(TARGETS[row["arch"]], sm_count=row["sm_count"])
-    report = kernel_of(Workload(**row["workload"]), card, **row["params"]).bank_conflicts()
+    """The copies are exact unless their counter varies between runs, or an edge passes through a warp's four lines."""
+    card, work = dataclasses.replace(TARGETS[row["arch"]], sm_count=row["sm_count"]), Workload(**row["workload"])
+    report = kernel_of(work, card, **row["params"]).bank_conflicts()
     copies = [access for access in report.accesses if access.instruction.startswith("cp.async")]
-    assert not report.unanalysed and sum(access.wavefronts for access in copies) == row["copies"]
-    assert report.wavefronts == row["wavefronts"] + row["copies"]
-    assert report.ideal_wavefronts == row["ideal"] + sum(access.ideal_wavefronts for access in copies)
+    copied, is_exact = sum(access.wavefronts for access in copies), len(set(row["copies"])) == 1
+    is_exact &= work.m % 4 == 0 == work.n % 4
+    assert not report.unanalysed and [copied] * 3 == pytest.approx(row["copies"], rel=0 if is_exact else 0.025)
+    assert report.wavefronts - copied == row["wavefronts"]
+    assert report.ideal_wavefronts - sum(access.ideal_wavefronts for access in copies) == row["ideal"]
 
 
 @pytest.mark.parametrize("row", CONFLICTED, ids=range(len(CONFLICTED)))

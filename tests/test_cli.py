@@ -173,6 +173,7 @@ CLEAN = "group,name,op,dtype,layout,m,n,k\nplain,one,bias_gelu,bfloat16,TN,64,12
 
 
 @pytest.mark.gpu
+@pytest.mark.hopper
 def test_bench(matweld, tmp_path):
     (tmp_path / "rows.csv").write_text(
         CLEAN + "fp8,two,blockwise,float8_e4m3fn,TN,1,2112,7168\nfp4,three,matmul,e2m1,TN,1,64,64\n"

@@ -116,7 +116,13 @@ def lora(x, w, a, b):
 
 @pytest.mark.parametrize(
     "kind",
-    [KINDS["dual"], Kind(lora, "mk nk rk nr"), KINDS["prologue"], KINDS["reduction"], KINDS["batch"]],
+    [
+        KINDS["dual"],
+        Kind(lora, "mk nk rk nr"),
+        pytest.param(KINDS["prologue"], marks=pytest.mark.hopper),
+        KINDS["reduction"],
+        KINDS["batch"],
+    ],
     ids=["dual", "lora", "prologue", "reduction", "batch"],
 )
 def test_no_intermediate_has_an_output_s_size(kind):

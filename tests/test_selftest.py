@@ -77,6 +77,7 @@ def test_an_unknown_case_names_the_known_ones(matweld):
 
 
 @pytest.mark.gpu
+@pytest.mark.hopper
 def test_on_the_gpu(matweld):
     status, out, _ = matweld("selftest", "--only", "aligned")
     assert status == 0 and torch.cuda.get_device_name() in out, out

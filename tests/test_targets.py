@@ -292,6 +292,7 @@ def test_what_a_target_lacks_is_named_with_those_that_have_it(name, work, params
 
 
 @pytest.mark.gpu
+@pytest.mark.hopper
 def test_a_program_for_another_card_compiles_but_does_not_launch():
     work = workload(64, 64, 64)
     inputs, other = work.inputs("cuda"), next(name for name in ("sm_100a", "sm_90a") if not runs_here(name))

@@ -59,7 +59,9 @@ class Strided:
 
     @property
     def span(self) -> int:
-        return 1 + sum((atom.size - 1) * stride for atom, stride in self.strides.items())
+        """Of a buffer for it. That ends in a whole 16 bytes, since memcheck counts all 16 of a partial cp.async."""
+        last = sum((atom.size - 1) * stride for atom, stride in self.strides.items())
+        return round_up(last + 1, ALIGNMENT // self.dtype.itemsize)
 
     def varies(self, atoms: Index) -> bool:
         return any(atom in self.strides for atom in atoms)
