@@ -5,7 +5,7 @@ import re
 
 import pytest
 import torch
-from helpers import normal, workload
+from helpers import assert_right, normal, workload
 from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 from kinds import KINDS
@@ -82,13 +82,21 @@ def test_every_kind_is_exact(device, few_sms, name, sizes):
 
 
 @families
-@pytest.mark.parametrize("k", [1, 9, 63, 65])
+@pytest.mark.parametrize("k", [2, 9, 63, 65])
 def test_what_follows_the_end_of_k_is_not_read(device, card, k):
     a, b = (torch.full((rows, 128), math.nan, dtype=torch.bfloat16, device=device) for rows in (128, 128))
     for turned in (False, True):
         x, w = ((y.clone()[:k, :33].T if turned else y.clone()[:33, :k]).fill_(1) for y in (a, b))
         program = matweld.fuse(lambda x, w: x @ w.T).compile([x, w], arch=card)
         assert (program(x, w)[0] == k).all() and "copied" not in program.explain()
+
+
+@pytest.mark.parametrize("k", [8, 9])
+def test_cp_async_takes_no_16_bytes_that_pass_the_end_of_a_tensor(device, k):
+    x, w = normal(device, 1, k), normal(device, 24, 16)[:, :k]
+    program = matweld.fuse(lambda x, w: x @ w.T).compile([x, w], arch=card_for("sm_80", device))
+    assert program.explain().count("is copied first") == k % 8
+    assert_right(program(x, w)[0], x.double() @ w.double().T, k)
 
 
 def test_cp_async_rounds_tf32_to_nearest(device):

@@ -65,7 +65,9 @@ class Operands:
         tensor = Strided.of(operand.use, self.space, self.placements)
         own = _inner(tensor, groups)
         inner = int(own != 0) if inner is None else inner
-        if reason := _obstacle(tensor, groups) or (own != inner and need):
+        ends_early = size_of(groups[1 - inner]) == 1 and size_of(groups[inner]) * dtype.itemsize % ALIGNMENT
+        overrun = "cp.async would take 16 bytes at the end of its one line" if ends_early and not self.uses_tma else ""
+        if reason := _obstacle(tensor, groups) or (own != inner and need) or overrun:
             tensor = copied(tensor, _order([tensor], groups, inner), reason, self.steps)
         return _loadable(tensor, groups, inner)
 
