@@ -82,7 +82,9 @@ class AmperePlan(Plan):
             main_loop += 16 + 8 * self.macros_m * bool(self.scales) + 32 * (self.a.itemsize == 4)
         if self.signature.promotes:  # ptxas works on several macros at once
             main_loop += self.accumulators // 3
-        main_loop += self.persistent * self.lone_tensors() * self.slab_columns * 3 // 4
+        main_loop += self.persistent * self.lone_tensors() * self.slab_columns
+        boxes = sum(self.staged[slot].boxes for slot in self.staged_outputs if slot not in self.copied) * self.slabs
+        main_loop += 3 * max(0, boxes - 8)  # ptxas 13.0 prepares TMA's stores ahead of the tiles
         return max(main_loop, self.accumulators + self.epilogue_registers()) + self.working_registers > self.registers
 
     @staticmethod
