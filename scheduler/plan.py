@@ -442,38 +442,6 @@ class Plan:
         """Legal, but short of registers by margins that were read off ptxas's logs."""
         raise NotImplementedError
 
-    def epilogue_registers(self) -> int:
-        """What the epilogue takes beside the accumulators, its vectors and the working registers."""
-        signature, slab = self.signature, self.slab_columns // 2
-        if signature.is_bare:
-            return 0
-        needed = sum(map(self.totals, signature.partial_slots)) + slab // 2 * len(signature.reductions)
-        needed += slab // 2 * bool(self.copied)
-        held = len(signature.quantized) * self.accumulators // signature.weights  # as the accumulators go
-        needed += max(0, held - self.accumulators)
-        reads = [signature.slots[slot] for slot in self.direct if slot in signature.read_slots]
-        direct = sum(slab + 8 + (0 if read.pairs else slab // 2) for read in reads)  # lone values load unpacked
-        tensors = len(self.staged_inputs) + len(signature.writes) - 2
-        needed += 4 + direct + max(0, tensors) * slab // 2 + max(0, slab - 32)
-        if signature.maths_slots > 20:  # ptxas interleaves long maths over a whole slab
-            needed += slab * min(6, int(signature.maths_slots) // 7)
-        return needed
-
-    def lone_tensors(self) -> int:
-        """Those of the epilogue that move one element at a time. ptxas keeps their offsets for the next strip."""
-        slots = self.signature.slots
-        return sum(not slots[x].tma for x in self.copied) + sum(not slots[x].pairs for x in self.direct)
-
-    def scale_registers(self) -> int:
-        """What the factors of one run of `promoted_columns` take in a thread."""
-        granules = {tile.side: tile.granule for tile in self.scales.values()}
-        columns = self.promoted_columns // max(4, granules[1]) if 1 in granules else 1
-        return columns * (1 + (granules.get(0) == 1)) if granules else 0
-
-    @property
-    def working_registers(self) -> int:
-        return sum(map(self.vector_registers, self.prefetched)) + WORKING_REGISTERS
-
     def cluster_tiles(self, m: Any, n: Any) -> tuple[Any, Any]:
         """Rows and columns in the grid of what one cluster computes at a time."""
         return ceil_div(m, self.tile_rows * self.cluster_m), ceil_div(n, self.tile_columns * self.cluster_n)

@@ -8,6 +8,7 @@ from matweld.scheduler.ladder import Tiling
 from matweld.scheduler.params import Macro
 from matweld.scheduler.plan import BrokenRule, Plan, macro_depth
 from matweld.scheduler.problem import Signature
+from matweld.scheduler.registers import epilogue_registers, lone_tensors, scale_registers, working_registers
 from matweld.scheduler.tiles import MAX_BOX
 from matweld.scheduler.usual import Choices
 
@@ -77,15 +78,15 @@ class AmperePlan(Plan):
         return 8 if self.uses_tma else min(8, max(4, (64 << 10) // self.stage_bytes))
 
     def may_spill(self) -> bool:
-        main_loop = self.held + (2 * self.macros_m + self.scale_registers()) * bool(self.scales)
+        main_loop = self.held + (2 * self.macros_m + scale_registers(self)) * bool(self.scales)
         if not self.uses_tma:  # the copies' addresses, the next step's scales, and TF32 before it is rounded
             main_loop += 16 + 8 * self.macros_m * bool(self.scales) + 32 * (self.a.itemsize == 4)
         if self.signature.promotes:  # ptxas works on several macros at once
             main_loop += self.accumulators // 3
-        main_loop += self.persistent * self.lone_tensors() * self.slab_columns
+        main_loop += self.persistent * lone_tensors(self) * self.slab_columns
         boxes = sum(self.staged[slot].boxes for slot in self.staged_outputs if slot not in self.copied) * self.slabs
         main_loop += 3 * max(0, boxes - 8)  # ptxas 13.0 prepares TMA's stores ahead of the tiles
-        return max(main_loop, self.accumulators + self.epilogue_registers()) + self.working_registers > self.registers
+        return max(main_loop, self.accumulators + epilogue_registers(self)) + working_registers(self) > self.registers
 
     @staticmethod
     def tilings(signature: Signature, given: Choices) -> Iterator[Tiling]:

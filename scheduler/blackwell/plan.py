@@ -9,6 +9,7 @@ from matweld.scheduler.ladder import Tiling
 from matweld.scheduler.params import MACRO_WIDTHS, Macro
 from matweld.scheduler.plan import BrokenRule, Plan, macro_depth
 from matweld.scheduler.problem import Signature
+from matweld.scheduler.registers import epilogue_registers, lone_tensors, scale_registers, working_registers
 from matweld.scheduler.usual import Choices
 
 WIDTHS = 256, 192, 128, 96, 64, 32, 16
@@ -61,10 +62,10 @@ class BlackwellPlan(Plan):
     def may_spill(self) -> bool:
         signature = self.signature
         loaded = self.slab_columns // 2 * signature.weights * (1 + bool(signature.rescale))
-        scales = self.scale_registers() * self.warp_n // self.promoted_columns
-        epilogue = self.epilogue_registers() + (self.accumulators if signature.promotes else self.held + loaded)
-        epilogue += self.lone_tensors() * self.warp_columns * 5 // 8
-        return max(self.held + scales, epilogue) + self.working_registers > self.registers
+        scales = scale_registers(self) * self.warp_n // self.promoted_columns
+        epilogue = epilogue_registers(self) + (self.accumulators if signature.promotes else self.held + loaded)
+        epilogue += lone_tensors(self) * self.warp_columns * 5 // 8
+        return max(self.held + scales, epilogue) + working_registers(self) > self.registers
 
     @staticmethod
     def tilings(signature: Signature, given: Choices) -> Iterator[Tiling]:

@@ -9,6 +9,7 @@ from matweld.scheduler.hopper import occupancy
 from matweld.scheduler.hopper.plan import HopperPlan
 from matweld.scheduler.plan import WARPGROUP
 from matweld.scheduler.problem import Problem, Signature
+from matweld.scheduler.registers import scale_registers
 from matweld.scheduler.tiles import WARP_ROWS
 
 FMAS_PER_CLOCK = 2048  # of one SM's tensor cores, on 16 bits
@@ -121,7 +122,7 @@ def count(problem: Problem, plan: HopperPlan) -> Counts:
         waits=waits,
         own_slots=signature.prologue_slots * plan.warp_m * plan.tile_k / WARPGROUP,
         promotions=plan.accumulators * signature.promotes,
-        scale_loads=plan.scale_registers() * plan.macros_m * plan.macros_n,
+        scale_loads=scale_registers(plan) * plan.macros_m * plan.macros_n,
         splits=plan.split_k - 1,
         exchanged=plan.accumulators * (plan.split_k - 1) * plan.summing_warps / 4,
         **_load_counts(problem, plan, rows, columns, waves),

@@ -3,6 +3,7 @@
 from matweld.codegen.expr import round_up
 from matweld.scheduler.hopper.plan import HopperPlan
 from matweld.scheduler.plan import SM_REGISTERS
+from matweld.scheduler.registers import scale_registers
 
 RESERVED_BYTES = 1024  # of shared memory, which the driver adds for each CTA
 
@@ -12,7 +13,7 @@ def ctas_by_registers(plan: HopperPlan) -> int:
     if plan.producer_registers:
         return 1
     words = 8 * plan.macros_m * plan.k_steps * bool(plan.signature.prologue)
-    registers = plan.held + plan.scale_registers() + words + (26 if plan.signature.is_bare else 40)
+    registers = plan.held + scale_registers(plan) + words + (26 if plan.signature.is_bare else 40)
     return max(1, SM_REGISTERS // (round_up(registers, 8) * plan.threads))
 
 

@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 
 from matweld.codegen.expr import ceil_div
 from matweld.scheduler.plan import WORKING_REGISTERS, BrokenRule, Plan
+from matweld.scheduler.registers import epilogue_registers, scale_registers, working_registers
 
 MAX_CLUSTER = 8
 SCALE_LOADER_REGISTERS = 56  # what a producer that loads scales keeps, if the consumers can spare it
@@ -94,12 +95,12 @@ class HopperPlan(Plan):
         signature = self.signature
         if self.producer_registers and self.a.chunks + self.b.chunks > self.producer_registers // 3:
             return True
-        needed = self.accumulators + self.working_registers
-        if signature.promotes and needed - 4 + self.macro_n // 2 + self.scale_registers() > self.registers:
+        needed = self.accumulators + working_registers(self)
+        if signature.promotes and needed - 4 + self.macro_n // 2 + scale_registers(self) > self.registers:
             return True
         if signature.prologue:
             vectors = sum(map(self.vector_registers, signature.vector_slots))
             words = 4 * self.macros_m * (self.k_steps + 2)
             if needed + vectors + words + min(40, signature.prologue_slots) > self.registers:
                 return True
-        return needed + self.epilogue_registers() > self.registers
+        return needed + epilogue_registers(self) > self.registers
