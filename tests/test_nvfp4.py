@@ -94,7 +94,7 @@ def test_scaled_mm_simulates_a_target_that_has_nvfp4(out_dtype):
 
 def test_a_target_without_nvfp4_is_refused():
     inputs = operands("meta")
-    with pytest.raises(ScheduleError):
+    with pytest.raises(ScheduleError, match="needs NVFP4, which sm_90a lacks; compile for sm_120a"):
         define(plain, *inputs).compile(inputs, arch="sm_90a")
 
 

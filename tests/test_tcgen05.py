@@ -18,14 +18,12 @@ from matweld.codegen.expr import THREAD, Var, lift
 from matweld.codegen.instructions import memory, sync, tcgen05, tma, wgmma
 from matweld.codegen.ir import KernelIR, MapParam, Matrix, PointerParam, SharedBuffer
 from matweld.codegen.primitives import as_bits, elect_one, uniform
-from matweld.codegen.target import SM_90A
+from matweld.codegen.target import SM_90A, SM_100A
 from matweld.runtime import nvrtc
 from matweld.scheduler.tiles import OperandTile
 
-TARGET = dataclasses.replace(SM_90A, arch="sm_100a", features=SM_90A.features | {"tcgen05"})
 F16, BF16, TF32 = DataType.Half, DataType.BFloat16, DataType.Float
 E4M3, E5M2 = DataType.Float8_e4m3fn, DataType.Float8_e5m2
-TORCH = {F16: torch.half, BF16: torch.bfloat16, TF32: torch.float, E4M3: torch.float8_e4m3fn, E5M2: torch.float8_e5m2}
 ROUNDS, STEPS, STAGES, SLOTS, STEP_BYTES = 3, 2, 2, 2, 128
 
 
@@ -47,7 +45,7 @@ class Pipeline:
     changes: dict = dataclasses.field(default_factory=dict)
 
     def __post_init__(self):
-        self.code, size = Builder(TARGET), self.types[0].itemsize
+        self.code, size = Builder(SM_100A), self.types[0].itemsize
         self.depth = STEP_BYTES // size
         self.tiles = [
             OperandTile(rows, self.depth, rows, k_major, self.swizzle, size)
@@ -169,7 +167,7 @@ class Pipeline:
         """Returns each round's product and the exact one. The inputs are integers that every type holds."""
         a, b = (torch.randint(-7, 8, matrix.shape).double() for matrix in self.matrices[:2])
         operands = [
-            (x if k_major else x.T.contiguous().T).to(TORCH[dtype])
+            (x if k_major else x.T.contiguous().T).to(dtype.value)
             for x, dtype, k_major in zip((a, b), self.types, self.k_major, strict=True)
         ]
         out = torch.zeros(ROUNDS * self.m * self.n)
@@ -346,7 +344,7 @@ class Steps(Handmade):
     def __init__(self, fence=True):
         super().__init__()
         code, self.barrier = self.code, self.other + 16
-        code.target = TARGET
+        code.target = SM_100A
         code.emit(memory.store("shared", 128)(self.tile + THREAD * 16, 0, 0, 0, 0))
         self.by_thread(0, sync.barrier_init(self.barrier, 1), sync.barrier_init(self.barrier + 8, 1))
         self.by_warp(0, tcgen05.allocate(32)(self.other))
