@@ -16,9 +16,8 @@ from matweld.definition import FusionDefinition
 from matweld.fusion.errors import MatweldError
 from matweld.scheduler.params import MatmulParams
 
-ROTATED_BYTES = (
-    150_000_000  # of inputs, three times an H100's L2; a card with a larger one rotates at least twice its own
-)
+# Of inputs, three times an H100's L2. A card with a larger one rotates at least twice its own.
+ROTATED_BYTES = 150_000_000
 MAX_SETS = 256
 REPLAYS = 9
 

@@ -117,7 +117,7 @@ class _Search:
     def __init__(self, problem: Problem, given: Choices, target: Target, kind: type[Plan], by_tma: bool) -> None:
         self.signature, self.given, self.target, self.kind, self.by_tma = problem.signature, given, target, kind, by_tma
         self.nearest, self.progress = "", -1
-        self.usual = {**usual(problem, target), "operand_swizzle": None, "pingpong": False, "split_k": 1}
+        self.usual = {**usual(problem, target), "pingpong": False, "split_k": 1}
         self.usual |= {"warp_specialized": by_tma, "persistent": by_tma}
         self.usual |= {} if by_tma else {"evict_outputs": False, "evict_weights": False}
         line = LINE_BYTES * (1 + self.signature.is_nvfp4) // self.signature.dtype.itemsize

@@ -19,6 +19,7 @@ def usual(problem: Problem, target: Target) -> Choices:
     signature = problem.signature
     return {
         "stages": None,
+        "operand_swizzle": None,
         "warp_specialized": True,
         "cluster": (1, 1),
         "tile_group": 8,

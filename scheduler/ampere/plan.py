@@ -75,7 +75,8 @@ class AmperePlan(Plan):
 
     def _useful_stages(self) -> int:
         """With no producer the ring empties at the end of each tile, so CTAs should share an SM where they can."""
-        return 8 if self.uses_tma else min(8, max(4, (64 << 10) // self.stage_bytes))
+        most = super()._useful_stages()
+        return most if self.uses_tma else min(most, max(4, (64 << 10) // self.stage_bytes))
 
     def may_spill(self) -> bool:
         main_loop = self.held + (2 * self.macros_m + scale_registers(self)) * bool(self.scales)

@@ -216,7 +216,6 @@ class _Search:
             "pingpong": tiling.pingpong,
             "split_k": tiling.split_k,
             "persistent": tiling.split_k == 1,
-            "operand_swizzle": None,
         }
         for store in stores(signature, tiling.warp[1] // signature.b_parts, tiling.macro_n, fixed):
             try:

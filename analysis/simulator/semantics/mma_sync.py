@@ -7,7 +7,7 @@ import numpy as np
 
 from matweld.analysis.simulator.faults import Fault
 from matweld.analysis.simulator.registers import Span
-from matweld.analysis.simulator.semantics.wgmma import FP8, _floats, _fragment, _values
+from matweld.analysis.simulator.semantics.wgmma import _floats, _fragment, _matrix
 from matweld.analysis.simulator.state import Warp
 
 E2M1 = np.array([sign * size for sign in (1.0, -1.0) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6)])
@@ -20,7 +20,7 @@ def _rows(registers: Span) -> Any:
 
 
 def _elements(kind: str, registers: Span) -> Any:
-    return _values(kind, _rows(registers).view(np.uint8 if kind in FP8 else np.uint16)).astype(np.float64)
+    return _matrix(kind, _rows(registers).view(np.uint16))
 
 
 def _add(warp: Warp, d: Span, a: Any, b: Any) -> None:

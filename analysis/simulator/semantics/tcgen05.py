@@ -12,7 +12,7 @@ from matweld.analysis.simulator.faults import Fault
 from matweld.analysis.simulator.ordering import contains
 from matweld.analysis.simulator.registers import Span
 from matweld.analysis.simulator.semantics.sync import mbarrier_at
-from matweld.analysis.simulator.semantics.wgmma import FP8, _floats, _fragment, _operand, _values
+from matweld.analysis.simulator.semantics.wgmma import _fragment, _matrix, _operand
 from matweld.analysis.simulator.shared import Footprint
 from matweld.analysis.simulator.state import Wait, Warp
 from matweld.analysis.simulator.tensor_memory import BAND, TMEM_COLUMNS, Allocation, Order, Use, cells
@@ -87,10 +87,6 @@ def _tile(name: str, descriptor: int, rows: int, k_major: bool) -> tuple[Integer
         text = f"{name} starts {start % (8 * width)} bytes into a swizzle pattern, and must fit in its first line"
         raise Fault("alignment", f"is misaligned: {text} of {width}")
     return _operand(descriptor, 0, rows, k_major)
-
-
-def _matrix(kind: str, halves: Any) -> Any:
-    return (_floats(kind).take(halves.view(np.uint8)) if kind in FP8 else _values(kind, halves)).astype("f8")
 
 
 def _order(warp: Warp) -> Order:

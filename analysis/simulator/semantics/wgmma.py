@@ -55,6 +55,11 @@ def _values(kind: str, halves: Any) -> Any:
     return (halves.view(np.uint32) & 0xFFFFE000).view(np.float32) if kind == "tf32" else _floats(kind).take(halves)
 
 
+def _matrix(kind: str, halves: Any) -> Any:
+    """Rows of 16 halves as doubles. FP8 has two values in each."""
+    return _values(kind, halves.view(np.uint8) if kind in FP8 else halves).astype(np.float64)
+
+
 @functools.lru_cache(maxsize=1024)
 def _fp8(kind: str, rows: bytes) -> tuple[Any, Any]:
     """Rows of 32 with K first: their values, and 64 to the power of each one's exponent, or 0 for a zero."""
