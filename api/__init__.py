@@ -1,6 +1,7 @@
 """matweld compiles a matmul and the operations around it into one GPU kernel that a person can read."""
 
 from matweld import analysis
+from matweld.backend.report import backend_report
 from matweld.definition import FusionDefinition
 from matweld.fp8 import quantize_activations, quantize_nvfp4, quantize_weights, scaled_mm
 from matweld.fusion.dtypes import DataType
@@ -32,6 +33,7 @@ __all__ = [
     "ScheduleError",
     "SimulationError",
     "analysis",
+    "backend_report",
     "fuse",
     "quantize_activations",
     "quantize_nvfp4",

@@ -1,8 +1,8 @@
 """FP8 and NVFP4 from PyTorch: the scaled product, and helpers that quantise its operands. A tracer sees custom ops."""
 
 import functools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
 
 import torch
 from torch.compiler import is_dynamo_compiling
@@ -59,7 +59,7 @@ def quantize_weights(w: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     if w.stride(-2) < w.stride(-1):
         values, scales = quantize_weights(w.mT)
         return values.mT, scales.mT
-    wide = w.detach().float()
+    wide = w.float()
     scales = block_scales(wide, BLOCKED_AXES[1])
     return quantized(wide, scales, BLOCKED_AXES[1], torch.float8_e4m3fn), scales
 
@@ -75,7 +75,7 @@ def quantize_nvfp4(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
             f"quantize_nvfp4 takes a last axis that is a multiple of {NVFP4_BLOCK}, not the shape {list(x.shape)};"
             " pad it with zeros"
         )
-    return nvfp4_quantized(x.detach().float().contiguous())
+    return nvfp4_quantized(x.float().contiguous())
 
 
 def add_product(graph: ir.Graph, args: Sequence[ir.Node], out_dtype: torch.dtype) -> ir.Node:
@@ -123,6 +123,10 @@ def _check_source(name: str, x: object, rank: int) -> None:
         raise InputError(f"{name} {problem}")
     if x.ndim < rank:
         raise InputError(f"{name} takes a tensor of rank {rank} or more, not one of shape {list(x.shape)}")
+    if x.requires_grad and torch.is_grad_enabled():
+        raise InputError(
+            f"{name} has no gradient, and its tensor requires one; pass x.detach(), or use torch.no_grad()"
+        )
 
 
 def _empty_activations(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -133,7 +137,7 @@ def _empty_activations(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
 
 def _quantize_activations(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     values, scales = _empty_activations(x)
-    wide = x.detach().float()
+    wide = x.float()
     scales.copy_(block_scales(wide, BLOCKED_AXES[0]))
     return values.copy_(quantized(wide, scales, BLOCKED_AXES[0], torch.float32)), scales
 
@@ -145,15 +149,22 @@ def _empty_product(a: Any, b: Any, a_scale: Any, b_scale: Any, out_dtype: torch.
     return a.new_empty(*torch.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1], dtype=out_dtype)
 
 
-for _name, _schema, _real, _fake in (
-    (
-        "matweld::scaled_mm",
-        "(Tensor a, Tensor b, Tensor a_scale, Tensor b_scale, ScalarType out_dtype, bool batch_invariant) -> Tensor",
-        _scaled_mm,
-        _empty_product,
-    ),
-    ("matweld::quantize_activations", "(Tensor x) -> (Tensor, Tensor)", _quantize_activations, _empty_activations),
-):
-    torch.library.define(_name, _schema)
-    torch.library.impl(_name, "default", _real)
-    torch.library.register_fake(_name, _fake)
+def define_op(name: str, schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> None:
+    """With no formula at all, autograd would only warn, and go on without the gradient."""
+
+    def refuse(*_: Any) -> NoReturn:
+        raise InputError(f"{name} has no gradient, and an input requires one; pass x.detach(), or use torch.no_grad()")
+
+    torch.library.define(f"matweld::{name}", schema)
+    torch.library.impl(f"matweld::{name}", "default", real)
+    torch.library.register_fake(f"matweld::{name}", fake)
+    torch.library.register_autograd(f"matweld::{name}", refuse)
+
+
+define_op(
+    "scaled_mm",
+    "(Tensor a, Tensor b, Tensor a_scale, Tensor b_scale, ScalarType out_dtype, bool batch_invariant) -> Tensor",
+    _scaled_mm,
+    _empty_product,
+)
+define_op("quantize_activations", "(Tensor x) -> (Tensor, Tensor)", _quantize_activations, _empty_activations)

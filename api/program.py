@@ -37,6 +37,7 @@ class Request:
     watchdog: bool = False
     tf32: bool | None = None  # None follows PyTorch's setting at each call
     batch_invariant: bool = False
+    is_training: bool = False  # for either pass of a call that needs a gradient; see `fusion.regions.segment`
 
 
 class Compiler:
@@ -75,7 +76,9 @@ class Compiler:
 
 
 class Program:
-    """Made by `FusionDefinition.compile`."""
+    """Made by `compile`. If a fused function's call needs a gradient, `backward` is the program that computes it."""
+
+    backward: "Program | None" = None
 
     def __init__(self, compiler: Compiler, inputs: Sequence[Any]) -> None:
         self._compiler, self._graph, request = compiler, compiler.graph_for(inputs), compiler.request
@@ -91,7 +94,7 @@ class Program:
         invariant = request.batch_invariant or self._graph.batch_invariant
         options = Options(request.params or MatmulParams(), self._target, request.watchdog, tf32, invariant)
         self._graph = rewritten(self._graph, shapes)
-        self._steps = lower(self._graph, shapes, placements, options)
+        self._steps = lower(self._graph, shapes, placements, options, request.is_training)
         self._gemms = [step for step in self._steps if isinstance(step, GemmStep)]
         self._left = [step for step in self._steps if isinstance(step, TorchStep) and step.is_work]
         self._gpu = self._device.index if self._device.type == "cuda" else None
@@ -136,7 +139,10 @@ class Program:
 
     def _run(self, inputs: Sequence[Any]) -> list[torch.Tensor]:
         if self._wants_gradient and torch.is_grad_enabled():
-            raise InputError("an input requires a gradient, and a fusion computes none; call it under torch.no_grad()")
+            raise InputError(
+                "an input requires a gradient, which only matweld.fuse and torch.compile compute; use one of those, or"
+                " call this under torch.no_grad()"
+            )
         if self._gpu is not None and self._gpu != torch._C._cuda_getDevice():
             with torch.cuda.device(self._gpu):  # outputs are allocated on the current one
                 return self._run(inputs)

@@ -49,6 +49,8 @@ REDUCIBLE: tuple[tuple[Role, ...], ...] = (("n",), ("m",), ("batch", "n"), ("bat
 
 @dataclass(eq=False)
 class Region:
+    """As itself, and as neither subclass, it has only pointwise ops."""
+
     space: Space
     members: dict[Node, Axes]  # the kernel's totals and the values computed from them
     outputs: list[Use] = field(default_factory=list, init=False)
@@ -105,11 +107,15 @@ class Leftover:
     reason: str
 
 
-def segment(graph: Graph, shapes: Shapes, tf32: bool) -> list[Region | Leftover]:
-    """The graph's work in an order of execution."""
+def segment(graph: Graph, shapes: Shapes, tf32: bool, is_training: bool = False) -> list[Region | Leftover]:
+    """The graph's work in an order of execution.
+
+    In training a pointwise value often follows no product and has several readers, as an activation's gradient does.
+    There each such value gets a region with no product, and is computed once.
+    """
     max_fused = MAX_FUSED
     while True:
-        steps = _Segmenter(graph, shapes, tf32, max_fused).steps()
+        steps = _Segmenter(graph, shapes, tf32, is_training, max_fused).steps()
         if all(len(x.epilogue.reads) + len(x.outputs) <= MAX_TENSORS for x in steps if isinstance(x, Region)):
             return steps
         max_fused //= 2  # which tensors a kernel moves is known only once every region is cut
@@ -121,9 +127,9 @@ def _line_up(operands: list[Use], region: Region) -> bool:
 
 
 class _Segmenter:
-    def __init__(self, graph: Graph, shapes: Shapes, tf32: bool, max_fused: int) -> None:
+    def __init__(self, graph: Graph, shapes: Shapes, tf32: bool, is_training: bool, max_fused: int) -> None:
         self.graph, self.shapes, self.tf32, self.max_fused = graph, shapes, tf32, max_fused
-        self.users = users_of(graph)
+        self.users, self.is_training = users_of(graph), is_training
         self.regions: list[Region] = []
         self.home: dict[Node, Region] = {}
         self.reasons: dict[Node, str] = {}
@@ -131,6 +137,7 @@ class _Segmenter:
         # The last region that a node depends on. A node may join only that one, so regions never form a cycle.
         self.latest: dict[Node, int] = dict.fromkeys(graph.inputs, -1)
         self.ops = graph.ops()
+        self.shared = {node for node in self.ops if self._is_shared(node)} if is_training else set()
         for node in self.ops:
             self.latest[node] = max((self.latest[arg] for arg in node.args), default=-1)
             try:
@@ -142,9 +149,13 @@ class _Segmenter:
         needed, written = set(self.graph.outputs), set()
         read: set[Node] = set()  # from memory, by the steps so far
         steps: list[Region | Leftover] = []
-        for node in reversed(sorted(self.ops, key=lambda node: (self.latest[node], node not in self.home))):
+        for node in sorted(self.ops, key=self._turn, reverse=True):
             region = self.home.get(node)
-            if region is None and node in needed and node not in self.quantized:
+            if region is None and node in needed and self._is_pointwise(node):
+                steps.append(region := self._pointwise(node, steps))
+                needed.update(region.epilogue.inputs)
+                read.update(region.epilogue.inputs)
+            elif region is None and node in needed and node not in self.quantized:
                 steps.append(Leftover(node, self.reasons[node]))
                 needed.update(node.args if 0 not in self.shapes[node] else ())
                 read.update(node.args)
@@ -165,6 +176,47 @@ class _Segmenter:
                     read.update(taken)
                     steps.append(region)
         return steps[::-1]
+
+    def _turn(self, node: Node) -> tuple[int, bool, int]:
+        """When it is computed."""
+        return self.latest[node], node not in self.home, node.position
+
+    def _is_shared(self, node: Node) -> bool:
+        """Whether it is a product's operand and has another reader."""
+
+        def readers(value: Node) -> list[Node | None]:
+            return [
+                x for user in self.users[value] for x in (readers(user) if user and is_transparent(user) else [user])
+            ]
+
+        found = readers(node) if isinstance(node, Pointwise | Cast) and self._is_pointwise(node) else []
+        return len(found) > 1 and any(isinstance(reader, Matmul) for reader in found)
+
+    def _is_pointwise(self, node: Node) -> bool:
+        """Whether a region with no product may store it."""
+        if isinstance(node, Arrange) and not self._is_stored(node.args[0]):
+            node = node.args[0]
+        is_work = isinstance(node, Pointwise | Cast) and not node.is_scalar and 0 not in self.shapes[node]
+        return self.is_training and is_work and not obstacle(node)
+
+    def _pointwise(self, node: Node, later: list[Region | Leftover]) -> Region:
+        """Takes over one of the `later` steps that reads the same tensor, as the two gradients of a gate do."""
+
+        def written(*outputs: Node) -> Region:
+            space = Space(self.shapes[node], ["m"] * len(self.shapes[node]))
+            region = Region(space, dict.fromkeys(outputs, tuple(map(space.whole, range(len(space.sizes))))))
+            region.outputs = [Use(*member) for member in region.members.items()]
+            self._write(region, set())
+            return region
+
+        own = written(node)
+        for other in later:
+            if type(other) is Region and other.space.sizes == own.space.sizes:
+                is_ready = all(self._turn(x) < self._turn(node) for x in other.epilogue.inputs)
+                if is_ready and {*other.epilogue.reads} & {*own.epilogue.reads}:
+                    later.remove(other)
+                    return written(node, *other.members)
+        return own
 
     def _is_view(self, member: Node, region: Region) -> bool:
         """Whether it is its operand's memory, once that is stored in the natural layout."""
@@ -193,14 +245,14 @@ class _Segmenter:
         region.epilogue = writer.write(region.outputs, reduced + [x.source for x in quantized])
         operands = [operand for product in products for operand in (product.a, product.b)]
         region.fused = in_order(region.epilogue.ops.union(given, *((x.values, x.scales) for x in quantized)))
-        needed = [use.node for use in itertools.chain(region.epilogue.reads, *(x.uses for x in operands))]
+        needed = [use.node for operand in operands for use in operand.uses]
         needed += [operand.scale.node for operand in operands if operand.scale]
         needed += [scalar for operand in operands if operand.prologue for scalar in operand.prologue.scalars]
         needed += [region.scale] if isinstance(region, GemmRegion) and region.scale else []
-        return needed + list(region.epilogue.scalars)
+        return needed + region.epilogue.inputs
 
     def _is_stored(self, node: Node) -> bool:
-        return node in self.home or None in self.users[node]
+        return node in self.home or node in self.shared or None in self.users[node]
 
     def _place(self, node: Node) -> None:
         region: Region

@@ -24,6 +24,10 @@ class Computation:
     scalars: tuple[Node, ...]
     ops: frozenset[Node]
 
+    @property
+    def inputs(self) -> list[Node]:
+        return [*(use.node for use in self.reads), *self.scalars]
+
 
 def obstacle(node: Node) -> str | None:
     """Why a formula cannot compute a node."""

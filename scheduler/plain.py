@@ -1,4 +1,4 @@
-"""Kernels with no MMA: one computes an operand's prologue ahead of its GEMM, and one finishes a reduction."""
+"""Kernels with no MMA: one computes pointwise ops, such as an operand's prologue, and one finishes a reduction."""
 
 import math
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ from matweld.scheduler.maths import compute, element, words_of
 from matweld.scheduler.order import batch_coordinates
 from matweld.scheduler.reductions import NEUTRAL
 
-RUN = 8  # columns that one thread of a prologue's kernel computes
+RUN = 8  # columns that one thread of a pointwise kernel computes
 THREADS = 256
 FINISHING_WARPS = 16
 LOADS_IN_FLIGHT = 8
@@ -52,7 +52,7 @@ class PlainSignature:
 
 def build_plain(signature: PlainSignature, target: Target) -> KernelIR:
     kernel = _Plain(signature, target)
-    return kernel.finish(signature.reduce) if signature.reduce else kernel.prologue()
+    return kernel.finish(signature.reduce) if signature.reduce else kernel.pointwise()
 
 
 class _Tensor:
@@ -117,14 +117,14 @@ class _Plain:
         if self.dependent_launch:
             code.emit(sync.wait_for_previous_kernel(), sync.allow_next_kernel())
 
-    def prologue(self) -> KernelIR:
+    def pointwise(self) -> KernelIR:
         code, sizes = self.code, [*self.outer, ceil_div(self.columns, RUN)]
         count, index = math.prod(sizes[1:], start=sizes[0]), code.let("index", BLOCK * THREADS + THREAD)
         with code.when(index < count):
             *outer, run = batch_coordinates(code, index, sizes)
             self._compute(RUN, (), code.let("column", run * RUN), outer)
-        summary = f"an operand's prologue, on {RUN} columns in each thread"
-        return self._kernel("prologue", summary, THREADS, ceil_div(count, THREADS))
+        summary = f"pointwise ops, on {RUN} columns in each thread"
+        return self._kernel("pointwise", summary, THREADS, ceil_div(count, THREADS))
 
     def finish(self, op: PointwiseOp) -> KernelIR:
         code, partial, sizes = self.code, self.tensors[0], [*self.outer, ceil_div(self.columns, 32)]

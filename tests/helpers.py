@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 import torch.nn.functional as F
+from torch.utils._pytree import tree_leaves
 
 from matweld import DataType, FusionDefinition, MatmulParams
 from matweld.accuracy import judge
@@ -55,6 +56,28 @@ def assert_right(output, exact, k):
         torch.testing.assert_close(
             output.double(), exact, rtol=eps, atol=scale * (2e-5 + k * 4e-9) + 1e-7, equal_nan=True
         )
+
+
+def widened(inputs):
+    def wide(x):
+        is_float = torch.is_tensor(x) and x.is_floating_point()
+        return x.detach().double().requires_grad_(x.requires_grad) if is_float else x
+
+    return list(map(wide, inputs))
+
+
+def differentiate(function, inputs):
+    """The outputs, and then the inputs' gradients. The outputs' own are seeded, and exact in bf16."""
+    outputs, random = tree_leaves(function(*inputs)), torch.Generator().manual_seed(1)
+    seeds = [torch.randn(y.shape, generator=random).bfloat16().to(y) for y in outputs]
+    return [*outputs, *torch.autograd.grad(outputs, [x for x in inputs if getattr(x, "requires_grad", False)], seeds)]
+
+
+def assert_as_good(ours, exact, eager):
+    """For results of many roundings: each is about as close to the exact one as eager's is."""
+    for index, (a, b, c) in enumerate(zip(ours, exact, eager, strict=True)):
+        assert (a.shape, a.dtype) == (c.shape, c.dtype), index
+        assert (a - b).norm() <= 1.5 * (c - b).norm() + 2**-8 * b.norm(), index
 
 
 def check_workload(work, device, arch=None, watchdog=False, **params):

@@ -20,7 +20,6 @@ import torch
 import torch.nn.functional as F
 from helpers import assert_right, normal
 from torch import nn
-from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_flatten
 
@@ -569,20 +568,15 @@ def complain(x, w, b):
     raise ValueError("my own message")
 
 
-def test_a_call_that_needs_a_gradient(graphs):
+def test_a_result_needs_a_gradient_when_eagers_does(graphs):
     layer, (x, w, _) = Layer(), operands()
     fused = matweld.fuse(lambda x, w: x @ w)
     same(fused, x, w)
     for call in (lambda: layer.fused(x), lambda: fused(x, nn.Parameter(w)), lambda: fused(x, nn.Parameter(w) * 2)):
-        with pytest.raises(InputError, match="gradient"):
-            call()
+        assert call().requires_grad
         for mode in (torch.no_grad, torch.inference_mode):
             with mode():
                 assert not call().requires_grad
-    with forward_ad.dual_level(), pytest.raises(InputError, match="gradient"):
-        fused(forward_ad.make_dual(x, x), w)
-    with pytest.raises(InputError, match="gradient"):
-        torch.func.grad(lambda x: fused(x, w).sum())(x)
     same(matweld.fuse(lambda x, w: x @ w.detach()), x, nn.Parameter(w))
     same(matweld.fuse(torch.no_grad()(lambda x, w: x @ w)), x, nn.Parameter(w))
 

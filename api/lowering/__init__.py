@@ -11,21 +11,23 @@ from matweld.fusion.regions import GemmRegion, Leftover, ReductionRegion, segmen
 from matweld.fusion.space import Shapes
 from matweld.lowering.gemm import gemm_steps
 from matweld.lowering.geometry import ALIGNMENT, Placement, Placements
-from matweld.lowering.plain import Partials, finish_steps
+from matweld.lowering.plain import Partials, finish_steps, pointwise_steps
 from matweld.lowering.steps import EmptyStep, KernelStep, Options, Step, TorchStep, ViewStep
 
 
-def lower(graph: Graph, shapes: Shapes, inputs: Placements, options: Options) -> list[Step]:
+def lower(graph: Graph, shapes: Shapes, inputs: Placements, options: Options, is_training: bool) -> list[Step]:
     placements = dict(inputs)
     steps: list[Step] = []
     partials: Partials = {}
-    for part in segment(graph, shapes, options.tf32):
+    for part in segment(graph, shapes, options.tf32, is_training):
         if isinstance(part, Leftover):
             steps.append(_leftover(part, shapes, placements, options.tf32))
         elif isinstance(part, GemmRegion):
             steps += gemm_steps(part, shapes, placements, partials, options)
         elif isinstance(part, ReductionRegion):
             steps += finish_steps(part, *partials[part], shapes, placements, options)
+        else:
+            steps += pointwise_steps(part, shapes, placements, options)
     return _without_idle_views(steps, graph.outputs)
 
 

@@ -20,8 +20,8 @@ from matweld.lowering.geometry import (
     size_of,
     tma_obstacle,
 )
-from matweld.lowering.plain import copied, prologue_step, readable
-from matweld.lowering.steps import Options, Step, ZerosStep
+from matweld.lowering.plain import copied, pointwise_step, readable
+from matweld.lowering.steps import Allocation, Options, Step, ZerosStep
 from matweld.scheduler.families import uses_tma
 from matweld.scheduler.problem import MAX_SCALE_STRIDE, PREFETCHED_VECTORS, Access, Prologue
 
@@ -58,7 +58,8 @@ class Operands:
                 inner = _inner(max(reads, key=_elements), groups) != 0 if reads else 1
             tensor = Strided.fresh(name, dtype, padded(_order(reads, groups, inner), dtype))
             note = f"It computes the operand {name} ahead of its product, because {why_apart}."
-            self.steps.append(prologue_step(operand.prologue, reads, tensor, note, self.options))
+            step = pointwise_step(operand.prologue, reads, [tensor], [Allocation.of(tensor)], note, self.options)
+            self.steps.append(step)
             self.moved_bytes += sum(_elements(x) * x.dtype.itemsize for x in (*reads, tensor))
             self.buffered += _elements(tensor)
             return _loadable(tensor, groups, inner)

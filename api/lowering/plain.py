@@ -1,4 +1,4 @@
-"""Lowers the work around a GEMM: copies, prologues that run ahead of it, and the ends of its reductions."""
+"""Lowers the work around a GEMM: copies, pointwise ops that run apart from it, and the ends of its reductions."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -58,18 +58,35 @@ def readable(computation: Computation, space: Space, placements: Placements, ste
     return tensors
 
 
-def prologue_step(
-    prologue: Computation, reads: list[Strided], target: Strided, note: str, options: Options
+def pointwise_step(
+    computation: Computation,
+    reads: list[Strided],
+    writes: list[Strided],
+    outputs: list[Allocation],
+    note: str,
+    options: Options,
 ) -> KernelStep:
-    groups = _groups(tuple(target.strides), [*reads, target])
-    matrices = [tensor.matrix(groups) for tensor in (*reads, target)]
-    *inputs, output = (_run(matrix, x.misalignment) for matrix, x in zip(matrices, (*reads, target), strict=True))
-    if target.span > RUN * MAX_SIZE:
-        raise InputError(f"the prologue of {target.name} has more than {RUN * MAX_SIZE:,} elements, which is the limit")
-    signature = PlainSignature(prologue.maths, tuple(inputs), (output,), len(groups) - 2, None, options.batch_invariant)
+    """Its threads follow the layout of the first of `writes`."""
+    first, tensors = writes[0], [*reads, *writes]
+    if first.span > RUN * MAX_SIZE:
+        raise InputError(f"{first.name} has more than {RUN * MAX_SIZE:,} elements, the limit of a pointwise kernel")
+    groups = _groups(tuple(sorted(first.strides, key=first.strides.__getitem__, reverse=True)), tensors)
+    matrices = [tensor.matrix(groups) for tensor in tensors]
+    own = [_run(matrix, tensor.misalignment) for matrix, tensor in zip(matrices, tensors, strict=True)]
+    written = tuple(Run(x.dtype) if x.dtype is DataType.Bool else x for x in own[len(reads) :])
+    signature = PlainSignature(
+        computation.maths, tuple(own[: len(reads)]), written, len(groups) - 2, None, options.batch_invariant
+    )
     kernel, bases = PlainKernel(signature, options.target, matrices), [tensor.base for tensor in reads]
-    fused = in_order(prologue.ops)
-    return KernelStep(kernel, bases, [Allocation.of(target)], list(prologue.scalars), fused, [note])
+    return KernelStep(kernel, bases, outputs, list(computation.scalars), in_order(computation.ops), [note])
+
+
+def pointwise_steps(region: Region, shapes: Shapes, placements: Placements, options: Options) -> list[Step]:
+    steps: list[Step] = []
+    outputs, reads = allocate(region, shapes, placements), readable(region.epilogue, region.space, placements, steps)
+    writes = [Strided.of(use, region.space, placements) for use in region.outputs]
+    note = "It has no product: its results are needed in memory, and follow none that could compute them."
+    return [*steps, pointwise_step(region.epilogue, reads, writes, outputs, note, options)]
 
 
 def finish_steps(

@@ -1,7 +1,7 @@
 """From Dynamo's graph of Python calls to a graph of ATen ops with no mutation, symbolic sizes and autocast applied."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,9 +12,13 @@ from torch._subclasses import FakeTensor
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import TorchFunctionMode
+from torch.types import py_sym_types
 from torch.utils._pytree import tree_leaves
 
 from matweld.fusion.errors import DefinitionError
+
+UNKNOWN_SIZE = 1024  # stands in for a size that depends on data, where a choice needs an example
+WRITES_IN_PLACE = "writes in place to an argument or a captured tensor; return the new value instead"
 
 aten = torch.ops.aten
 _ADDRESSING = aten.as_strided.default, aten.as_strided_.default, aten.sym_storage_offset.default, aten.resize_.default
@@ -55,6 +59,20 @@ def storage(tensor: torch.Tensor) -> StorageWeakRef:
     return StorageWeakRef(tensor.untyped_storage())
 
 
+def example(traced: Any, symbols: Mapping[Any, Any] | None = None) -> Any:
+    """A meta tensor or a number in the place of a symbolic one. It adds no guard.
+
+    A symbol has its value from `symbols`, or else from the call that was traced.
+    """
+    if isinstance(traced, torch.Tensor):
+        shape, strides = ([example(n, symbols) for n in own] for own in (traced.shape, traced.stride()))
+        return torch.empty_strided(shape, strides, dtype=traced.dtype, device="meta")
+    if not isinstance(traced, py_sym_types):
+        return traced
+    expr, first = traced.node.expr.subs(symbols or {}), traced.node.shape_env.backed_var_to_val
+    return traced.node.pytype(expr.subs({symbol: first.get(symbol, UNKNOWN_SIZE) for symbol in expr.free_symbols}))
+
+
 def to_aten(module: fx.GraphModule, inputs: Sequence[Any]) -> fx.GraphModule:
     """`inputs` are fake. What the ops assume of their sizes joins the guards of the trace in progress."""
     mode = next((x.fake_mode for x in inputs if isinstance(x, FakeTensor)), None)
@@ -63,11 +81,18 @@ def to_aten(module: fx.GraphModule, inputs: Sequence[Any]) -> fx.GraphModule:
     with tracing(TracingContext(mode)), mode, enable_python_dispatcher(), torch.inference_mode(False), torch.no_grad():
         with _KeepWhole():
             traced = make_fx(module, _REWRITES)(*inputs)
-        _refuse_unsupported(traced.graph)
+        refuse_unsupported(traced.graph)
         if any(True for node in traced.graph.nodes for _ in _written(node)):
             with torch._C._DisableAutocast():
                 traced = make_fx(torch.func.functionalize(traced))(*inputs)
     return traced
+
+
+def relax_views(graph: fx.Graph) -> None:
+    """A `view` was legal for the strides that were traced. The graph may meet others, with which it needs a copy."""
+    for op in (aten.view.default, aten._unsafe_view.default):
+        for node in graph.find_nodes(op="call_function", target=op):
+            node.target = aten.reshape.default
 
 
 def arguments(node: fx.Node) -> Iterator[tuple[torch.Argument, Any]]:
@@ -83,7 +108,7 @@ def _written(node: fx.Node) -> Iterator[fx.Node]:
             yield from filter(None, tree_leaves(given))
 
 
-def _refuse_unsupported(graph: fx.Graph) -> None:
+def refuse_unsupported(graph: fx.Graph) -> None:
     values = [node.meta.get("val") for node in graph.find_nodes(op="placeholder")]
     given = {storage(value) for value in values if isinstance(value, torch.Tensor)}
     for node in graph.nodes:
@@ -93,7 +118,7 @@ def _refuse_unsupported(graph: fx.Graph) -> None:
         elif not isinstance(op, torch._ops.OpOverload):
             continue
         elif any(storage(target.meta["val"]) in given for target in _written(node)):
-            problem = "writes in place to an argument or a captured tensor; return the new value instead"
+            problem = WRITES_IN_PLACE
         elif node.meta.get("unbacked_bindings") or op is aten._local_scalar_dense.default:
             problem = "makes a number or a size depend on a tensor's data; keep it a tensor, as torch.where does"
         elif op in _ADDRESSING:

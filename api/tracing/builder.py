@@ -135,8 +135,7 @@ class Builder:
             return x
         return self.graph.add(ir.Slice(x.dtype, (x,), axis, slice(start, max(start, stop), step)))
 
-    def arrange(self, x: ir.Node, like: torch.Tensor) -> ir.Node:
-        order = memory_order(like)
+    def arrange(self, x: ir.Node, order: tuple[int, ...]) -> ir.Node:
         if isinstance(x, ir.Arrange) and x.order == order:
             return x
         return self.graph.add(ir.Arrange(x.dtype, (x,), order))
@@ -151,13 +150,14 @@ class Builder:
         """The tensor in eager's layout. Views of inputs and of PyTorch's own results have it already."""
         is_ours = not isinstance(self.root(value.node), ir.TensorInput | ir.Foreign | ir.Pick)
         if is_ours and value.example.ndim and is_non_overlapping_and_dense_or_false(value.example):
-            return self.arrange(value.node, value.example)
+            return self.arrange(value.node, memory_order(value.example))
         return value.node
 
     def foreign(self, op: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """The op as PyTorch runs it: a node, or for several results a list of them."""
         values: list[Value] = []
         is_single = isinstance(self.result, torch.Tensor)
+        is_collective = getattr(op, "namespace", None) == "_c10d_functional"
         # A step leaves its result contiguous, so it gives the axes in eager's order, and a view turns them back.
         orders = [_dense_order(part) for part in ([self.result] if is_single else self.result)]
 
@@ -172,6 +172,8 @@ class Builder:
         def function(*given: torch.Tensor) -> Any:
             filled: Any = map_aggregate(template, lambda arg: arg.take(given) if isinstance(arg, _Slot) else arg)
             result = op(*filled[0], **filled[1])
+            if is_collective:  # the step itself may read the result, to lay it out
+                result = map_aggregate(result, torch.ops._c10d_functional.wait_tensor)
             return _turned(result, orders[0]) if is_single else list(map(_turned, result, orders))
 
         label = getattr(op, "overloadpacket", op).__name__

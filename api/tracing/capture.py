@@ -29,8 +29,10 @@ from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.types import GuardFilterEntry
 from torch._dynamo.variables.torch_function import torch_function_mode_stack_state_mgr as function_modes
 from torch._guards import CompileContext, compile_context
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from matweld.fusion.errors import DefinitionError, InputError, MatweldError
+from matweld.tracing.idioms import restore_ops
 from matweld.tracing.scaled import put_stand_in
 
 MAX_OPS = 1_000
@@ -87,6 +89,7 @@ def capture(
 
     def compile_graph(module: fx.GraphModule, _: object) -> Callable[..., Any]:
         _pass_plain_inputs(module)
+        restore_ops(module)
         inputs = [node.meta["example_value"] for node in module.graph.find_nodes(op="placeholder")]
         try:
             _refuse_effects(module.graph, grad_mode)
@@ -94,7 +97,8 @@ def capture(
         except MatweldError as error:
             raise _Refusal(error) from None
         # Only a launch can end a replay, and a random number that Python drew before it cannot be put back.
-        if _tensor_outputs(module) and not InstructionTranslator.current_tx().output.random_calls:
+        is_plain = not needs_gradient(module) and not has_wrappers(inputs)
+        if is_plain and _tensor_outputs(module) and not InstructionTranslator.current_tx().output.random_calls:
             arguments = (node.meta["grapharg"] for node in module.graph.find_nodes(op="placeholder"))
             sized.extend(argument.source.name for argument in arguments if argument.is_tensor)
         return runner
@@ -160,6 +164,11 @@ def needs_gradient(module: fx.GraphModule) -> bool:
     return any(x.requires_grad and (torch.is_grad_enabled() or x.grad_fn is not None) for x in _tensor_outputs(module))
 
 
+def has_wrappers(inputs: Sequence[Any]) -> bool:
+    """Whether a tensor holds others and computes through them, as a DTensor does."""
+    return any(map(is_traceable_wrapper_subclass, inputs))
+
+
 def _tensor_outputs(module: fx.GraphModule) -> list[torch.Tensor]:
     outputs = [node.meta.get("example_value") for node in module.graph.output_node().all_input_nodes]
     return [x for x in outputs if isinstance(x, torch.Tensor)]
@@ -187,7 +196,9 @@ def _no_guards_on_sizes(tensors: list[str]) -> contextlib.AbstractContextManager
 
 def _check_call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     if torch._C._are_functorch_transforms_active():
-        raise InputError("a fusion has no gradient or batching rule, so torch.func's transforms cannot take it")
+        raise InputError(
+            "torch.func's transforms cannot take a fused function; use torch.autograd for its gradient, or __wrapped__"
+        )
     try:
         inspect.signature(function, follow_wrapped=False).bind(*args, **kwargs)
     except TypeError as error:

@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Collection, Sequence
 from dataclasses import replace
+from itertools import starmap, zip_longest
 from typing import Any
 
 import torch
@@ -21,10 +22,12 @@ aten = torch.ops.aten
 _KEEP_FILL = aten.clone.default, aten.detach.default, aten.lift_fresh_copy.default, aten._to_copy.default
 
 
-def to_graph(module: fx.GraphModule, inputs: Sequence[Any], static: Collection[int] = ()) -> ir.Graph:
+def to_graph(
+    module: fx.GraphModule, inputs: Sequence[Any], static: Collection[int] = (), orders: Sequence[tuple[int, ...]] = ()
+) -> ir.Graph:
     """`module` has no mutation and returns tensors. Its numbers are scalar inputs, unless at the positions `static`.
 
-    A number may also stand for a CPU tensor of rank 0.
+    A number may also stand for a CPU tensor of rank 0. The outputs have eager's layouts, or else their axes in `orders`.
     """
     converter = _Converter(next(x.device for x in inputs if isinstance(x, torch.Tensor)))
     values: dict[fx.Node, Any] = {}
@@ -38,7 +41,7 @@ def to_graph(module: fx.GraphModule, inputs: Sequence[Any], static: Collection[i
             elif node.op == "call_function":
                 values[node] = converter.call(node.target, args, kwargs)
             elif node.op == "output":
-                converter.graph.outputs += map(converter.output, tree_leaves(args))
+                converter.graph.outputs += starmap(converter.output, zip_longest(tree_leaves(args), orders))
     return converter.graph
 
 
@@ -78,7 +81,7 @@ class _Converter(Builder):
         nodes = self._structure(op, args, kwargs) or self.foreign(op, *args, **kwargs)
         return [Value(node, part) if node else _Unusable(op) for node, part in zip(nodes, result, strict=True)]
 
-    def output(self, value: Value) -> ir.Node:
+    def output(self, value: Value, order: tuple[int, ...] | None) -> ir.Node:
         if value.example.device != self.device:
             places = f"a result is on {value.example.device} and the inputs on {self.device}"
             raise DefinitionError(f"{places}; move it outside the fused function")
@@ -87,7 +90,7 @@ class _Converter(Builder):
             self.result = value.example
             node = self._afresh(value.node, own) if self._is_float else self.foreign(torch.clone, value)
             value = Value(node, self.result)
-        return self.as_in_eager(value)
+        return self.arrange(value.node, order) if order else self.as_in_eager(value)
 
     @property
     def _is_float(self) -> bool:

@@ -26,7 +26,7 @@ from matweld.scheduler.params import MatmulParams
 
 if TYPE_CHECKING:
     from matweld.tracing.capture import Trace
-    from matweld.tracing.runner import Fusion
+    from matweld.tracing.runner import Fusion, Launch
 
 MAX_TRACES = 64  # kept for each function; the one unused for longest goes first
 
@@ -125,7 +125,11 @@ class Fused:
         try:
             self._replay(_Compile(request), (*self._bound, *inputs), {})
         except _Compile as done:
-            return _TracedProgram(self, request, done.program)
+            if done.backward is None or request == own:
+                return _TracedProgram(self, request, done.program, done.backward)
+            twin = Fused(self._function, request)  # a backward pass cannot be told its request, so its trace holds that
+            twin._bound = self._bound
+            return twin.compile(inputs, arch=arch, watchdog=watchdog)
         raise DefinitionError("the function computes no tensor, so there is nothing to compile")
 
     def __get__(self, instance: object, owner: type | None = None) -> Self:
@@ -165,13 +169,15 @@ class Fused:
 
     def _trace(self, call: dict[str, Any]) -> "Trace":
         # Dynamo takes a second to import, which a user of FusionDefinition need not pay.
-        from matweld.tracing import aten, capture, runner
+        from matweld.tracing import aten, capture, gradients, runner
 
         request, traces = self._request, self._traces
 
         def backend(module: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
-            gradient = capture.needs_gradient(module)
-            return runner.split(aten.to_aten(module, inputs), lambda fusion: _Launcher(fusion, request, gradient).entry)
+            launcher = _Launcher(request, capture.needs_gradient(module))
+            if launcher.is_training or capture.has_wrappers(inputs):
+                return gradients.differentiated(module, inputs, launcher.forward, launcher.backward)
+            return runner.split(aten.to_aten(module, inputs), launcher.forward)
 
         def expire(trace: "Trace") -> None:
             traces[:] = [other for other in traces if other is not trace]
@@ -184,12 +190,16 @@ class _Unchecked(Exception):
 
 
 class _Launcher:
-    """The programs of one trace. `entry` takes the fusion's inputs to its outputs."""
+    """The programs of one trace. `forward` and `backward` take a fusion, and give what runs it."""
 
-    def __init__(self, fusion: "Fusion", request: Request, needs_gradient: bool) -> None:
-        self._fusion, self._request = fusion, request
-        self._compilers = {request: Compiler(self._graph, request, fusion.static)}
-        own = self._compilers[request]
+    def __init__(self, request: Request, is_training: bool) -> None:
+        self._request, self.is_training = request, is_training
+        self._compilers: dict[Request, Compiler] = {}
+        self._backward: tuple[Fusion, Compiler] | None = None
+
+    def forward(self, fusion: "Fusion") -> "Launch":
+        self._fusion = fusion
+        own = self._compiler(self._request)
 
         def launch(inputs: Sequence[Any]) -> Sequence[torch.Tensor]:
             if forward_ad._current_level >= 0 and any(map(_has_tangent, inputs)):
@@ -200,20 +210,43 @@ class _Launcher:
             _action.set(None)  # a custom op in the program may call another fused function
             return program._run(inputs)
 
-        def refuse(inputs: Sequence[Any]) -> NoReturn:
-            if (action := _action.get()) is None:
-                raise _Unchecked
-            if isinstance(action, _Compile):
-                action(self, inputs)
-            raise InputError("this call needs a gradient, and a fusion computes none; call it under torch.no_grad()")
+        return launch
 
-        self.entry = refuse if needs_gradient else launch
+    def backward(self, fusion: "Fusion") -> "Launch":
+        """Its products have other shapes and layouts than those that params were chosen for."""
+        request = Request(
+            self._request.arch, watchdog=self._request.watchdog, tf32=self._request.tf32, is_training=True
+        )
+        own = Compiler(fusion.graph, request, fusion.static)
+        self._backward = fusion, own
+
+        def launch(inputs: Sequence[Any]) -> Sequence[torch.Tensor]:
+            if (
+                torch.is_grad_enabled()
+            ):  # AOTAutograd refuses a second backward pass only if a saved tensor shows the need
+                raise InputError("a fused function has no second derivative, which create_graph=True asks for")
+            return own.program(inputs)._run(inputs)
+
+        return launch
 
     def program(self, inputs: Sequence[Any], request: Request | None = None) -> Program:
-        request = request or self._request
+        return self._compiler(request or self._request).program(inputs)
+
+    def backward_program(self, inputs: Sequence[Any], target: Target) -> Program | None:
+        """For the call whose forward pass has these inputs."""
+        from matweld.tracing.gradients import backward_inputs
+
+        if self._backward is None:
+            return None
+        fusion, own = self._backward
+        compiler = Compiler(fusion.graph, replace(own.request, arch=target), fusion.static)
+        return compiler.program(backward_inputs(self._fusion, inputs, fusion))
+
+    def _compiler(self, request: Request) -> Compiler:
         if request not in self._compilers:
-            self._compilers[request] = Compiler(self._graph, request, self._fusion.static)
-        return self._compilers[request].program(inputs)
+            whole = replace(request, is_training=self.is_training)
+            self._compilers[request] = Compiler(self._graph, whole, self._fusion.static)
+        return self._compilers[request]
 
     def _graph(self, inputs: Sequence[Any]) -> Graph:
         if _action.get() is None:
@@ -230,15 +263,16 @@ class _Compile(Exception):
 
     def __call__(self, launcher: _Launcher, inputs: Sequence[Any]) -> NoReturn:
         self.program = launcher.program(inputs, self.args[0])
+        self.backward = launcher.backward_program(inputs, self.program._target)
         raise self
 
 
 class _TracedProgram(Program):
     """Describes the program that was compiled, and is called through the function's guards."""
 
-    def __init__(self, fused: Fused, request: Request, program: Program) -> None:
+    def __init__(self, fused: Fused, request: Request, program: Program, backward: Program | None) -> None:
         self.__dict__.update(vars(program))
-        self._fused, self._traced_request = fused, request
+        self._fused, self._traced_request, self.backward = fused, request, backward
 
     def __call__(self, *inputs: Any) -> list[torch.Tensor]:
         return self._outputs(functools.partial(_Launcher.program, request=self._traced_request), inputs)

@@ -17,9 +17,10 @@ from matweld.fusion.dtypes import DataType, data_type
 from matweld.fusion.errors import InputError
 from matweld.tracing import scaled
 from matweld.tracing.aten import matmul
-from matweld.tracing.builder import Builder, Derived, Operand, Value, examples
+from matweld.tracing.builder import Builder, Derived, Operand, Value, examples, memory_order
 
 Rule = Callable[..., Any]
+prims = torch.ops.prims
 
 ARITHMETIC: dict[Any, Rule] = {}  # pointwise, for floating-point results
 LOGIC: dict[Any, Rule] = {}  # pointwise, for floating-point or Bool results
@@ -380,7 +381,7 @@ _rule(STRUCTURE, "alias detach lift_fresh_copy")(lambda b, x: x.node)
 _rule(STRUCTURE, "t")(lambda b, x: b.view(x.node, range(x.example.ndim)[::-1]))
 _rule(STRUCTURE, "permute")(lambda b, x, dims: b.view(x.node, [dim % len(dims) for dim in dims]))
 _rule(STRUCTURE, "expand")(lambda b, x, *_, **__: b.expand(x.node, b.result.shape))
-_rule(STRUCTURE, "view _unsafe_view squeeze squeeze.dim squeeze.dims")(
+_rule(STRUCTURE, "view _unsafe_view reshape squeeze squeeze.dim squeeze.dims")(
     lambda b, x, *_: b.reshape(x.node, b.result.shape)
 )
 
@@ -425,7 +426,10 @@ def _split(b: Builder, x: Value, sizes: Any, dim: int = 0) -> list[ir.Node]:
 def _copy(b: Builder, x: Value, memory_format: torch.memory_format | None = None, **_: Any) -> ir.Node:
     """Nothing is written in place, so only an output needs memory of its own. `convert` sees to that."""
     node = x.node if x.node.dtype is b.dtype else b.graph.add(ir.Cast(b.dtype, (x.node,)))
-    return node if memory_format in (None, torch.preserve_format) else b.arrange(node, b.result)
+    return node if memory_format in (None, torch.preserve_format) else b.arrange(node, memory_order(b.result))
+
+
+STRUCTURE[prims.convert_element_type.default] = lambda b, x, dtype: _copy(b, x)
 
 
 @_rule(STRUCTURE, "copy")

@@ -20,6 +20,8 @@ from matweld.fusion import ir
 from matweld.tracing.aten import arguments
 from matweld.tracing.convert import to_graph
 
+Launch = Callable[[Sequence[Any]], Sequence[torch.Tensor]]
+
 _NUMBERS = (*py_sym_types, bool, int, float)
 _ELEMENTS = "number", "Optional[number]", "Tensor"  # the types, in an op's schema, of a number that stands for elements
 
@@ -31,13 +33,15 @@ class Fusion:
     module: fx.GraphModule
     static: tuple[int, ...]
 
+    @property
+    def traced_inputs(self) -> list[Any]:
+        return [node.meta["val"] for node in self.module.graph.find_nodes(op="placeholder")]
+
     def graph(self, inputs: Sequence[Any]) -> ir.Graph:
         return to_graph(self.module, inputs, self.static)
 
 
-def split(
-    module: fx.GraphModule, launcher: Callable[[Fusion], Callable[[Sequence[Any]], Sequence[torch.Tensor]]]
-) -> Callable[..., Any]:
+def split(module: fx.GraphModule, launcher: Callable[[Fusion], Launch]) -> Callable[..., Any]:
     """A function like `module`, in which `launcher(fusion)` takes the fusion's inputs to its outputs."""
     nodes, inputs = list(module.graph.nodes), module.graph.find_nodes(op="placeholder")
     outputs = nodes[-1].args[0]
@@ -46,16 +50,16 @@ def split(
     for node in filter(_is_number, nodes):
         if varying.intersection(node.all_input_nodes):
             varying.add(node)
-    given = [node for node in inputs if not _is_number(node)]
+    given = list(filter(_is_tensor, inputs))
     given += [node for node in nodes if node in varying and _tensor_users(node)]
 
     copies = {node: inner.placeholder(node.name) for node in given}
     for node, copy in copies.items():
         copy.meta["val"] = node.meta["val"]
     for node in nodes[:-1]:
-        if node not in copies and node not in varying:
+        if node not in copies and node not in varying and node.op != "placeholder":
             copies[node] = inner.node_copy(node, copies.__getitem__)
-    tensors = [node for node in outputs if isinstance(node, fx.Node) and not _is_number(node)]
+    tensors = [node for node in outputs if isinstance(node, fx.Node) and _is_tensor(node)]
     inner.output([copies[node] for node in tensors])
 
     static = tuple(position for position, node in enumerate(given) if _is_number(node) and _shapes_a_tensor(node))
@@ -73,6 +77,11 @@ def split(
 
 def _is_number(node: fx.Node) -> bool:
     return isinstance(node.meta.get("val"), _NUMBERS)
+
+
+def _is_tensor(node: fx.Node) -> bool:
+    """What is neither this nor a number, such as a DTensor's mesh, only passes from the inputs to the outputs."""
+    return isinstance(node.meta.get("val"), torch.Tensor)
 
 
 def _tensor_users(node: fx.Node) -> list[fx.Node]:
@@ -97,7 +106,7 @@ class _Host:
     def __init__(self, inputs: Sequence[fx.Node]) -> None:
         self.graph = fx.Graph()
         self._values: dict[fx.Node, Any] = {node: self.graph.placeholder(node.name) for node in inputs}
-        self._tensors = {node: node.meta["val"] for node in inputs if not _is_number(node)}
+        self._tensors = {node: node.meta["val"] for node in inputs if _is_tensor(node)}
         self._numbers = [node for node in inputs if _is_number(node)]
 
     def argument(self, node: fx.Node) -> Any:

@@ -11,7 +11,7 @@ import torch
 from torch import fx
 from torch.nn.functional import ScalingType
 
-from matweld.fp8 import add_product
+from matweld.fp8 import add_product, define_op
 from matweld.fusion import ir
 from matweld.fusion.dtypes import FP4, FP8_TYPES, DataType
 from matweld.fusion.errors import InputError
@@ -44,9 +44,7 @@ def _stand_in(name: str) -> Any:
             raise InputError(f"torch.{name} takes two matrices; matweld.scaled_mm takes batches")
         return a.new_empty(a.shape[0], b.shape[1], dtype=rest[position] if position < len(rest) else None)
 
-    torch.library.define(f"matweld::{name}", str(schema).removeprefix(schema.name))
-    torch.library.impl(f"matweld::{name}", "default", packet.default)
-    torch.library.register_fake(f"matweld::{name}", fake)
+    define_op(name, str(schema).removeprefix(schema.name), packet.default, fake)
     torch.compiler.allow_in_graph(getattr(torch, name))  # PyTorch 2.11's Dynamo does not know the second version
     op = getattr(own, name).default
     _STAND_INS.update(dict.fromkeys((getattr(torch, name), packet, packet.default), op))

@@ -1,0 +1,113 @@
+"""What the backend asks of the nodes of Inductor's ATen graphs. Nothing here adds a guard on a size."""
+
+import math
+import operator
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import fx
+from torch._inductor.lowering import fallbacks, lowerings
+
+from matweld.fusion.dtypes import KERNEL_TYPES, READ_TYPES
+from matweld.tracing import aten as tracing
+from matweld.tracing import rules
+
+aten, prims = torch.ops.aten, torch.ops.prims
+
+PRODUCTS = {  # with the position of the first of their two operands
+    **dict.fromkeys((aten.mm.default, aten.mm.dtype, aten.bmm.default, aten.bmm.dtype), 0),
+    **dict.fromkeys((aten._scaled_mm.default, aten._scaled_mm_v2.default, torch.ops.matweld.scaled_mm.default), 0),
+    **dict.fromkeys((aten.addmm.default, aten.baddbmm.default), 1),
+}
+CAST = prims.convert_element_type.default
+REDUCTIONS = aten.sum.dim_IntList, aten.mean.dim, aten.amax.default, aten.amin.default
+_POINTWISE = {*rules.ARITHMETIC, *rules.LOGIC, CAST, aten.clone.default}
+_WRITTEN, _READ = ({kind.value for kind in kinds} for kinds in (KERNEL_TYPES, READ_TYPES))
+
+
+def example(node: fx.Node) -> Any:
+    """A meta tensor or an int, at the sizes of the call that is being compiled."""
+    return tracing.example(node.meta["val"])
+
+
+def is_tensor(node: fx.Node) -> bool:
+    return isinstance(node.meta.get("val"), torch.Tensor)
+
+
+def shape(node: fx.Node) -> list[int]:
+    return list(map(tracing.example, node.meta["val"].shape))
+
+
+def elements(node: fx.Node) -> int:
+    return math.prod(shape(node))
+
+
+def nbytes(node: fx.Node) -> int:
+    return elements(node) * node.meta["val"].dtype.itemsize
+
+
+def name(node: fx.Node) -> str:
+    """Of its op."""
+    if node.target is CAST:
+        return "cast"
+    return getattr(node.target, "overloadpacket", node.target).__name__  # type: ignore[union-attr]
+
+
+def layer(node: fx.Node) -> str:
+    """The path of the module that it came from, or nothing."""
+    stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack") or {"": ("",)}
+    return [*stack.values()][-1][0]
+
+
+def operands(product: fx.Node) -> tuple[Any, ...]:
+    return product.args[PRODUCTS[product.target] :][:2]
+
+
+def is_view(node: fx.Node) -> bool:
+    """Of the kinds that a fusion holds."""
+    if node.target is operator.getitem:
+        return is_view(node.all_input_nodes[0])
+    return node.target in rules.STRUCTURE and getattr(node.target, "is_view", False)
+
+
+def is_fill(node: fx.Node) -> bool:
+    return node.target in (aten.full.default, aten.scalar_tensor.default) and node.meta["val"].dtype in _WRITTEN
+
+
+def is_pointwise(node: fx.Node) -> bool:
+    """Whether a kernel can compute it."""
+    if node.target not in _POINTWISE or node.meta["val"].dtype not in _WRITTEN:
+        return False
+    given = (arg.meta.get("val") for arg in node.all_input_nodes if not is_fill(arg))
+    return all(
+        x.device == node.meta["val"].device and x.dtype in _READ
+        if isinstance(x, torch.Tensor)
+        else isinstance(x, int | torch.SymInt)
+        for x in given
+    )
+
+
+def is_generated(node: fx.Node) -> bool:
+    """Whether Inductor writes code for it, in which it can meet its neighbours without passing through memory."""
+    if node.target in PRODUCTS or node.target in (aten.convolution.default, aten.convolution_backward.default):
+        return False
+    return node.target in _POINTWISE or (node.target in lowerings and node.target not in fallbacks)
+
+
+def source(node: fx.Node) -> fx.Node:
+    """What it is a view of, or itself."""
+    while is_view(node):
+        node = node.all_input_nodes[0]
+    return node
+
+
+def sources(node: fx.Node) -> list[fx.Node]:
+    """The tensors that it reads, behind their views."""
+    return [source(arg) for arg in node.all_input_nodes if is_tensor(arg)]
+
+
+def readers(node: fx.Node) -> Iterator[fx.Node]:
+    """The ops that read it or a view of it, and the graph's output if that holds one."""
+    for user in node.users:
+        yield from readers(user) if is_view(user) else (user,)

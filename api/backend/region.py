@@ -1,0 +1,127 @@
+"""Some ops of a graph as a module of their own, and that module as a `torch.library` op that runs a `Program`."""
+
+import functools
+import hashlib
+import operator
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import fx
+
+from matweld.backend import nodes
+from matweld.fusion import ir
+from matweld.program import Compiler, Request
+from matweld.tracing.aten import relax_views
+from matweld.tracing.builder import memory_order
+from matweld.tracing.convert import to_graph
+from matweld.tracing.scaled import put_stand_in
+
+NAMED_OPS = 4  # in an op's name
+
+_LIBRARY = torch.library.Library("matweld", "FRAGMENT")
+
+
+@dataclass(frozen=True)
+class Body:
+    """What a region computes. Alike layers have equal bodies, and so share one op with its programs.
+
+    Inductor's cache knows an op only by its name, so that holds a digest of all that the op does.
+    """
+
+    name: str
+    schema: str
+    module: fx.GraphModule = field(compare=False)
+    orders: tuple[tuple[int, ...], ...] = field(compare=False)  # of each output's axes in memory
+    sizes: tuple[int, ...] = field(compare=False)  # the positions of the inputs that are no tensors
+
+    def compiler(self, request: Request) -> Compiler:
+        return Compiler(self._graph, request, self.sizes)
+
+    def _graph(self, inputs: Sequence[Any]) -> ir.Graph:
+        return to_graph(self.module, inputs, self.sizes, self.orders)
+
+    def fake(self, *inputs: Any) -> Any:
+        results = zip(self.module(*inputs), self.orders, strict=True)
+        empty = [torch.empty_permuted(x.shape, order, dtype=x.dtype, device=x.device) for x, order in results]
+        return empty[0] if len(empty) == 1 else tuple(empty)
+
+
+@functools.cache
+def custom_op(body: Body) -> Any:
+    """Registered below `torch.library.custom_op`, whose checks would cost each call more than its launch does."""
+    program, is_single = body.compiler(Request()).program, len(body.orders) == 1
+
+    def run(*inputs: Any) -> Any:
+        outputs = program(inputs)._run(inputs)
+        return outputs[0] if is_single else tuple(outputs)
+
+    _LIBRARY.define(body.name + body.schema, tags=[torch.Tag.needs_fixed_stride_order])
+    _LIBRARY.impl(body.name, run, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"matweld::{body.name}", body.fake, lib=_LIBRARY)
+    return getattr(torch.ops.matweld, body.name).default
+
+
+class Region:
+    """`ops` has products and what follows them, and `feeders` what is computed for those.
+
+    Views are copied in and stay in the graph too, so no output shares memory with another or with an input.
+    """
+
+    def __init__(self, ops: list[fx.Node], feeders: Collection[fx.Node] = ()) -> None:
+        self.ops, self._inside = ops, {*ops, *feeders}
+        self.products = [op for op in ops if op.target in nodes.PRODUCTS]
+        self.outputs = [op for op in ops if not self._inside.issuperset(nodes.readers(op))] or ops[-1:]
+        self.inputs: list[fx.Node] = []
+        self._graph, self._copies = fx.Graph(), dict[fx.Node, fx.Node]()
+        for op in ops:
+            self._copy(op)
+        self._graph.output([self._copies[op] for op in self.outputs])
+        relax_views(self._graph)
+        self.computed = [op for op in self._copies if op in self._inside]
+        self.body = self._body()
+
+    def _copy(self, node: fx.Node, is_operand: bool = False) -> fx.Node:
+        if node not in self._copies:
+            if node in self._inside or nodes.is_view(node) or (nodes.is_fill(node) and not is_operand):
+                operands = nodes.operands(node) if node.target in nodes.PRODUCTS else ()
+                passes_on = is_operand and nodes.is_view(node)
+                args, kwargs = fx.map_arg((node.args, node.kwargs), lambda x: self._copy(x, passes_on or x in operands))
+                self._copies[node] = self._graph.call_function(node.target, args, kwargs)  # type: ignore[arg-type]
+                put_stand_in(self._copies[node])
+            else:
+                last = [*self._graph.find_nodes(op="placeholder")][-1:]
+                with self._graph.inserting_after(last[0]) if last else self._graph.inserting_before():
+                    self._copies[node] = self._graph.placeholder(f"x{len(self.inputs)}")
+                self._copies[node].meta["val"] = None
+                self.inputs.append(node)
+        return self._copies[node]
+
+    def _body(self) -> Body:
+        module = fx.GraphModule({}, self._graph)
+        orders = tuple(memory_order(nodes.example(output)) for output in self.outputs)
+        sizes = tuple(position for position, x in enumerate(self.inputs) if not nodes.is_tensor(x))
+        formals = (f"{'SymInt' if position in sizes else 'Tensor'} x{position}" for position in range(len(self.inputs)))
+        results = "Tensor" if len(orders) == 1 else f"({', '.join(['Tensor'] * len(orders))})"
+        schema = f"({', '.join(formals)}) -> {results}"
+        # Weights of other sizes get another op, since an op knows only its latest few programs at a glance.
+        weights = [str(nodes.operands(product)[1].meta["val"].shape) for product in self.products]
+        digest = hashlib.sha256(repr((module.code, schema, orders, weights)).encode()).hexdigest()
+        names = [*dict.fromkeys(nodes.name(op).strip("_") for op in self.ops)][:NAMED_OPS]
+        return Body("_".join([*names, digest[:12]]), schema, module, orders, sizes)
+
+    def replace(self, position: dict[fx.Node, int]) -> None:
+        """Puts the op into the graph, as early as it can run. That may be after a reader, until the graph is sorted."""
+        graph = self.ops[0].graph
+        anchor = max(*self.products, *self.inputs, key=position.__getitem__)
+        with graph.inserting_before(anchor.next):
+            call = graph.call_function(custom_op(self.body), tuple(self.inputs))
+            results = [call]
+            if len(self.outputs) > 1:
+                call.meta["val"] = tuple(output.meta["val"] for output in self.outputs)
+                results = [graph.call_function(operator.getitem, (call, i)) for i in range(len(self.outputs))]
+        for output, result in zip(self.outputs, results, strict=True):
+            result.meta.update(output.meta)
+            result.meta.pop("eager_input_vals", None)
+            output.replace_all_uses_with(result)

@@ -1,0 +1,58 @@
+"""Hugging Face models under the backend, in bf16: eager's logits and gradients, with every linear generated."""
+
+import copy
+
+import pytest
+import torch
+import transformers
+from compiled import compiled, fresh_backend, fused_ops
+from helpers import differentiate
+
+SMALL = {"hidden_size": 64, "num_attention_heads": 2, "vocab_size": 101, "max_position_embeddings": 32}
+LAYERS = 2
+# With the kernels of one layer's forward pass.
+MODELS = {
+    "GPT2LMHeadModel": (
+        {"bos_token_id": 0, "eos_token_id": 0},
+        ["addmm", "addmm add", "addmm gelu", "addmm add"],
+    ),
+    "BertForMaskedLM": (
+        {"intermediate_size": 128},
+        ["addmm", "addmm", "addmm", "addmm add", "addmm gelu", "addmm add"],
+    ),
+    "LlamaForCausalLM": (
+        {"intermediate_size": 96, "num_key_value_heads": 1},
+        ["mm", "mm", "mm", "mm add", "mm silu mm mul", "mm add"],
+    ),
+}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_logits_and_gradients_are_eagers(device, name):
+    architecture, (settings, kernels) = getattr(transformers, name), MODELS[name]
+    config = architecture.config_class(**SMALL, **settings, num_hidden_layers=LAYERS, use_cache=False)
+    config.initializer_range = 0.1  # so that activations bend, and attention is not uniform
+    model, ids = architecture(config).eval().to(device, torch.bfloat16), torch.randint(101, (2, 12), device=device)
+    wide = copy.deepcopy(model).float()
+
+    def results(function, owner):
+        with torch.no_grad():
+            logits = function(ids).logits
+        return [logits, *differentiate(lambda *_: function(ids).logits, [*owner.parameters()])]
+
+    with fresh_backend(generates=device == "cuda"):
+        ours, exact, eager = results(compiled(model), model), results(wide, wide), results(model, model)
+        inference, forward, backward = map(fused_ops, ("inference", "forward", "backward"))
+
+    floor = 1e-3 * torch.stack([x.norm() for x in exact]).median()  # a key's bias has a gradient of zero
+    labels = ["inferred logits", "logits", *dict(model.named_parameters())]
+    for label, a, b, c in zip(labels, ours, exact, eager, strict=True):
+        assert a.dtype is torch.bfloat16
+        assert (a - b).norm() <= 1.5 * (c - b).norm() + floor, label
+    assert (eager[0] - exact[0]).norm() < 0.03 * exact[0].norm()
+
+    assert inference[: LAYERS * len(kernels)] == kernels * LAYERS
+    linears = sum(isinstance(x, torch.nn.Linear | transformers.Conv1D) for x in model.modules())
+    products = [sum(op.endswith("mm") for ops in part for op in ops.split()) for part in (inference, forward, backward)]
+    assert products == [linears, linears, 2 * linears]
+    assert any("mm" in ops and ("gelu_backward" in ops or "sigmoid" in ops or "silu" in ops) for ops in backward)
