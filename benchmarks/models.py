@@ -35,30 +35,33 @@ MODELS = {  # the class, what differs from its default configuration, and the le
     "bert": ("BertModel", {}, 512),
     "llama": ("LlamaModel", {**LLAMA_3_8B, "num_hidden_layers": 4}, 2048),
 }
-Call = Callable[[], torch.Tensor]
+Call, Batch = Callable[[], torch.Tensor], dict[str, torch.Tensor]
 
 
-def build(name: str, kind: str) -> tuple[torch.nn.Module, torch.Tensor]:
+def build(name: str, kind: str) -> tuple[torch.nn.Module, Batch]:
+    """With a mask, as a tokenizer gives. Without one, either backend runs BERT's attention unfused and in float32."""
     class_name, settings, length = MODELS[name]
     architecture = getattr(transformers, class_name)
     config = architecture.config_class(use_cache=False, **settings)
     torch.manual_seed(0)
     with torch.device("cuda"):
         model = architecture(config).bfloat16().train(kind == "training")
-        return model, torch.randint(config.vocab_size, (1, SHORT) if kind == "short" else (TOKENS // length, length))
+        ids = torch.randint(config.vocab_size, (1, SHORT) if kind == "short" else (TOKENS // length, length))
+    return model, {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
 
 
-def caller(model: Any, ids: torch.Tensor, kind: str, backend: str) -> Call:
+def caller(model: Any, batch: Batch, kind: str, backend: str) -> Call:
     compiled = torch.compile(model, backend=backend, mode="reduce-overhead" if kind == "short" else None, dynamic=False)
 
     def step() -> torch.Tensor:
         """Without an optimizer, whose work is the same under either backend."""
-        loss = compiled(ids, labels=ids).loss if hasattr(model, "lm_head") else compiled(ids)[0].square().mean()
+        has_head = hasattr(model, "lm_head")
+        loss = compiled(**batch, labels=batch["input_ids"]).loss if has_head else compiled(**batch)[0].square().mean()
         loss.backward()
         model.zero_grad()
         return loss.detach()
 
-    return step if kind == "training" else torch.no_grad()(lambda: compiled(ids)[0])
+    return step if kind == "training" else torch.no_grad()(lambda: compiled(**batch)[0])
 
 
 def race(calls: list[Call]) -> list[float]:
@@ -83,10 +86,10 @@ def peak_mib(call: Call) -> float:
 
 
 @torch.no_grad()
-def errors(model: torch.nn.Module, ids: torch.Tensor, calls: list[Call]) -> list[float]:
-    """Relative to the norm of what the same weights give in float32."""
-    exact = copy.deepcopy(model).float()(ids)[0]
-    return [((call() - exact).norm() / exact.norm()).item() for call in calls]
+def errors(model: torch.nn.Module, batch: Batch, calls: list[Call]) -> list[float]:
+    """Of each call and then of eager, relative to the norm of what the same weights give in float32."""
+    exact = copy.deepcopy(model).float()(**batch)[0]
+    return [((call() - exact).norm() / exact.norm()).item() for call in (*calls, lambda: model(**batch)[0])]
 
 
 def profile(call: Call) -> str:
@@ -101,8 +104,8 @@ def profile(call: Call) -> str:
 def measure(name: str, kind: str, compiled: Any, turn: Any, profiles: bool) -> float:
     """Prints a row, and returns Inductor's time over ours. Processes compile together, and then take turns."""
     try:
-        model, ids = build(name, kind)
-        calls = [caller(model, ids, kind, backend) for backend in BACKENDS]
+        model, batch = build(name, kind)
+        calls = [caller(model, batch, kind, backend) for backend in BACKENDS]
         for call in calls * 3:
             call()
         torch.cuda.synchronize()
@@ -116,9 +119,9 @@ def measure(name: str, kind: str, compiled: Any, turn: Any, profiles: bool) -> f
         if kind != "short":
             row += "; peak {:.1f} and {:.1f} MiB".format(*map(peak_mib, calls))
         if kind != "training":
-            own, other = errors(model, ids, calls)
-            row += f"; errors {own:.2e} and {other:.2e}"
-            if not own < 1.5 * other:
+            own, other, eager = errors(model, batch, calls)
+            row += f"; errors {own:.2e} and {other:.2e}, and eager's {eager:.2e}"
+            if not own < 1.2 * eager:
                 raise SystemExit(f"{row}: the result is wrong")
         print(row, *([report, *map(profile, calls)] if profiles else []), sep="\n", flush=True)
         torch.cuda.empty_cache()
@@ -129,9 +132,9 @@ def cold(name: str, backend: str) -> float:
     """The seconds of a new process's first forward call, with every cache empty."""
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as cache:
         os.environ.update(dict.fromkeys(("MATWELD_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"), cache))
-        model, ids = build(name, "forward")
+        model, batch = build(name, "forward")
         began = time.perf_counter()
-        caller(model, ids, "forward", backend)()
+        caller(model, batch, "forward", backend)()
         torch.cuda.synchronize()
         return time.perf_counter() - began
 

@@ -1,4 +1,4 @@
-"""Compiles with the backend, for tests. Inductor's C++ takes seconds for each graph, so most leave it out on the CPU."""
+"""Compiles with the backend. Inductor's C++ takes seconds for each graph, so most tests leave it out on the CPU."""
 
 import contextlib
 from unittest import mock

@@ -128,7 +128,7 @@ def test_checkpoints_kept_graphs_and_writes_to_a_result(device):
 def test_a_gradient_that_is_not_computed_is_refused():
     fused, (x, w) = matweld.fuse(lambda x, w: (x @ w).tanh()), leaves("cpu", [(M, K), (K, N)])
     for weight in (w, w.detach()):
-        with pytest.raises((InputError, RuntimeError), match="second derivative|double backward"):
+        with pytest.raises((InputError, RuntimeError), match=r"second derivative|double backward"):
             (slope,) = torch.autograd.grad(fused(x, weight).sum(), x, create_graph=True)
             (slope.sum() + x.sum()).backward()
     with forward_ad.dual_level(), pytest.raises(InputError, match="forward gradient"):

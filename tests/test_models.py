@@ -33,12 +33,13 @@ def test_logits_and_gradients_are_eagers(device, name):
     config = architecture.config_class(**SMALL, **settings, num_hidden_layers=LAYERS, use_cache=False)
     config.initializer_range = 0.1  # so that activations bend, and attention is not uniform
     model, ids = architecture(config).eval().to(device, torch.bfloat16), torch.randint(101, (2, 12), device=device)
-    wide = copy.deepcopy(model).float()
+    wide, mask = copy.deepcopy(model).float(), torch.ones_like(ids)
+    mask[1, 9:] = 0
 
     def results(function, owner):
         with torch.no_grad():
-            logits = function(ids).logits
-        return [logits, *differentiate(lambda *_: function(ids).logits, [*owner.parameters()])]
+            logits = function(ids, attention_mask=mask).logits
+        return [logits, *differentiate(lambda *_: function(ids, attention_mask=mask).logits, [*owner.parameters()])]
 
     with fresh_backend(generates=device == "cuda"):
         ours, exact, eager = results(compiled(model), model), results(wide, wide), results(model, model)

@@ -15,7 +15,7 @@ from matweld.tracing import rules
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
-PRODUCTS = {  # with the position of the first of their two operands
+PRODUCTS: dict[Any, int] = {  # with the position of the first of their two operands
     **dict.fromkeys((aten.mm.default, aten.mm.dtype, aten.bmm.default, aten.bmm.dtype), 0),
     **dict.fromkeys((aten._scaled_mm.default, aten._scaled_mm_v2.default, torch.ops.matweld.scaled_mm.default), 0),
     **dict.fromkeys((aten.addmm.default, aten.baddbmm.default), 1),

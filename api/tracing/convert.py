@@ -27,7 +27,7 @@ def to_graph(
 ) -> ir.Graph:
     """`module` has no mutation and returns tensors. Its numbers are scalar inputs, unless at the positions `static`.
 
-    A number may also stand for a CPU tensor of rank 0. The outputs have eager's layouts, or else their axes in `orders`.
+    A number may also stand for a CPU tensor of rank 0. The outputs have eager's layouts, or their axes in `orders`.
     """
     converter = _Converter(next(x.device for x in inputs if isinstance(x, torch.Tensor)))
     values: dict[fx.Node, Any] = {}
