@@ -58,6 +58,7 @@ class Kernel(Control):
         return y
 
 
+@torch.no_grad()
 def replaced(model: nn.Module, kind: type[Control], head: bool) -> nn.Module:
     """A copy with `kind` for each linear layer, and for the output head only if `head`."""
     model = copy.deepcopy(model)
