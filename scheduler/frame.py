@@ -101,7 +101,13 @@ class TmaFrame(Frame):
             self._initialise()
             code.emit(sync.fence_async_proxy())
         self._meet()
-        self._follow_previous_kernel()
+        with code.when(warp > 0 if self._waits_late else ALWAYS):
+            self._follow_previous_kernel()
+
+    @property
+    def _waits_late(self) -> bool:
+        """Whether the producer finds its first tile, which takes divisions, while the previous kernel still runs."""
+        return False
 
     def _initialise(self) -> None:
         self.ring.initialise()
@@ -131,6 +137,9 @@ class TmaFrame(Frame):
 
     def _load(self, tile: Tile, step: Expr, writer: Cursor, is_issuer: Expr) -> None:
         self.ring.wait_empty(writer)
+        if self._waits_late:  # here, since ptxas would hoist it above the divisions from anywhere before this loop
+            with self.code.when(step.equals(0)):
+                self._follow_previous_kernel()
         with self.code.when(is_issuer):
             self.loader.load(tile, step, writer.stage, self.ring.full(writer.stage))
         self.ring.advance(writer)

@@ -91,7 +91,9 @@ def _warps(cluster: Cluster, first: int, values: dict[Var, Any]) -> Iterator[War
         cluster.ctas.append(cta)
         for index in range(kernel.threads // 32):
             own = values | {BLOCK: cta.index, THREAD: 32 * index + LANES, SMEM: rank << 24 | SMEM_START}
-            yield Warp(cta, index, own, kernel.body[0], kernel.launch_registers, not kernel.dependent_launch)
+            yield Warp(
+                cta, index, own, kernel.body[0], kernel.launch_registers, ALL_LANES * (not kernel.dependent_launch)
+            )
 
 
 def _run(waiting: list[tuple[Warp, Iterator[Wait], Wait]], source: Source) -> None:

@@ -113,7 +113,7 @@ class Warp:
     values: dict[Var, Any]
     statement: Statement
     registers: int
-    may_touch_global: bool
+    may_touch_global: Lanes
     mask: NDArray[np.bool_] | None = None  # None when all lanes are active
     lanes: Integers = field(default_factory=lambda: LANES)
     active: Lanes = ALL_LANES
@@ -166,7 +166,7 @@ class Warp:
             raise Fault("divergence", f"is for one thread to issue, but {len(self.lanes)} do")
 
     def require_global(self) -> None:
-        if not self.may_touch_global:
+        if self.active & ~self.may_touch_global:
             raise Fault(
                 "race", "touches global memory before griddepcontrol.wait, while the last kernel may be running"
             )

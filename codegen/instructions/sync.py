@@ -68,6 +68,8 @@ fence_async_proxy = Instruction(
 wait_for_previous_kernel = Instruction(
     "wait_for_previous_kernel", "griddepcontrol.wait", "griddepcontrol.wait;", feature="dependent_launch"
 )
+# The compiler would move the work for these values down to their first use, behind a wait that could have hidden it.
+compute_now = Instruction("compute_now", "hint", "// $m and $n are ready", (Operand("m"), Operand("n")))
 allow_next_kernel = Instruction(
     "allow_next_kernel",
     "griddepcontrol.launch_dependents",

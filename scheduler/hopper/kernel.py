@@ -37,6 +37,10 @@ class HopperKernel(TmaFrame):
         else:
             self._consume(warp)
 
+    @property
+    def _waits_late(self) -> bool:
+        return self.plan.warp_specialized and self.plan.dependent_launch
+
     def _initialise(self) -> None:
         super()._initialise()
         if self.sums:
@@ -61,6 +65,7 @@ class HopperKernel(TmaFrame):
                 self.ring.skip(reader, self.steps)
         with self.order.tiles(*((group, 2) if plan.pingpong else ())) as tile:
             part = self._part(tile, warp, group_m, group_n)
+            code.emit(sync.compute_now(part.m, part.n))
             self.epilogue.prefetch(part)
             if self.prologue:
                 self.prologue.start(part, group_m * plan.warp_m + plan.first_row(warp))

@@ -135,8 +135,7 @@ def _proxy_fence(warp: Warp) -> None:
 
 
 def _wait_for_previous_kernel(warp: Warp) -> None:
-    warp.require_converged()
-    warp.may_touch_global = True
+    warp.may_touch_global |= warp.active
 
 
 def _set_registers(warp: Warp, count: int) -> Wait:
