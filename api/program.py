@@ -1,5 +1,6 @@
 """A program is a fusion lowered for one geometry of inputs. A call with another geometry gets a program that fits."""
 
+import functools
 import numbers
 import warnings
 from collections.abc import Callable, Sequence
@@ -19,6 +20,7 @@ from matweld.fusion.space import Shapes
 from matweld.kernel import Kernel
 from matweld.lowering import lower
 from matweld.lowering.geometry import ALIGNMENT, Placement
+from matweld.lowering.sites import Site, Tuned
 from matweld.lowering.steps import GemmStep, KernelStep, Options, TorchStep, allows_tf32
 from matweld.runtime.device import arch_of, target_of
 from matweld.scheduler.params import MatmulParams
@@ -38,6 +40,7 @@ class Request:
     tf32: bool | None = None  # None follows PyTorch's setting at each call
     batch_invariant: bool = False
     is_training: bool = False  # for either pass of a call that needs a gradient; see `fusion.regions.segment`
+    tuner: Callable[[torch.device, Site], Tuned | None] | None = None
 
 
 class Compiler:
@@ -94,7 +97,8 @@ class Program:
         invariant = request.batch_invariant or self._graph.batch_invariant
         options = Options(request.params or MatmulParams(), self._target, request.watchdog, tf32, invariant)
         self._graph = rewritten(self._graph, shapes)
-        self._steps = lower(self._graph, shapes, placements, options, request.is_training)
+        tuner = request.tuner and functools.partial(request.tuner, self._device)
+        self._steps = lower(self._graph, shapes, placements, options, request.is_training, tuner)
         self._gemms = [step for step in self._steps if isinstance(step, GemmStep)]
         self._left = [step for step in self._steps if isinstance(step, TorchStep) and step.is_work]
         self._gpu = self._device.index if self._device.type == "cuda" else None

@@ -24,7 +24,7 @@ class Account(NamedTuple):
 
 def account_of(decision: families.Decision, m: int) -> Account:
     bucket = decision.problem.tokens
-    planned = f" for M's bucket, {bucket}" * (bucket != m)
+    planned = f" for the bucket of M whose kernel this is, {bucket}" * (bucket != m)
     return _by_cost(decision, planned) if isinstance(decision, Decision) else _by_rules(decision, planned)
 
 

@@ -6,7 +6,8 @@ from pathlib import Path
 import torch
 
 from matweld import BankConflictWarning, MatmulParams, Program, accuracy
-from matweld.bench import Replay, bare_gemm, race, rotation
+from matweld.bench import bare_gemm
+from matweld.timer import Replay, race, rotation
 from matweld.workloads import Workload, read_workloads
 
 ROWS = {row.name: row for row in read_workloads(Path(__file__).with_name("workloads.csv")) if row.group == "plain"}

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from matweld import MatmulParams, accuracy
-from matweld.bench import Replay, race, rotation
+from matweld.timer import Replay, race, rotation
 from matweld.workloads import Workload, read_workloads
 
 HERE = Path(__file__).parent

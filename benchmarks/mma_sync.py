@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 
 from matweld import DataType, Program, accuracy
-from matweld.bench import Replay, bare_gemm, race, rotation
+from matweld.bench import bare_gemm
 from matweld.codegen.builder import Builder
 from matweld.codegen.cuda import print_cuda
 from matweld.codegen.expr import BLOCK, THREAD, Var, lift
@@ -17,6 +17,7 @@ from matweld.codegen.target import TARGETS, Target
 from matweld.runtime import nvrtc
 from matweld.runtime.device import target_of
 from matweld.runtime.launch import Launcher
+from matweld.timer import Replay, race, rotation
 from matweld.workloads import Workload
 
 RACES = 3

@@ -17,7 +17,8 @@ from torch.utils._pytree import tree_leaves
 
 import matweld
 from matweld.accuracy import judge
-from matweld.bench import Replay, bare_gemm, race, rotation
+from matweld.bench import bare_gemm
+from matweld.timer import Replay, race, rotation
 from matweld.workloads import Workload, read_workloads
 
 GROUPS = "fused,dual,gpt2-head,prologue,reduction,lora,batched"

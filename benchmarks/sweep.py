@@ -13,7 +13,6 @@ import math
 import multiprocessing
 import os
 import random
-import time
 import warnings
 from pathlib import Path
 from typing import Any
@@ -21,14 +20,13 @@ from typing import Any
 import torch
 
 from matweld import BankConflictWarning, MatmulParams, ScheduleError
-from matweld.bench import Replay, rotation
 from matweld.codegen.target import SM_90A
 from matweld.scheduler.hopper.heuristic import CLUSTERS, SPLITS, Candidate
 from matweld.scheduler.params import DIRECT_STORE, FIELDS
+from matweld.timer import Replay, rested_race, rotation
 from matweld.workloads import COLUMNS, SCALED, Workload, read_workloads
 
 HERE = Path(__file__).parent
-ROUNDS = 5
 LEAST_REPLAY = 250  # microseconds; a graph goes round its input sets again to last that long
 GPU = multiprocessing.Lock()  # every worker compiles, and one at a time measures
 CHANGES = [
@@ -122,7 +120,6 @@ def timed(work: Workload, seed: int) -> list[tuple[MatmulParams, float]]:
 
 
 def time_schedules(work: Workload, candidates: list[MatmulParams], predicted: float) -> list[float]:
-    """Pauses keep the card below its power limit."""
     fd, sets = work.definition(), rotation(work.inputs("cuda"))[:48]
     programs = [fd.compile(sets[0], params=params, arch=SM_90A) for params in candidates]
     expected = fd._graph.evaluate(sets[0])[0].float()
@@ -130,14 +127,7 @@ def time_schedules(work: Workload, candidates: list[MatmulParams], predicted: fl
         if not (program(*sets[0])[0] - expected).norm() < 1e-2 * expected.norm():
             raise SystemExit(f"{work.name}: {params} disagrees with PyTorch")
     pool, sets = torch.cuda.graph_pool_handle(), sets * math.ceil(LEAST_REPLAY / predicted / len(sets))
-    replays = [Replay(program, sets, pool) for program in programs]
-    samples: list[list[float]] = [[] for _ in replays]
-    for _ in range(ROUNDS):
-        for replay, own in random.sample(list(zip(replays, samples, strict=True)), len(replays)):
-            replay.start()  # untimed: the timed replay is queued while this one runs
-            own.append(replay.start()())
-            time.sleep(2e-6 * own[-1] * replay.calls * (work.m > 64))
-    return [sorted(own)[ROUNDS // 2] for own in samples]
+    return rested_race([Replay(program, sets, pool) for program in programs])
 
 
 def main() -> None:

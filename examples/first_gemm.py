@@ -8,8 +8,8 @@ import sys
 import torch
 
 from matweld import DataType, FusionDefinition, MatmulParams, ScheduleError
-from matweld.bench import Replay, race, rotation
 from matweld.runtime.device import is_available
+from matweld.timer import Replay, race, rotation
 
 M, N, K = 5120, 4096, 4096
 ALPHA, BETA = 1.5, 0.5  # arguments of the kernel, so other values compile nothing

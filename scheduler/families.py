@@ -15,6 +15,7 @@ from matweld.scheduler.hopper import heuristic
 from matweld.scheduler.hopper.kernel import HopperKernel
 from matweld.scheduler.hopper.plan import HopperPlan
 from matweld.scheduler.params import Macro, MatmulParams
+from matweld.scheduler.plan import Plan
 from matweld.scheduler.problem import FEW_ROWS, Problem, Signature
 
 Decision = heuristic.Decision | ladder.Ruling
@@ -56,6 +57,11 @@ def decide(problem: Problem, forced: MatmulParams, target: Target) -> Decision:
     kind = AmperePlan if family == "Ampere" else BlackwellPlan
     tilings = kind.tilings(problem.signature, forced.given())
     return ladder.climb(problem, forced, target, kind, tilings, uses_tma(forced, target))
+
+
+def ranked_by_rules(ruling: ladder.Ruling) -> list[Plan]:
+    kind = AmperePlan if isinstance(ruling.plan, AmperePlan) else BlackwellPlan
+    return ladder.ranked(ruling, kind.tilings(ruling.problem.signature, ruling.forced.given()))
 
 
 def build_kernel(signature: Signature, params: MatmulParams, target: Target, watchdog: bool) -> KernelIR:

@@ -3,6 +3,7 @@
 The rules are in order of rank. Where no tile keeps them all, the one that comes nearest to the first of them wins.
 """
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator
@@ -97,9 +98,7 @@ class Ruling:
 def climb(
     problem: Problem, forced: MatmulParams, target: Target, kind: type[Plan], tilings: Iterable[Tiling], by_tma: bool
 ) -> Ruling:
-    def misses(plan: Plan) -> list[float]:
-        return [max(0, rule.miss(problem, plan)) for rule in RULES]
-
+    misses = functools.partial(_misses, problem)
     search, found = _Search(problem, forced.given(), target, kind, by_tma), dict[tuple[int, int], Plan]()
     for tiling in tilings:
         for plan in search.plans(tiling):
@@ -111,6 +110,18 @@ def climb(
     plans = list(found.values())
     best = min(plans, key=misses)
     return Ruling(problem, forced, best, tuple(plans[: plans.index(best)]))
+
+
+def ranked(ruling: Ruling, tilings: Iterable[Tiling]) -> list[Plan]:
+    """The best plan of each tiling, in the order of the rules."""
+    problem, first = ruling.problem, ruling.plan
+    search = _Search(problem, ruling.forced.given(), first.target, type(first), first.uses_tma)
+    misses = functools.partial(_misses, problem)
+    return sorted(filter(None, (min(search.plans(tiling), key=misses, default=None) for tiling in tilings)), key=misses)
+
+
+def _misses(problem: Problem, plan: Plan) -> list[float]:
+    return [max(0, rule.miss(problem, plan)) for rule in RULES]
 
 
 class _Search:

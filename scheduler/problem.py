@@ -1,8 +1,9 @@
 """What the scheduler is told about a GEMM region."""
 
+import bisect
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal, NamedTuple
 
@@ -240,6 +241,9 @@ class Problem:
         """The fusion's own M."""
         return self.n if self.signature.swapped else self.m
 
+    def with_tokens(self, tokens: int) -> "Problem":
+        return replace(self, n=tokens) if self.signature.swapped else replace(self, m=tokens)
+
     @property
     def uses(self) -> int:
         """The rows that each weight meets."""
@@ -256,11 +260,13 @@ class Problem:
         return self.batches * self.m * self.n * sum(x.dtype.itemsize for x in tensors if x.kind == "whole")
 
 
-def bucket(m: int, pitched: Sequence[Access]) -> int:
+def bucket(m: int, pitched: Sequence[Access], step: int = 0) -> int:
     """The M that the heuristic plans for, so that a changing batch size meets few kernels.
 
     `pitched` are the outputs whose pitch is M. Those that TMA cannot take need kernels of their own, so both kinds get
-    fewer buckets.
+    fewer buckets. `step` leads to a neighbouring bucket, unless M is the one that its own is planned for.
     """
     sizes = M_BUCKETS if not pitched else M_BUCKETS[2:] if all(x.tma for x in pitched) else FEW_BUCKETS
-    return next((size for size in sizes if m <= size), round_up(m, 128))
+    if m > sizes[-1]:
+        return round_up(m, 128)
+    return m if m in sizes else sizes[min(max(bisect.bisect(sizes, m) + step, 0), len(sizes) - 1)]

@@ -9,13 +9,15 @@ from matweld.fusion.dtypes import DataType
 from matweld.fusion.ir import Alias, Graph, Matmul, Node, Sum, contiguous_strides
 from matweld.fusion.regions import GemmRegion, Leftover, ReductionRegion, segment
 from matweld.fusion.space import Shapes
-from matweld.lowering.gemm import gemm_steps
 from matweld.lowering.geometry import ALIGNMENT, Placement, Placements
 from matweld.lowering.plain import Partials, finish_steps, pointwise_steps
+from matweld.lowering.sites import Site, Tuner
 from matweld.lowering.steps import EmptyStep, KernelStep, Options, Step, TorchStep, ViewStep
 
 
-def lower(graph: Graph, shapes: Shapes, inputs: Placements, options: Options, is_training: bool) -> list[Step]:
+def lower(
+    graph: Graph, shapes: Shapes, inputs: Placements, options: Options, is_training: bool, tuner: Tuner | None
+) -> list[Step]:
     placements = dict(inputs)
     steps: list[Step] = []
     partials: Partials = {}
@@ -23,7 +25,7 @@ def lower(graph: Graph, shapes: Shapes, inputs: Placements, options: Options, is
         if isinstance(part, Leftover):
             steps.append(_leftover(part, shapes, placements, options.tf32))
         elif isinstance(part, GemmRegion):
-            steps += gemm_steps(part, shapes, placements, partials, options)
+            steps += Site(part, shapes, placements, options).steps(partials, tuner)
         elif isinstance(part, ReductionRegion):
             steps += finish_steps(part, *partials[part], shapes, placements, options)
         else:

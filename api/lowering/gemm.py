@@ -1,10 +1,12 @@
 """Lowers a GEMM region: chooses its batch axes and where its prologues run, and schedules its kernel."""
 
 import contextlib
+import functools
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from typing import Self
 
 from matweld.codegen.expr import ceil_div, round_up
 from matweld.codegen.ir import Matrix
@@ -21,8 +23,9 @@ from matweld.lowering.operands import Argument, Operands
 from matweld.lowering.plain import Partials, allocate, copied, place, readable
 from matweld.lowering.steps import Allocation, CopyStep, GemmStep, Options, Step
 from matweld.scheduler import families
+from matweld.scheduler.hopper import cost
 from matweld.scheduler.hopper.heuristic import Decision
-from matweld.scheduler.problem import MAX_SIZE, Problem, Prologue, Reduce, Rescale, Signature, bucket
+from matweld.scheduler.problem import M_BUCKETS, MAX_SIZE, Access, Problem, Prologue, Reduce, Rescale, Signature, bucket
 
 PASS_MICROSECONDS = 2.0  # of a copy or a prologue's kernel, before it moves anything
 APART_MARGIN = 1.1  # a prologue leaves the main loop only for a clear gain, since it then needs a buffer
@@ -30,16 +33,12 @@ LARGE_BUFFER_MARGIN = 1.25  # in its place, for a buffer of the product's size o
 MAX_SWAPPED_M = 512  # above this a swap gains nothing, unless it brings the weights' prologue into the main loop
 MAX_PADDING = 1.25  # of M to whole tiles, if its outer part is to become a batch axis
 
-
-def gemm_steps(
-    region: GemmRegion, shapes: Shapes, placements: Placements, partials: Partials, options: Options
-) -> list[Step]:
-    """Adds the region's outputs to `placements`, and its reductions to `partials`."""
-    gemm, family = _Gemm(region, shapes, placements, options), families.family_of(options.params, options.target)
-    return (gemm.fastest() if family == "Hopper" else gemm.by_rule(family)).steps(partials)
+Planned = Callable[[int, Sequence[Access]], int]  # the M that the heuristic plans for, as `bucket` gives it
 
 
-class _Gemm:
+class Gemm:
+    """Adds the region's outputs to `placements`."""
+
     def __init__(self, region: GemmRegion, shapes: Shapes, placements: Placements, options: Options) -> None:
         self.region, self.shapes, self.placements, self.options = region, shapes, placements, options
         space = region.space
@@ -89,30 +88,42 @@ class _Gemm:
         params = self.options.params
         return bool(params.mma_macro or params.cta_tile or params.warp_tile)
 
-    def by_rule(self, family: str) -> "_Variant":
+    def chosen(self) -> "Variant":
+        """An M between two buckets takes the kernel of whichever bucket nearby suits it best, and so adds no kernel."""
+        family = families.family_of(self.options.params, self.options.target)
+        if family != "Hopper":
+            return self._by_rule(family)
+        own, m = self.by_cost()[0], size_of(self.m)
+        if own.problem.tokens == m or m > M_BUCKETS[-1]:
+            return own
+        nearby = own, *(self.by_cost(functools.partial(bucket, step=step))[0] for step in (-1, 1))
+        return min(nearby, key=lambda x: x.microseconds(cost.estimate(x.problem.with_tokens(m), x.costed.plan)))
+
+    def _by_rule(self, family: str) -> "Variant":
         params, why_apart = self.options.params, "only the main loop of a Hopper macro, on sm_90a, takes a prologue"
         if params.fuse_prologue and any(x.a.prologue or x.b.prologue for x in self.region.products):
             raise ScheduleError(f"fuse_prologue=True, but {why_apart}")
         is_free = params.swap_ab is None and not self._is_tiled
         if is_free and families.swaps(family, size_of(self.m), self.options.batch_invariant):
             with contextlib.suppress(ScheduleError):  # other forced params may not suit the transposed product
-                return _Variant(self, True, False, why_apart)
-        return _Variant(self, bool(params.swap_ab), False, why_apart)
+                return Variant(self, True, False, why_apart).scheduled()
+        return Variant(self, bool(params.swap_ab), False, why_apart).scheduled()
 
-    def fastest(self) -> "_Variant":
-        variants: list[_Variant] = []
+    def by_cost(self, planned: Planned = bucket) -> list["Variant"]:
+        """The fastest first."""
+        variants: list[Variant] = []
         refusals: dict[bool, str] = {}
         why_apart = self._why_apart()
         for swapped, fused in self._choices():
             try:
-                variants.append(_Variant(self, swapped, fused, why_apart))
+                variants.append(Variant(self, swapped, fused, why_apart, planned).scheduled())
                 why_apart = "the cost model finds that faster" if fused else why_apart
             except ScheduleError as refusal:
                 refusals.setdefault(fused, str(refusal))
                 why_apart = str(refusal) if fused else why_apart
         if not variants:
             raise ScheduleError(refusals.get(False) or f"fuse_prologue=True, but {refusals[True]}")
-        return min(variants, key=lambda variant: variant.microseconds)
+        return sorted(variants, key=lambda variant: variant.microseconds(variant.costed.best.estimate))
 
     def _why_apart(self) -> str:
         if self.options.params.fuse_prologue is False:
@@ -139,10 +150,10 @@ class _Gemm:
             )
 
 
-class _Variant:
-    """One way to run the region, scheduled but with no kernel built."""
+class Variant:
+    """One way to run the region, with no kernel built."""
 
-    def __init__(self, gemm: _Gemm, swapped: bool, fused: bool, why_apart: str) -> None:
+    def __init__(self, gemm: Gemm, swapped: bool, fused: bool, why_apart: str, planned: Planned = bucket) -> None:
         self.gemm, self.swapped, region, options = gemm, swapped, gemm.region, gemm.options
         self.rows, self.columns = (gemm.n, gemm.m) if swapped else (gemm.m, gemm.n)
         self.operands = Operands(region.space, gemm.shapes, gemm.placements, options)
@@ -171,11 +182,15 @@ class _Variant:
             quantized=tuple(map(access_of, self.quantized)),
             batch_invariant=options.batch_invariant,
         )
-        sizes = bucket(size_of(gemm.m), [x for x in signature.writes if x.inner == swapped]), size_of(gemm.n)
+        pitched = [x for x in signature.writes if x.inner == swapped]
+        sizes = planned(size_of(gemm.m), pitched), size_of(gemm.n)
         a, b = (math.gcd(max(x.matrix.strides[:2]) * x.matrix.dtype.itemsize, CACHE_LINE) for x in products[-1][:2])
         depths, batches = tuple(x[0].matrix.shape[1] for x in products), math.prod(map(size_of, gemm.batch))
-        problem = Problem(signature, sizes[swapped], sizes[not swapped], depths, (a, b), batches)
-        self.decision = families.decide(problem, options.params, options.target)
+        self.problem = Problem(signature, sizes[swapped], sizes[not swapped], depths, (a, b), batches)
+
+    def scheduled(self) -> Self:
+        self.decision = families.decide(self.problem, self.gemm.options.params, self.gemm.options.target)
+        return self
 
     def _written(self, tensor: Strided) -> Matrix:
         matrix = _whole(tensor.matrix([self.gemm.m, self.gemm.n, *self.gemm.batch]))
@@ -228,15 +243,19 @@ class _Variant:
         return Rescale(count, literal)
 
     @property
-    def microseconds(self) -> float:
+    def costed(self) -> Decision:
         assert isinstance(self.decision, Decision)
+        return self.decision
+
+    def microseconds(self, estimate: cost.Estimate) -> float:
         steps, target = self.operands.steps, self.gemm.options.target
         moved = self.operands.moved_bytes + sum(step.bytes for step in steps if isinstance(step, CopyStep))
-        total = self.decision.best.time + PASS_MICROSECONDS * len(steps) + moved / (1000 * target.dram_gb_per_s)
+        total = estimate.microseconds + PASS_MICROSECONDS * len(steps) + moved / (1000 * target.dram_gb_per_s)
         is_large = self.operands.buffered >= math.prod(map(size_of, (self.rows, self.columns, *self.gemm.batch)))
         return total * (1 if self.prologue else LARGE_BUFFER_MARGIN if is_large else APART_MARGIN)
 
     def steps(self, partials: Partials) -> list[Step]:
+        """Adds the region's reductions to `partials`."""
         gemm, plan, problem = self.gemm, self.decision.plan, self.decision.problem
         m, n = size_of(self.rows), size_of(self.columns)
         if (tiles := math.prod(plan.cluster_tiles(m, n)) * problem.batches * plan.cluster) > MAX_SIZE:

@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from matweld.codegen.expr import ceil_div
+from matweld.codegen.expr import ceil_div, round_up
 from matweld.codegen.instructions.wgmma import MACRO_M
 from matweld.scheduler.hopper import occupancy
 from matweld.scheduler.hopper.plan import HopperPlan
@@ -69,6 +69,11 @@ class Counts(NamedTuple):
     own_slots: float  # of one warpgroup's prologue
     promotions: float  # values that a thread adds to its accumulators
     scale_loads: float  # by a consumer thread
+    lines_short: float  # of those issued, the ones that reach past the end of K
+    boxes: float  # that the producer issues
+    grouped: float  # finding a tile takes two more divisions
+    looped: float  # a CTA has a loop over tiles, for one tile
+    roomy: float  # the share of the SMs that has a CTA, if a second fits beside it
     splits: float
     exchanged: float  # values that one CTA's threads take from other CTAs, over a warpgroup's threads
 
@@ -123,6 +128,13 @@ def count(problem: Problem, plan: HopperPlan) -> Counts:
         own_slots=signature.prologue_slots * plan.warp_m * plan.tile_k / WARPGROUP,
         promotions=plan.accumulators * signature.promotes,
         scale_loads=scale_registers(plan) * plan.macros_m * plan.macros_n,
+        boxes=sum(
+            ceil_div(tile.chunks * tile.pieces(sharers), sharers)
+            for tile, sharers in ((plan.a, plan.cluster_n), (plan.b, plan.cluster_m))
+        ),
+        grouped=plan.tile_group > 1,
+        looped=(plan.persistent or plan.pingpong) and waves == 1,
+        roomy=min(1, tiles / plan.target.sm_count) * (occupancy.ctas_per_sm(plan) > together),
         splits=plan.split_k - 1,
         exchanged=plan.accumulators * (plan.split_k - 1) * plan.summing_warps / 4,
         **_load_counts(problem, plan, rows, columns, waves),
@@ -173,6 +185,7 @@ def _load_counts(problem: Problem, plan: HopperPlan, rows: int, columns: int, wa
         lines_straddled=straddled,
         lines_unaligned=unaligned,
         lines_outside=outside,
+        lines_short=issued * (1 - problem.k / sum(round_up(k, plan.tile_k) for k in problem.depths)),
         lines_private=private,
         lines_repeated=repeated,
         lines_repeated_apart=apart,

@@ -7,7 +7,7 @@ then tries the other values of those params, one at a time, on the best few. The
 import itertools
 import operator
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from matweld.codegen.expr import ceil_div, round_up
@@ -37,6 +37,7 @@ ALTERNATIVES: Mapping[str, Sequence[Any]] = {
     "warp_specialized": (True, False),
     "persistent": (True, False),
     "dependent_launch": (True, False),
+    "evict_outputs": (True, False),
 }
 # Warpgroups along M and N, and whether two of them take turns.
 ARRANGEMENTS = ((2, 1, False), (1, 1, True), (1, 1, False), (1, 2, False), (3, 1, False), (4, 1, False), (2, 2, False))
@@ -84,8 +85,14 @@ class Decision:
         search.accepts_spills = plan.may_spill()
         kept = _order(plan) | _residence(plan) | {"tile_k": plan.tile_k}
         found = (search.complete(self.best.tiling, kept | {name: value}) for value in ALTERNATIVES[name])
-        others = [other for other in found if other and other.plan.choices[name] != plan.choices[name]]
+        others = [other for other in found if other and _value(other.plan, name) != _value(plan, name)]
         return min(others, key=BY_TIME, default=None)
+
+    def variations(self, tiling: Candidate, names: Sequence[str]) -> Iterator[Candidate]:
+        """The rivals of one of this decision's tilings, in those of these params that are not forced."""
+        is_tiled = self.forced.cta_tile or self.forced.warp_tile
+        free = (name for name in names if name not in self.forced.given() and not (name == "tile_k" and is_tiled))
+        return filter(None, map(replace(self, best=tiling).rival, free))
 
 
 def decide(problem: Problem, forced: MatmulParams, target: Target) -> Decision:
@@ -100,6 +107,10 @@ def decide(problem: Problem, forced: MatmulParams, target: Target) -> Decision:
     refined = [*map(search.refine, ranked[:FINALISTS]), *ranked[FINALISTS:]]
     best, *rest = sorted(refined, key=BY_TIME)
     return Decision(problem, forced, best, tuple(rest))
+
+
+def _value(plan: HopperPlan, name: str) -> Any:
+    return plan.tile_k if name == "tile_k" else plan.choices[name]
 
 
 def _order(plan: HopperPlan) -> dict[str, Any]:
@@ -122,6 +133,8 @@ class _Search:
         is_ordered = signature.batch_invariant and given.get("split_k", 1) > 1
         narrowest = min(signature.dtype.itemsize, signature.slots[0].dtype.itemsize)
         self.accepts_spills, self.usual_k = False, LINE_BYTES // (signature.dtype.itemsize if is_ordered else narrowest)
+        if not signature.promotes and not is_ordered:  # a short K needs no whole line
+            self.usual_k = min(self.usual_k, max(SWIZZLES[0] // narrowest, 1 << (max(problem.depths) - 1).bit_length()))
         self.usual = usual(problem, target)
         tile = given.get("cta_tile") or given.get("warp_tile")
         self.tile_k = tile[2] if tile else None
@@ -194,7 +207,7 @@ class _Search:
             if name in self.given or name in order or (name == "tile_k" and self.keeps_k):
                 continue
             for value in values:
-                if value == best.plan.choices.get(name, best.plan.tile_k):
+                if value == _value(best.plan, name):
                     continue
                 tried = kept | {name: value}
                 if name == "tile_k" and "stages" in kept:  # the ring keeps its size

@@ -1,0 +1,116 @@
+"""A GEMM region as the autotuner sees it: a name, a shortlist of schedules, and the steps under each."""
+
+import itertools
+import warnings
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from matweld.codegen.expr import round_up
+from matweld.fusion.errors import ScheduleError
+from matweld.fusion.formula import Apply
+from matweld.fusion.regions import GemmRegion
+from matweld.fusion.space import Shapes
+from matweld.lowering.gemm import Gemm, Variant
+from matweld.lowering.geometry import Placements, size_of
+from matweld.lowering.plain import Partials
+from matweld.lowering.steps import GemmStep, Options, Step
+from matweld.scheduler import families
+from matweld.scheduler.ladder import Ruling
+from matweld.scheduler.params import MatmulParams
+from matweld.scheduler.problem import Access
+
+# What is varied in the first tiling of a shortlist, in the second and in the third.
+VARIED = (
+    ("cluster", "tile_k", "persistent", "smem_epilogue", "tile_group", "stages", "evict_outputs"),
+    ("cluster",),
+    ("cluster",),
+)
+
+
+class Tuned(NamedTuple):
+    params: MatmulParams
+    source: str  # for `explain`
+
+
+Tuner = Callable[["Site"], Tuned | None]
+
+
+@dataclass
+class Site:
+    region: GemmRegion
+    shapes: Shapes
+    placements: Placements
+    options: Options
+
+    def steps(self, partials: Partials, tuner: Tuner | None = None) -> list[Step]:
+        """Adds the region's outputs to `placements`, and its reductions to `partials`."""
+        if tuned := tuner and tuner(self):
+            try:
+                steps = self.under(tuned.params).steps(partials)
+            except ScheduleError as error:
+                warnings.warn(f"the schedule from {tuned.source} is not used, because {error}", stacklevel=2)
+            else:
+                assert isinstance(steps[-1], GemmStep)
+                steps[-1].notes.append(f"The autotuner forced every param, from {tuned.source}.")
+                return steps
+        return self._gemm().chosen().steps(partials)
+
+    def under(self, params: MatmulParams) -> "Site":
+        return replace(self, options=replace(self.options, params=params))
+
+    @property
+    def name(self) -> str:
+        """Tuning files know a problem by this, so its form must not change. Alike problems may share one."""
+        gemm = self._gemm()
+        problem, (product, *_) = Variant(gemm, False, False, "").problem, self.region.products
+        signature, depths = problem.signature, "+".join(map(str, problem.depths))
+        sizes = f"{problem.batches} of " * (problem.batches > 1) + f"{_rounded(size_of(gemm.m))}x{problem.n}x{depths}"
+        kind = " dual" * (signature.weights > 1) + " scaled" * bool(signature.scales)
+        parts = {
+            "before a": product.a.prologue and _ops(product.a.prologue.maths.terms),
+            "before b": product.b.prologue and _ops(product.b.prologue.maths.terms),
+            "maths": _ops(signature.epilogue.terms),
+            "reads": ", ".join(sorted(map(_tensor, signature.reads))),
+            "writes": ", ".join(sorted(map(_tensor, (*signature.writes, *signature.quantized)))),
+            "reduces": ", ".join(sorted("MN"[x.axis] for x in signature.reductions)),
+            "forced": ", ".join(f"{name}={value}" for name, value in sorted(self.options.params.given().items())),
+        }
+        details = (f"{label} {text}" for label, text in parts.items() if text)
+        return "; ".join([f"{sizes} {signature.dtype.name} {signature.layout}{kind}", *details])
+
+    def candidates(self, count: int) -> list[MatmulParams]:
+        """The heuristic's choice, and then others by their rank. The first few tilings come in variations too."""
+        gemm = self._gemm()
+        if isinstance(first := gemm.chosen().decision, Ruling):
+            plans = families.ranked_by_rules(first)
+        else:
+            variants = gemm.by_cost(lambda m, _: _rounded(m))
+            tilings = [(x, tiling) for x in variants for tiling in (x.costed.best, *x.costed.runners_up)]
+            tilings.sort(key=lambda pair: pair[0].microseconds(pair[1].estimate))
+            varied = (x.costed.variations(tiling, names) for (x, tiling), names in zip(tilings, VARIED, strict=False))
+            others = [other.plan for other in itertools.chain(*varied)]
+            plans = [tiling.plan for _, tiling in tilings]
+            place = max(count - len(others) - 1, count // 2)
+            plans[place:place] = others
+        return [*dict.fromkeys(plan.params for plan in (first.plan, *plans))][:count]
+
+    def _gemm(self) -> Gemm:
+        return Gemm(self.region, self.shapes, self.placements, self.options)
+
+
+def _rounded(m: int) -> int:
+    """The Ms that share a winner."""
+    return max(16, 1 << (m - 1).bit_length()) if m <= 128 else round_up(m, 64 if m <= 512 else 128)
+
+
+def _ops(terms: tuple[object, ...]) -> str:
+    counts = Counter(term.op.name for term in terms if isinstance(term, Apply))
+    return ", ".join(f"{count} " * (count > 1) + name for name, count in sorted(counts.items()))
+
+
+def _tensor(x: Access) -> str:
+    if x.kind != "whole":
+        return f"{x.dtype.name} {x.kind}"
+    return x.dtype.name + " turned" * (x.inner == 0) + " unaligned" * (not x.tma)

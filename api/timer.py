@@ -1,0 +1,93 @@
+"""Times calls on the GPU, in CUDA graphs and in turns. docs/benchmarks.md gives the method."""
+
+import functools
+import gc
+import itertools
+import math
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+# Of inputs, three times an H100's L2. A card with a larger one rotates at least twice its own.
+ROTATED_BYTES = 150_000_000
+MAX_SETS = 256
+REPLAYS, RESTED_REPLAYS = 9, 5
+
+
+@functools.cache
+def _capture_stream() -> torch.cuda.Stream:
+    """One for all graphs, since the allocator reuses memory only within a stream."""
+    return torch.cuda.Stream()
+
+
+class Replay:
+    """One call on each input set, captured in a CUDA graph."""
+
+    def __init__(self, function: Callable[..., Any], sets: Sequence[Sequence[Any]], pool: Any = None) -> None:
+        self.graph, self.calls = torch.cuda.CUDAGraph(), len(sets)
+        self.sets = sets  # the graph holds only their addresses
+        torch.cuda.synchronize()
+        with torch.cuda.stream(_capture_stream()):
+            for inputs in (sets[0], sets[-1]):  # a copy is no view, and may be traced anew
+                function(*inputs)
+            self.graph.capture_begin(pool, "thread_local")  # a data loader may be at work
+            for inputs in sets:
+                function(*inputs)
+            self.graph.capture_end()
+        torch.cuda.synchronize()
+
+    def start(self) -> Callable[[], float]:
+        """Queues one replay. The result waits for it, and gives the microseconds of one call."""
+        began, ended = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        began.record()
+        self.graph.replay()
+        ended.record()
+
+        def microseconds() -> float:
+            ended.synchronize()
+            return 1000 * began.elapsed_time(ended) / self.calls
+
+        return microseconds
+
+
+def rotation(inputs: Sequence[Any]) -> list[Sequence[Any]]:
+    """Copies of the inputs, enough that no call finds its own in L2 from the last replay."""
+    size = sum(x.nbytes for x in inputs if isinstance(x, torch.Tensor))
+    gc.collect()  # freeing an old graph during a capture would break that
+    torch.cuda.empty_cache()  # what earlier graphs held
+    rotated = max(ROTATED_BYTES, 2 * torch.cuda.get_device_properties(torch.cuda.current_device()).L2_cache_size)
+    count = min(MAX_SETS, max(2, math.ceil(rotated / max(size, 1))))
+    return [inputs, *([_copy(x) for x in inputs] for _ in range(count - 1))]
+
+
+def _copy(x: Any) -> Any:
+    """With the same strides and alignment, so that the same kernel runs."""
+    if not isinstance(x, torch.Tensor):
+        return x
+    return x.new_empty(0).set_(x.untyped_storage().clone(), x.storage_offset(), x.shape, x.stride())
+
+
+def race(replays: Sequence[Replay]) -> list[float]:
+    """Median times. The contenders take turns, each round starting one further on, since the clock sags as they run.
+
+    A first round, which is not counted, warms up and fills the queue.
+    """
+    timers: list[list[Callable[[], float]]] = [[] for _ in replays]
+    for first, step in itertools.product(range(REPLAYS + 1), range(len(replays))):
+        turn = (first + step) % len(replays)
+        timers[turn].append(replays[turn].start())
+    return [statistics.median(timer() for timer in own[1:]) for own in timers]
+
+
+def rested_race(replays: Sequence[Replay]) -> list[float]:
+    """Median times below the power limit, whose step would be larger than the gaps between good schedules."""
+    samples: list[list[float]] = [[] for _ in replays]
+    for first, step in itertools.product(range(RESTED_REPLAYS), range(len(replays))):
+        replay = replays[turn := (first + step) % len(replays)]
+        replay.start()  # untimed: the timed replay is queued while this one runs
+        samples[turn].append(replay.start()())
+        time.sleep(3e-6 * samples[turn][-1] * replay.calls)
+    return list(map(statistics.median, samples))

@@ -1,0 +1,37 @@
+"""The autotuner: a GEMM's schedule from the tuning file, or else from a trial on the card, which the file keeps."""
+
+import threading
+
+import torch
+
+from matweld.fusion.errors import InputError
+from matweld.lowering.sites import Site, Tuned
+from matweld.runtime.device import arch_of, is_available
+from matweld.tuning import store, trial
+
+_one_at_a_time = threading.Lock()
+
+
+def card_for(device: torch.device, site: Site) -> torch.device | None:
+    """Where the site's kernel can be timed. Meta tensors stand for those of the current GPU."""
+    if device.type == "meta" and is_available():
+        device = torch.device("cuda", torch.cuda.current_device())
+    return device if device.type == "cuda" and arch_of(device.index) == site.options.target.arch else None
+
+
+def stored(device: torch.device, site: Site) -> Tuned | None:
+    """It times nothing."""
+    if site.options.batch_invariant:
+        raise InputError("autotune and batch_invariant exclude each other, since a winner may sum in another order")
+    entries, card = store.read(), card_for(device, site)
+    entry = card and entries.get((torch.cuda.get_device_name(card), site.name))
+    return Tuned(entry.params, entry.source) if entry else None
+
+
+def tuned(device: torch.device, site: Site) -> Tuned | None:
+    with _one_at_a_time:
+        if (found := stored(device, site)) or not (card := card_for(device, site)):
+            return found
+        entry = store.Entry(torch.cuda.get_device_name(card), site.name, *trial.fastest(site, card))
+        store.append(entry)
+        return stored(device, site) or Tuned(entry.params, "a trial that could not be saved")

@@ -1,0 +1,107 @@
+"""The tuning file: JSON Lines, with a winner on each line. docs/tuning.md gives the format.
+
+Lines are only ever added, each by one write. So nothing in the file is lost, and processes can share it.
+"""
+
+import functools
+import json
+import os
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from matweld.fusion.errors import InputError, ScheduleError
+from matweld.scheduler.params import FIELDS, MatmulParams
+
+VERSION = 1
+MAX_BYTES = 16 << 20
+_KINDS = {
+    "card": (str, "text"),
+    "problem": (str, "text"),
+    "microseconds": (int | float, "a number"),
+    "untuned_microseconds": (int | float, "a number"),
+    "params": (dict, "an object"),
+}
+
+
+@dataclass(frozen=True)
+class Entry:
+    card: str
+    problem: str
+    microseconds: float
+    untuned_microseconds: float
+    params: MatmulParams
+    source: str = ""  # the file and the line
+
+
+Entries = dict[tuple[str, str], Entry]  # by card and problem
+
+
+def path() -> Path:
+    return Path(os.environ.get("MATWELD_TUNING_FILE") or "matweld-tuning.jsonl").expanduser()
+
+
+def read() -> Entries:
+    """Of two lines for one card and problem, the later counts."""
+    try:
+        with path().open("rb") as file:
+            content = file.read(MAX_BYTES + 1)
+    except FileNotFoundError:
+        return {}
+    except OSError as error:
+        raise InputError(f"the tuning file {path()} cannot be read: {error.strerror}") from None
+    if len(content) > MAX_BYTES:
+        raise InputError(f"the tuning file {path()} is larger than {MAX_BYTES >> 20} MiB, which is the limit")
+    return _entries(path(), content)
+
+
+@functools.lru_cache(maxsize=1)
+def _entries(file: Path, content: bytes) -> Entries:
+    entries = {}
+    for number, line in enumerate(content.splitlines(), start=1):
+        source = f"{file}, line {number}"
+        try:
+            if text := line.decode("utf-8-sig").strip():
+                entry = _entry(json.loads(text), source)
+                entries[entry.card, entry.problem] = entry
+        except (ValueError, RecursionError, ScheduleError) as error:
+            raise InputError(
+                f"the tuning file {source}: {_cause(error)}. The file was left as it is; mend or delete that line, or"
+                " set MATWELD_TUNING_FILE to another file"
+            ) from None
+    return entries
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, json.JSONDecodeError):
+        return f"it is not one whole JSON object ({error.msg}, at column {error.colno})"
+    return "it is not text in UTF-8" if isinstance(error, UnicodeError) else str(error)
+
+
+def _entry(fields: Any, source: str) -> Entry:
+    if not isinstance(fields, dict) or type(fields.get("version")) is not int:
+        raise ValueError('it must be an object with a whole number as its "version"')
+    if fields["version"] != VERSION:
+        raise ValueError(f"its version is {fields['version']}, and this release of matweld reads version {VERSION}")
+    for name, (kind, words) in _KINDS.items():
+        if not isinstance(fields.get(name), kind):
+            raise ValueError(f'it needs {words} as its "{name}"')
+    if unknown := fields["params"].keys() - FIELDS.keys():
+        raise ValueError(f"{min(unknown)!r} is no param")
+    card, problem, microseconds, untuned, params = (fields[name] for name in _KINDS)
+    return Entry(card, problem, microseconds, untuned, MatmulParams(**params), source)
+
+
+def append(entry: Entry) -> None:
+    fields = {"version": VERSION} | {name: getattr(entry, name) for name in _KINDS} | {"params": entry.params.given()}
+    try:
+        path().parent.mkdir(parents=True, exist_ok=True)
+        with path().open("a+b", buffering=0) as file:
+            file.seek(max(0, file.tell() - 1))
+            is_ended = file.read(1) in (b"", b"\n")
+            file.write(b"\n" * (not is_ended) + json.dumps(fields).encode() + b"\n")
+    except OSError as error:
+        warnings.warn(
+            f"{path()} cannot be written, so this winner is not kept: {error}\n{json.dumps(fields)}", stacklevel=2
+        )

@@ -1,0 +1,178 @@
+"""Compiles, checks and times the schedules of one GEMM, on random tensors that lie as the real ones do.
+
+No op around the GEMM runs, and neither the user's tensors nor PyTorch's random state are touched.
+"""
+
+import functools
+import math
+import os
+import warnings
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch
+from rich.console import Console
+from rich.markup import escape
+from rich.progress import Progress
+
+from matweld.codegen.ir import Matrix
+from matweld.fusion.dtypes import FP4, DataType
+from matweld.fusion.errors import BankConflictWarning, InputError, ScheduleError
+from matweld.fusion.ir import Node
+from matweld.fusion.space import RESULT_ROLES
+from matweld.lowering.plain import Partials
+from matweld.lowering.sites import Site
+from matweld.lowering.steps import GemmStep, KernelStep, Values
+from matweld.scheduler.params import MatmulParams
+from matweld.timer import REPLAYS, Replay, race, rotation
+
+CANDIDATES, FINALISTS = 24, 4
+MAX_SECONDS = 10  # of the first race; a problem that is too long for that has fewer candidates
+MARGIN = 1.005  # by which a winner must beat the heuristic's choice
+STRAY_SHARE = 1e-5  # of an output's elements, which a comparison may flip when the sum rounds another way
+
+Race = Callable[[Sequence[Replay]], list[float]]
+
+
+class Schedule:
+    """A site's steps under one set of params, as a function of its `inputs`."""
+
+    def __init__(self, site: Site, params: MatmulParams, device: torch.device) -> None:
+        self.params, self.device, self._partials = params, device, Partials()
+        self._steps = site.under(params).steps(self._partials)
+        self._gemm = next(step for step in self._steps if isinstance(step, GemmStep))
+        self._kernels = [step for step in self._steps if isinstance(step, KernelStep)]
+        self._space = site.region.space
+        self.inputs = {node for step in self._steps for node in step.takes if node.is_scalar or node in site.placements}
+
+    def compile(self) -> bool:
+        """Whether ptxas has neither spilled nor complained."""
+        return not any(step.kernel.resources.spill_bytes or step.kernel.resources.warnings for step in self._kernels)
+
+    def prepare(self) -> None:
+        for step in self._kernels:
+            step.prepare(self.device)
+
+    def run(self, given: Values) -> Values:
+        values = given.copy()
+        for step in self._steps:
+            step.run(values, self.device)
+        return values
+
+    def results(self, given: Values) -> list[torch.Tensor]:
+        """Outputs start as NaNs, so an element that is not written shows. A reduction's parts are combined."""
+        allocate = self._gemm.allocate
+        self._gemm.allocate = lambda *args: _poisoned(allocate(*args))
+        values, self._gemm.allocate = self.run(given), allocate
+        results = {output.node: values[output.node] for output in self._gemm.outputs}
+        for reduction, (node, parts) in self._partials.items():
+            size = parts * math.prod(self._space.size_of(role) for role in RESULT_ROLES if role not in reduction.roles)
+            results[node] = functools.reduce(reduction.op.meaning, results[node][:size].view(parts, -1))
+        return list(results.values())
+
+
+def fastest(site: Site, device: torch.device) -> tuple[float, float, MatmulParams]:
+    """The winner's microseconds, those of the heuristic's choice, and the winner."""
+    console = Console(stderr=True)
+    with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
+        bar = progress.add_task(f"Tuning {escape(site.name.split(';')[0])}", total=3 * CANDIDATES)
+        advance = functools.partial(progress.advance, bar)
+        with timing_on(device):
+            schedules = compiled(site, device, advance)
+            given = random_inputs(site, schedules[0].inputs, device)
+            right = checked(schedules, given, advance)
+            times = timed(right, given)
+            advance(CANDIDATES)
+            # The least of many noisy times is too low, so the best few race again.
+            finalists = [right[0], *sorted(right[1:], key=lambda x: times[right.index(x)])[:FINALISTS]]
+            times = timed(finalists, given)
+    best = min(range(len(times)), key=lambda i: times[i] * (MARGIN if i else 1))
+    return round(times[best], 2), round(times[0], 2), finalists[best].params
+
+
+def timing_on(device: torch.device) -> Any:
+    if torch.cuda.is_current_stream_capturing():
+        raise InputError("autotune cannot time a new problem while a CUDA graph is captured; call it once before")
+    return torch.cuda.device(device)
+
+
+def compiled(site: Site, device: torch.device, advance: Callable[[], None]) -> list[Schedule]:
+    """The heuristic's choice, and the other candidates that compile cleanly. NVRTC runs outside Python's lock."""
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool, warnings.catch_warnings():
+        warnings.simplefilter("ignore", BankConflictWarning)  # a winner warns when it is lowered
+        jobs = {}
+        for params in site.candidates(CANDIDATES):
+            schedule = Schedule(site, params, device)
+            jobs[schedule] = pool.submit(schedule.compile)
+            jobs[schedule].add_done_callback(lambda _: advance())
+        return [schedule for i, (schedule, job) in enumerate(jobs.items()) if job.result() or i == 0]
+
+
+def checked(schedules: Sequence[Schedule], given: Values, advance: Callable[[], None]) -> list[Schedule]:
+    """The first, and those that give its results."""
+    first, *others = schedules
+    first.prepare()
+    right, expected = [first], first.results(given)
+    for schedule in others:
+        advance()
+        try:
+            schedule.prepare()
+        except ScheduleError:
+            continue
+        if all(map(_agrees, schedule.results(given), expected)):
+            right.append(schedule)
+        else:
+            warnings.warn(
+                f"the result of {schedule.params} differs from that of {first.params}, so it is no candidate; please"
+                " report this as a fault of matweld",
+                stacklevel=2,
+            )
+    return right
+
+
+def timed(schedules: Sequence[Schedule], given: Values, *peers: Replay, race: Race = race) -> list[float]:
+    """The microseconds of each, and then of the `peers`. Those for which there is no time get infinity."""
+    sets, pool = rotation(list(given.values())), torch.cuda.graph_pool_handle()
+
+    def replay(schedule: Schedule) -> Replay:
+        return Replay(lambda *inputs: schedule.run(dict(zip(given, inputs, strict=True))), sets, pool)
+
+    first = replay(schedules[0])
+    count = max(2, int(MAX_SECONDS * 1e6 / (first.start()() * len(sets) * (REPLAYS + 1))))
+    times = race([*peers, first, *map(replay, schedules[1:count])])
+    return [*times[len(peers) :], *[torch.inf] * len(schedules[count:]), *times[: len(peers)]]
+
+
+def random_inputs(site: Site, nodes: set[Node], device: torch.device) -> Values:
+    generator, given = torch.Generator(device).manual_seed(0), Values()
+    has_fp4 = any(node.dtype is FP4 for node in nodes)
+    for node in sorted(nodes, key=lambda node: node.position):
+        if node.is_scalar:
+            given[node] = 0.5
+            continue
+        shape, (_, strides, _, misalignment), dtype = site.shapes[node], site.placements[node], node.dtype.value
+        offset = misalignment // dtype.itemsize
+        values = torch.randn(offset + Matrix(node.dtype, shape, strides).span, device=device, generator=generator)
+        if node.dtype is FP4:
+            values = (64 * values.abs()).to(torch.uint8).view(dtype)
+        elif node.dtype is DataType.Bool:
+            values = values > 0
+        elif not dtype.is_floating_point or (has_fp4 and dtype is torch.float8_e4m3fn):  # those are scales
+            values = 4 * values.abs()
+        given[node] = values.to(dtype).as_strided(shape, strides, offset)
+    return given
+
+
+def _poisoned(output: torch.Tensor) -> torch.Tensor:
+    output.new_empty(0, dtype=torch.uint8).set_(output.untyped_storage()).fill_(0xFF)
+    return output
+
+
+def _agrees(result: torch.Tensor, expected: torch.Tensor) -> bool:
+    """Element by element, within a few roundings of it and of a typical one."""
+    tolerance = max(2**-6, 2 * torch.finfo(expected.dtype).eps) if expected.is_floating_point() else 0
+    result, expected = (x.float() if x.is_floating_point() else x.view(torch.uint8).float() for x in (result, expected))
+    typical = expected.nan_to_num(0, 0, 0).abs().mean().item()
+    strays = ~torch.isclose(result, expected, tolerance, tolerance * typical, equal_nan=True)
+    return strays.sum().item() <= STRAY_SHARE * expected.numel()
