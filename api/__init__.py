@@ -2,6 +2,7 @@
 
 from matweld import analysis
 from matweld.backend.report import backend_report
+from matweld.conversion import from_nvfuser
 from matweld.definition import FusionDefinition
 from matweld.fp8 import quantize_activations, quantize_nvfp4, quantize_weights, scaled_mm
 from matweld.fusion.dtypes import DataType
@@ -34,6 +35,7 @@ __all__ = [
     "SimulationError",
     "analysis",
     "backend_report",
+    "from_nvfuser",
     "fuse",
     "quantize_activations",
     "quantize_nvfp4",

@@ -22,6 +22,7 @@ class DataType(enum.Enum):
     Char = torch.int8
     Byte = torch.uint8
     Bool = torch.bool
+    Null = enum.nonmember(None)  # what nvFuser prints for a dtype that was left out
 
     def __repr__(self) -> str:
         return f"DataType.{self.name}"

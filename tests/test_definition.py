@@ -2,9 +2,10 @@
 
 import pytest
 import torch
-from helpers import define, normal
+import torch.nn.functional as F
+from helpers import assert_right, define, normal
 
-from matweld import DataType, DefinitionError, FusionDefinition
+from matweld import DataType, DefinitionError, FusionDefinition, InputError
 
 BF16, HALF, FLOAT, DOUBLE, INT = DataType.BFloat16, DataType.Half, DataType.Float, DataType.Double, DataType.Int
 BOOL = DataType.Bool
@@ -95,6 +96,12 @@ def test_its_repr_runs():
         (lambda ops, x: ops.reshape(x, [-1, 3, 2]), lambda x: x.reshape(-1, 3, 2)),
         (lambda ops, x: ops.squeeze(x, [1]), lambda x: x.squeeze(1)),
         (lambda ops, x: ops.slice(x, [1, 0, 0], [99, 1, -1], [1, 1, 2]), lambda x: x[1:, :, :-1:2]),
+        (lambda ops, x: ops.reshape(x, [ops.at(x.shape(), -1), -1]), lambda x: x.reshape(6, 4)),
+        (lambda ops, x: ops.reshape(x, ops.tensor_sizes(x)[::-1]), lambda x: x.reshape(6, 1, 4)),
+        (lambda ops, x: ops.stride_order(x, []), lambda x: x),
+        (lambda ops, x: ops.pad(x, [-1, 2, x.size(1), 0], 0.5), lambda x: F.pad(x, [-1, 2, 1, 0], value=0.5)),
+        (lambda ops, x: ops.mod(ops.cast(x * 9, INT), 4), lambda x: (x * 9).long().fmod(4)),
+        (lambda ops, x: ops.welford(x, [0, 2])[1], lambda x: (x - x.mean()).square().sum([0, 2])),
     ],
 )
 def test_an_op_means_what_pytorch_s_does_and_prints_as_python(fusion, reference):
@@ -102,7 +109,7 @@ def test_an_op_means_what_pytorch_s_does_and_prints_as_python(fusion, reference)
     fd = define(fusion, x)
     exec(repr(fd), names)
     assert str(names["fd"]) == str(fd)
-    torch.testing.assert_close(fd._graph.evaluate([x]), [reference(x)])
+    torch.testing.assert_close(fd._graph_for([x]).evaluate([x]), [reference(x)])
 
 
 @pytest.mark.parametrize(("stride_order", "strides"), [([2, 1, 0], (12, 4, 1)), ([0, 2, 1], (1, 8, 2))])
@@ -137,6 +144,18 @@ def test_stride_order_counts_from_the_innermost_axis(stride_order, strides):
         (lambda fd, x: fd.ops.slice(x, [0, 0], [2, 2], [1, 0]), "positive stride"),
         (lambda fd, x: fd.add_output(x, [0, 0]), "permutation of 2 axes"),
         (lambda fd, x: fd.ops.softmax(x), "fd.ops.softmax is not supported"),
+        (lambda fd, x: fd.ops.sdpfa_fwd(x, x, x), "fd.ops.sdpfa_fwd is not supported"),
+        (lambda fd, x: fd.ops.scaled_mm(x, x, x, x, alpha=None), "nvFuser's op of that name"),
+        (lambda fd, x: fd.ops.reshape(x, [fd.define_scalar(2.0), -1]), "integer scalars"),
+        (lambda fd, x: fd.ops.expand(x, [2, 4, 8]), "broadcast_in_dim adds axes"),
+        (lambda fd, x: fd.ops.cat([x, fd.ops.permute(x, [1, 0])]), "differ in axis 1"),
+        (lambda fd, x: fd.ops.pad(x, [1]), "a pair for each"),
+        (lambda fd, x: fd.ops.index_select(x, x, 0), "must be Int or Int32"),
+        (lambda fd, x: x.shape().at(2), "no entry 2"),
+        (lambda fd, x: fd.define_vector([2], FLOAT), "DataType.Int"),
+        (lambda fd, x: fd.define_tensor([2], sizes=[2]), "either shape, or sizes"),
+        (lambda fd, x: fd.add_output(x, -x), "alias_input must be an input"),
+        (lambda fd, x: fd.add_output(-x, x), "must be BFloat16 of rank 2, not Float"),
         (lambda fd, x: fd.ops.add(x), "takes 2 operands"),
         (lambda fd, x: fd.ops.add(x, torch.ones(8)), "from_pytorch"),
         (lambda fd, x: fd.ops.neg(fd.define_tensor([2], dtype=DataType.Bool)), "not defined on Bool"),
@@ -160,3 +179,122 @@ def test_a_fusion_needs_an_output():
         fd.define_tensor([4])
     with pytest.raises(DefinitionError, match="no output"):
         fd.execute([torch.ones(4)])
+
+
+def test_an_input_may_be_given_by_an_example_s_sizes():
+    with FusionDefinition() as fd:
+        fd.define_tensor(sizes=[1, 4], strides=[4, 1])
+        fd.define_tensor(sizes=[1, 4], strides=[4, 1], dtype=HALF, static_sizes=True)
+    assert str(fd).startswith("fusion(T0: Float[1, ?], T1: Half[1, 4])")
+
+
+def test_a_vector_input_is_one_list():
+    with FusionDefinition() as fd:
+        x = fd.define_tensor([-1])
+        fd.add_output(fd.ops.reshape(x, fd.define_vector(2)))
+    x = torch.randn(12)
+    for shape in [3, 4], [4, 3], [-1, 2]:
+        assert torch.equal(fd.execute([x, shape])[0], x.view(shape))
+    with pytest.raises(InputError, match=r"takes 3 inputs .* but 4"):
+        fd.execute([x, [1, 3, 4]])
+
+
+def test_a_size_in_the_maths_follows_the_inputs_and_compiles_once(device):
+    def fusion(ops, x, w):
+        return ops.linear(x, w) * ops.reciprocal(ops.cast(x.size(1), FLOAT))
+
+    fd, kernels = define(fusion, normal(device, 16, 64), normal(device, 16, 64)), set()
+    for k in 64, 56:
+        x, w = normal(device, 16, k), normal(device, 16, k)
+        assert_right(fd.execute([x, w])[0], x.double() @ w.double().T / k, k)
+        kernels.add(fd.last_cuda_code())
+    assert len(kernels) == 1
+
+
+def test_squeeze_expanded_drops_only_an_axis_that_repeats():
+    x = torch.randn(1, 3)
+    fd = define(lambda ops, x: ops.squeeze(ops.exp(x), [0], squeeze_expanded=True), x)
+    torch.testing.assert_close(fd.execute([x.expand(4, 3)]), [x[0].exp()])
+    with pytest.raises(InputError, match=r"axis 0 of T1, of shape \[4, 3\], is not known to"):
+        fd.execute([torch.randn(4, 3)])
+
+
+def test_a_slice_that_is_normalised_already_must_lie_within():
+    fd = define(lambda ops, x: ops.slice(x, [1], [4], manual_normalization=True), x := torch.arange(4.0))
+    assert fd.execute([x])[0].tolist() == [1, 2, 3]
+    with pytest.raises(InputError, match="0 <= start <= end <= size"):
+        fd.execute([x[:3]])
+
+
+def overwriting(outputs):
+    with FusionDefinition() as fd:
+        outputs(fd, fd.define_tensor([-1, -1]), fd.define_tensor([-1, -1]))
+    return fd
+
+
+def test_an_overwritten_input_is_returned_with_its_new_values(device):
+    def outputs(fd, x, y):
+        fd.add_output(total := x + y, alias_input=x)
+        fd.add_output(fd.ops.permute(x, [1, 0]), y)
+        for output in x, total, -x:
+            fd.add_output(output)
+
+    x, y = torch.randn(2, 3, 3, device=device)
+    old_x, old_y = x.clone(), y.clone()
+    returned, total, negated = overwriting(outputs).execute([x, y])
+    assert returned is x and total is x
+    torch.testing.assert_close([x, y, negated], [old_x + old_y, old_x.T, -old_x])
+
+
+def test_an_overwrite_that_is_unclear_is_refused():
+    def viewed(fd, x, y):
+        fd.add_output(x + y, x)
+        fd.add_output(fd.ops.permute(x, [1, 0]))
+
+    x, y, added = torch.ones(3, 3), torch.ones(3, 3), overwriting(lambda fd, x, y: fd.add_output(x + y, x))
+    with pytest.raises(DefinitionError, match="T3 is a view of T0, which alias_input overwrites"):
+        overwriting(viewed).execute([x, y])
+    for narrow in x[:1], x[:1].expand(3, 3):
+        with pytest.raises(InputError, match="needs that shape and no expanded axis"):
+            added.execute([narrow, y])
+    with pytest.raises(DefinitionError, match="which a Program never does"):
+        added.compile([x, y])
+    assert torch.equal(x, y)
+
+
+class Negation(FusionDefinition):
+    def definition(self):
+        self.add_output(self.ops.neg(self.define_tensor([-1])))
+
+
+def test_a_subclass_defines_itself_and_may_not_schedule():
+    class Scheduled(Negation):
+        def schedule(self):
+            self.sched.split()
+
+    assert Negation().execute([torch.ones(1)])[0].item() == -1
+    with pytest.raises(DefinitionError, match="schedule is not supported"):
+        Scheduled().execute([torch.ones(1)])
+    assert Scheduled().execute([torch.ones(1)], override_user_schedule=True)[0].item() == -1
+
+
+def test_execute_takes_the_keywords_that_change_no_result(device):
+    options = {"_enable_options": ["fuse_matmul"], "_disable_options": ["matmul_expr_eval"], "profile": False}
+    assert Negation().execute([torch.ones(1, device=device)], device=device, **options)[0].item() == -1
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda fd, xs: fd.execute(xs, profile=True), "does not support profile=True"),
+        (lambda fd, xs: fd.execute(xs, _disable_options=["fma"]), r"may hold only .* not \['fma'\]"),
+        (lambda fd, xs: fd.execute(xs, device=0), "device is cuda:0, but an input is on cpu"),
+        (lambda fd, xs: fd.execute(xs, param=None), "no keyword param;"),
+        (lambda fd, xs: fd.last_cuda_code(), "has not run"),
+        (lambda fd, xs: fd.cuda_code_for(xs), "no kernel to print(.|\n)*neg"),
+        (lambda fd, xs: fd.last_repro_script(), "save_repro_inputs=True"),
+    ],
+)
+def test_a_call_of_nvfuser_s_that_cannot_be_met_says_why(call, message):
+    with pytest.raises(InputError, match=message):
+        call(Negation(), [torch.ones(1)])

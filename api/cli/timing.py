@@ -40,7 +40,8 @@ def bench(
     else:
         fd, inputs = job.load("cuda")
         with stderr.status("Timing"):
-            eager = (lambda *xs: fd._graph.evaluate(xs)), inputs
+            graph = fd._graph_for(inputs)
+            eager = (lambda *xs: graph.evaluate(xs)), inputs
             results = [measure(str(job.file), "", fd, inputs, job.params, *eager, job.batch_invariant)]
     card, peer = torch.cuda.get_device_name(), "cuBLAS" if rows else "eager"
     if as_json:

@@ -1,0 +1,44 @@
+"""Checks of the arguments that are no values of the fusion."""
+
+from collections.abc import Sequence
+
+from matweld.fusion.dtypes import DataType
+from matweld.fusion.errors import DefinitionError
+
+
+def checked_dtype(dtype: object) -> DataType:
+    if not isinstance(dtype, DataType):
+        raise DefinitionError(f"dtype must be a DataType, such as DataType.BFloat16, not {dtype!r}")
+    return dtype
+
+
+def integers(name: str, values: object) -> list[int]:
+    if not isinstance(values, Sequence) or not all(type(value) is int for value in values):
+        raise DefinitionError(f"{name} must be a list of integers, not {values!r}")
+    return list(values)
+
+
+def checked_stride_order(stride_order: object, rank: int) -> list[int]:
+    places = integers("stride_order", stride_order)
+    if sorted(places) != list(range(rank)):
+        raise DefinitionError(f"stride_order must be a permutation of {rank} axes, not {places}")
+    return places
+
+
+def checked_axes(name: str, dims: object, rank: int) -> tuple[int, ...]:
+    given = integers(name, dims)
+    axes = tuple(dim % rank for dim in given if -rank <= dim < rank)
+    if len(set(axes)) != len(given):
+        raise DefinitionError(f"{name} must be distinct axes from 0 to {rank - 1}, not {given}")
+    return axes
+
+
+def checked_axis(name: str, dim: object, rank: int) -> int:
+    if type(dim) is not int or not -rank <= dim < rank:
+        raise DefinitionError(f"{name} must be one of {rank} axes, counted from 0 or from -1, not {dim!r}")
+    return dim % rank
+
+
+def reduced_axes(name: str, dims: Sequence[int] | int | None, rank: int) -> tuple[int, ...]:
+    given = [dims] if isinstance(dims, int) else dims or list(range(rank))
+    return tuple(sorted(checked_axes(f"{name}'s dims", given, rank)))

@@ -1,0 +1,51 @@
+"""Nodes for the ops of a definition that no kernel takes, and that PyTorch runs between the kernels."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+from matweld.fusion import ir
+from matweld.fusion.dtypes import DataType
+
+
+@dataclass(eq=False, repr=False)
+class Eager(ir.Foreign):
+    """`function` takes the result's dtype before the operands, and `shape_of` takes their shapes.
+
+    The first `unnamed` operands only give the device, so the maths leave them out. `details` follow the others.
+    """
+
+    shape_of: Callable[..., ir.Shape]
+    details: str = ""
+    unnamed: int = 0
+    takes_fp4 = False
+
+    def infer(self, *shapes: ir.Shape) -> ir.Shape:
+        return self.shape_of(*shapes)
+
+    def evaluate(self, dtype: torch.dtype, *args: torch.Tensor) -> torch.Tensor:
+        return self.function(dtype, *args).to(dtype)
+
+    def maths(self) -> str:
+        parts = *(arg.name for arg in self.args[self.unnamed :]), self.details
+        return f"{self.label}({', '.join(filter(None, parts))})"
+
+
+@dataclass(eq=False, repr=False)
+class Elementwise(ir.Foreign):
+    """`function` takes operands of the result's dtype, or for a Bool result of their own."""
+
+    takes_fp4 = False
+
+    def __post_init__(self) -> None:
+        self.is_scalar = all(arg.is_scalar for arg in self.args)
+
+    def infer(self, *shapes: ir.Shape) -> ir.Shape:
+        return ir.broadcast_shapes(shapes)
+
+    def evaluate(self, dtype: torch.dtype, *args: torch.Tensor) -> torch.Tensor:
+        # Not every PyTorch op takes a scalar from the CPU beside a CUDA tensor.
+        device = next((x.device for x in args if not x.is_cpu), args[0].device)
+        typed = (x if self.dtype is DataType.Bool else x.to(dtype) for x in args)
+        return self.function(*(x if x.device == device else x.new_full((), x.item(), device=device) for x in typed))

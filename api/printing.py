@@ -1,0 +1,98 @@
+"""nvFuser's calls that print a definition's maths, its kernels, and a script that runs it again."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from matweld.fusion.errors import InputError
+from matweld.fusion.ir import Graph
+from matweld.kernel import Kernel
+from matweld.ops.values import source
+from matweld.program import Program
+
+
+class Printing(ABC):
+    """A kernel's source always holds its helpers, and its IR all of its schedule. So `intrinsic_code` and
+    `tensor_transforms` have nothing to add."""
+
+    _last: Program | None = None  # that `execute` ran
+    _saved_script: str | None = None
+
+    def fusion_ir(self) -> str:
+        return str(self._defined())
+
+    def last_cuda_code(self, intrinsic_code: bool = False) -> str:
+        return _each_kernel(self._last_program(), lambda kernel: kernel.cuda)
+
+    def cuda_code_for(self, inputs: Sequence[Any], intrinsic_code: bool = False) -> str:
+        return _each_kernel(self._program_for(inputs), lambda kernel: kernel.cuda)
+
+    def last_scheduled_fusion_ir(self, tensor_transforms: bool = False) -> str:
+        return _each_kernel(self._last_program(), lambda kernel: str(kernel.ir))
+
+    def scheduled_fusion_ir_for(self, inputs: Sequence[Any], tensor_transforms: bool = False) -> str:
+        return _each_kernel(self._program_for(inputs), lambda kernel: str(kernel.ir))
+
+    def repro_script_for(self, inputs: Sequence[Any] | None = None) -> str:
+        """Python that defines the fusion, and executes it on random inputs of the same geometry."""
+        self._defined()
+        lines = "".join(f"    {_input_source(x)},\n" for x in inputs or ())
+        return f"import torch\n{self!r}" + f"\ninputs = [\n{lines}]\nfd.execute(inputs)\n" * (inputs is not None)
+
+    def last_repro_script(self) -> str:
+        if self._saved_script is None:
+            raise InputError("no inputs were saved; call fd.execute(inputs, save_repro_inputs=True) first")
+        return self._saved_script
+
+    @property
+    def fusion(self) -> "_Fusion":
+        return _Fusion(self)
+
+    @property
+    def fec(self) -> "_ExecutorCache":
+        return _ExecutorCache(self)
+
+    def _last_program(self) -> Program:
+        if self._last is None:
+            raise InputError("the fusion has not run; call fd.execute first, or fd.cuda_code_for(inputs)")
+        return self._last
+
+    @abstractmethod
+    def _defined(self) -> Graph: ...
+
+    @abstractmethod
+    def _program_for(self, inputs: Sequence[Any]) -> Program: ...
+
+
+class _Fusion:
+    """`nvfuser_direct`'s way to the maths."""
+
+    def __init__(self, fd: Printing) -> None:
+        self.print_math = fd.fusion_ir
+
+
+class _ExecutorCache:
+    """`nvfuser_direct`'s way to the kernels."""
+
+    def __init__(self, fd: Printing) -> None:
+        self.fusion = lambda: fd.fusion
+        self.get_cuda_kernel = fd.cuda_code_for
+        self.get_scheduled_ir = fd.scheduled_fusion_ir_for
+        self.get_most_recent_scheduled_ir = fd.last_scheduled_fusion_ir
+
+
+def _each_kernel(program: Program, text: Callable[[Kernel], str]) -> str:
+    if not program.kernels:
+        raise InputError(f"the fusion has no kernel to print for these inputs.\n{program.explain()}")
+    return "\n".join(map(text, program.kernels))
+
+
+def _input_source(x: Any) -> str:
+    if not isinstance(x, torch.Tensor):
+        return source(x)
+    shape, strides = tuple(x.shape), x.stride()
+    span = x.numel() and 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    made = f"torch.testing.make_tensor({shape if x.is_contiguous() else span}, dtype={x.dtype}, device='{x.device}')"
+    return made if x.is_contiguous() else f"{made}.as_strided({shape}, {strides})"
