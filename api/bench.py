@@ -9,8 +9,8 @@ import torch
 from matweld import accuracy
 from matweld.definition import FusionDefinition
 from matweld.fusion.errors import MatweldError
-from matweld.scheduler.params import MatmulParams
-from matweld.timer import Replay, race, rotation
+from matweld.program import Program
+from matweld.timer import Replay, race, rotation, sustained_race
 
 
 @dataclass(frozen=True)
@@ -38,18 +38,19 @@ def measure(
     group: str,
     fd: FusionDefinition,
     inputs: Sequence[Any],
-    params: MatmulParams,
+    program: Program,
     peer: Callable[..., Any],
     peer_inputs: Sequence[Any],
-    batch_invariant: bool = False,
+    seconds: float = 0,
 ) -> Measurement:
-    program = fd.compile(inputs, params=params, batch_invariant=batch_invariant)
+    """With `seconds`, each side runs for that long, and so at the power limit."""
     checks = accuracy.compare(fd, inputs, program(*inputs))
     for check in checks:
         if not check.ok:
             raise MatweldError(f"{name} was not timed, because its result {check}")
     sets, peer_sets = rotation(inputs), rotation(peer_inputs)
-    ours, theirs = race([Replay(program, sets), Replay(peer, peer_sets)])
+    replays = Replay(program, sets), Replay(peer, peer_sets)
+    ours, theirs = sustained_race(replays, seconds) if seconds else race(replays)
     kernels = program.kernels
     return Measurement(
         name=name,

@@ -6,6 +6,7 @@ from typing import Any, Self
 
 import torch
 
+from matweld import tuning
 from matweld.codegen.target import Target
 from matweld.execution import check_keywords, program_inputs, write_back
 from matweld.fusion import ir
@@ -30,6 +31,7 @@ def checked_request(
     watchdog: bool = False,
     tf32: bool | None = None,
     batch_invariant: bool = False,
+    autotune: bool = False,
 ) -> Request:
     if not isinstance(arch, str | Target | None):
         raise InputError(f'arch must be a name such as "sm_90a", not {arch!r}')
@@ -37,7 +39,10 @@ def checked_request(
         raise InputError(f"params must be a MatmulParams, not {type(params).__name__}")
     if not isinstance(tf32, bool | None):
         raise InputError(f"tf32 must be True, False, or None to follow PyTorch's setting, not {tf32!r}")
-    return Request(arch, params, bool(strict), bool(watchdog), tf32, bool(batch_invariant))
+    if not isinstance(autotune, bool):
+        raise InputError(f"autotune must be True or False, not {autotune!r}; MATWELD_TUNING_FILE names the file")
+    tuner = tuning.tuned if autotune else None
+    return Request(arch, params, bool(strict), bool(watchdog), tf32, bool(batch_invariant), tuner=tuner)
 
 
 class FusionDefinition(Printing):
@@ -167,13 +172,14 @@ class FusionDefinition(Printing):
         params: MatmulParams | None = None,
         tf32: bool | None = None,
         batch_invariant: bool = False,
+        autotune: bool = False,
         **keywords: Any,
     ) -> list[torch.Tensor]:
         """CUDA tensors run on their device, and CPU tensors in the simulator. `keywords` are nvFuser's."""
-        if params is None and tf32 is None:
+        if params is None and tf32 is None and autotune is False:
             request = _BATCH_INVARIANT if batch_invariant else _DEFAULT
         else:
-            request = checked_request(params=params, tf32=tf32, batch_invariant=batch_invariant)
+            request = checked_request(params=params, tf32=tf32, batch_invariant=batch_invariant, autotune=autotune)
         if keywords or not self._is_plain:
             return self._execute(inputs, request, keywords)
         self._last = program = self._program(inputs, request)
@@ -189,14 +195,17 @@ class FusionDefinition(Printing):
         watchdog: bool = False,
         tf32: bool | None = None,
         batch_invariant: bool = False,
+        autotune: bool = False,
     ) -> Program:
         """The program for inputs like these, which may be CPU or meta tensors.
 
         With `strict`, an op that would run in PyTorch is an error. With `watchdog`, a kernel that waits on an mbarrier
         for five seconds traps; that is for debugging, and slows it. `tf32` says whether fp32 products may use TF32, and
         None follows PyTorch's setting. With `batch_invariant`, a row's result does not depend on how many came with it.
+        With `autotune`, each product's schedule comes from the tuning file, or else from a trial on the GPU.
         """
-        request, inputs = checked_request(arch, params, strict, watchdog, tf32, batch_invariant), self._inputs(inputs)
+        request = checked_request(arch, params, strict, watchdog, tf32, batch_invariant, autotune)
+        inputs = self._inputs(inputs)
         if self._overwritten:
             raise DefinitionError(
                 "an output overwrites an input, which a Program never does; call fd.execute, or leave alias_input out"

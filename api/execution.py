@@ -12,8 +12,8 @@ from matweld.fusion.ir import Alias, Graph, Node
 SCHEDULING_OPTIONS = ("fuse_matmul", "fuse_multiple_matmuls", "matmul_expr_eval", "id_model", "kernel_reuse")
 _LACKING = {"profile": "time it with torch.profiler", "capture_debug_output": "see fd.compile(inputs).explain()"}
 _KEYWORDS = (
-    *("params", "tf32", "batch_invariant", "device", "print_repro", "save_repro_inputs", "override_user_schedule"),
-    *("_enable_options", "_disable_options"),
+    *("params", "tf32", "batch_invariant", "autotune", "device", "print_repro", "save_repro_inputs"),
+    *("override_user_schedule", "_enable_options", "_disable_options"),
 )
 
 

@@ -20,8 +20,8 @@ from matweld.fusion.space import Shapes
 from matweld.kernel import Kernel
 from matweld.lowering import lower
 from matweld.lowering.geometry import ALIGNMENT, Placement
-from matweld.lowering.sites import Site, Tuned
-from matweld.lowering.steps import GemmStep, KernelStep, Options, TorchStep, allows_tf32
+from matweld.lowering.sites import Site
+from matweld.lowering.steps import GemmStep, KernelStep, Options, TorchStep, Tuned, allows_tf32
 from matweld.runtime.device import arch_of, target_of
 from matweld.scheduler.params import MatmulParams
 

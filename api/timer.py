@@ -14,7 +14,7 @@ import torch
 # Of inputs, three times an H100's L2. A card with a larger one rotates at least twice its own.
 ROTATED_BYTES = 150_000_000
 MAX_SETS = 256
-REPLAYS, RESTED_REPLAYS = 9, 5
+REPLAYS, RESTED_REPLAYS, TURNS = 9, 5, 3
 
 
 @functools.cache
@@ -90,4 +90,14 @@ def rested_race(replays: Sequence[Replay]) -> list[float]:
         replay.start()  # untimed: the timed replay is queued while this one runs
         samples[turn].append(replay.start()())
         time.sleep(3e-6 * samples[turn][-1] * replay.calls)
+    return list(map(statistics.median, samples))
+
+
+def sustained_race(replays: Sequence[Replay], seconds: float) -> list[float]:
+    """Median times at the power limit. Each runs for so long in all, in turns whose first half is not counted."""
+    samples: list[list[float]] = [[] for _ in replays]
+    counts = [math.ceil(1e6 * seconds / TURNS / (replay.start()() * replay.calls)) for replay in replays]
+    for _, turn in itertools.product(range(TURNS), range(len(replays))):
+        timers = [replays[turn].start() for _ in range(counts[turn])]
+        samples[turn].append(statistics.mean(timer() for timer in timers[len(timers) // 2 :]))
     return list(map(statistics.median, samples))

@@ -40,22 +40,24 @@ def _decompose(match: Match, *args: Any, **kwargs: Any) -> None:
 def compile_graph(
     module: fx.GraphModule, inputs: Sequence[Any], *, mode: str | None = None, options: dict[str, Any] | None = None
 ) -> Callable[..., Any]:
-    """`mode`, and every option but `simulate`, are Inductor's."""
+    """`mode`, and every option but `simulate` and `autotune`, are Inductor's."""
     options = dict(options or {})
-    if not isinstance(simulates := options.pop("simulate", False), bool):
-        raise InputError(f"the option simulate must be True or False, not {simulates!r}")
+    own = {name: options.pop(name, False) for name in ("simulate", "autotune")}
+    for name, value in own.items():
+        if not isinstance(value, bool):
+            raise InputError(f"the option {name} must be True or False, not {value!r}")
     # The kernels take any size, so padding a product would only add copies.
     settings = {"shape_padding": False} | torch._TorchCompileInductorWrapper(mode, options, None).config
     table = {op: decomposition for op, decomposition in select_decomp_table().items() if op not in _WHOLE}
     restore_ops(module)
     # This cache is keyed ahead of our step. A hit would skip it, or give plain Inductor a graph with our ops.
     with torch._functorch.config.patch(enable_autograd_cache=False, enable_remote_autograd_cache=False):
-        return compile_fx(module, inputs, functools.partial(_compile_part, simulates), settings, table)  # type: ignore[return-value]
+        return compile_fx(module, inputs, functools.partial(_compile_part, own), settings, table)  # type: ignore[return-value]
 
 
-def _compile_part(simulates: bool, module: fx.GraphModule, inputs: Sequence[Any], **options: Any) -> Any:
+def _compile_part(own: dict[str, bool], module: fx.GraphModule, inputs: Sequence[Any], **options: Any) -> Any:
     kind = "backward" if options.get("is_backward") else "inference" if options.get("is_inference") else "forward"
-    rewriter = Rewriter(simulates, GraphReport(kind))
+    rewriter = Rewriter(GraphReport(kind), **own)
     for part in [part for part in module.modules() if isinstance(part, fx.GraphModule)]:  # such as a cond's branches
         with unset_fake_temporarily():
             rewriter.rewrite(part.graph)

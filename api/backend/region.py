@@ -17,6 +17,7 @@ from matweld.tracing.aten import relax_views
 from matweld.tracing.builder import memory_order
 from matweld.tracing.convert import to_graph
 from matweld.tracing.scaled import put_stand_in
+from matweld.tuning import stored
 
 NAMED_OPS = 4  # in an op's name
 
@@ -32,6 +33,7 @@ class Body:
 
     name: str
     schema: str
+    is_tuned: bool  # then it reads the tuning file. It times nothing, since a CUDA graph may be recording
     module: fx.GraphModule = field(compare=False)
     orders: tuple[tuple[int, ...], ...] = field(compare=False)  # of each output's axes in memory
     sizes: tuple[int, ...] = field(compare=False)  # the positions of the inputs that are no tensors
@@ -51,7 +53,7 @@ class Body:
 @functools.cache
 def custom_op(body: Body) -> Any:
     """Registered below `torch.library.custom_op`, whose checks would cost each call more than its launch does."""
-    program, is_single = body.compiler(Request()).program, len(body.orders) == 1
+    program, is_single = body.compiler(Request(tuner=stored if body.is_tuned else None)).program, len(body.orders) == 1
 
     def run(*inputs: Any) -> Any:
         outputs = program(inputs)._run(inputs)
@@ -69,7 +71,7 @@ class Region:
     Views are copied in and stay in the graph too, so no output shares memory with another or with an input.
     """
 
-    def __init__(self, ops: list[fx.Node], feeders: Collection[fx.Node] = ()) -> None:
+    def __init__(self, ops: list[fx.Node], feeders: Collection[fx.Node] = (), is_tuned: bool = False) -> None:
         self.ops, self._inside = ops, {*ops, *feeders}
         self.products = [op for op in ops if op.target in nodes.PRODUCTS]
         self.outputs = [op for op in ops if not self._inside.issuperset(nodes.readers(op))] or ops[-1:]
@@ -80,7 +82,7 @@ class Region:
         self._graph.output([self._copies[op] for op in self.outputs])
         relax_views(self._graph)
         self.computed = [op for op in self._copies if op in self._inside]
-        self.body = self._body()
+        self.body = self._body(is_tuned)
 
     def _copy(self, node: fx.Node, is_operand: bool = False) -> fx.Node:
         if node not in self._copies:
@@ -98,7 +100,7 @@ class Region:
                 self.inputs.append(node)
         return self._copies[node]
 
-    def _body(self) -> Body:
+    def _body(self, is_tuned: bool) -> Body:
         module = fx.GraphModule({}, self._graph)
         orders = tuple(memory_order(nodes.example(output)) for output in self.outputs)
         sizes = tuple(position for position, x in enumerate(self.inputs) if not nodes.is_tensor(x))
@@ -107,9 +109,9 @@ class Region:
         schema = f"({', '.join(formals)}) -> {results}"
         # Weights of other sizes get another op, since an op knows only its latest few programs at a glance.
         weights = [str(nodes.operands(product)[1].meta["val"].shape) for product in self.products]
-        digest = hashlib.sha256(repr((module.code, schema, orders, weights)).encode()).hexdigest()
+        digest = hashlib.sha256(repr((module.code, schema, orders, weights, is_tuned)).encode()).hexdigest()
         names = [*dict.fromkeys(nodes.name(op).strip("_") for op in self.ops)][:NAMED_OPS]
-        return Body("_".join([*names, digest[:12]]), schema, module, orders, sizes)
+        return Body("_".join([*names, digest[:12]]), schema, is_tuned, module, orders, sizes)
 
     def replace(self, position: dict[fx.Node, int]) -> None:
         """Puts the op into the graph, as early as it can run. That may be after a reader, until the graph is sorted."""

@@ -1,5 +1,6 @@
 """Replaces the products of one graph, with the ops that they take in, by custom ops."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -15,11 +16,12 @@ from matweld.fusion.errors import MatweldError
 from matweld.lowering.steps import CopyStep, allows_tf32
 from matweld.program import Program, Request
 from matweld.runtime.device import target_of
+from matweld.tuning import tuned
 
 
 class Rewriter:
-    def __init__(self, simulates: bool, report: GraphReport) -> None:
-        self.simulates, self.report = simulates, report
+    def __init__(self, report: GraphReport, simulate: bool, autotune: bool) -> None:
+        self.report, self.simulates, self.tunes = report, simulate, autotune
         self.lowered: dict[Any, Program | str] = {}
 
     def rewrite(self, graph: fx.Graph) -> None:
@@ -68,6 +70,8 @@ class Rewriter:
             banned[last] = program
         if isinstance(program, str):
             program = self._lowered(region := Region(ops))
+        if self.tunes:
+            program = self._lowered(region := Region(ops, region.computed, is_tuned=True))
         assert isinstance(program, Program), program
         cutter.made.update(ops)
         readers = (x for output in region.outputs for x in nodes.readers(output) if x not in ops)
@@ -81,11 +85,15 @@ class Rewriter:
         inputs, device = list(map(nodes.example, region.inputs)), region.products[0].meta["val"].device
         key = region.body, device, *((x.shape, x.stride(), x.dtype) if torch.is_tensor(x) else x for x in inputs)
         if key not in self.lowered:
+            request = Request(target_of(device.index) if device.type == "cuda" else None)
+            if region.body.is_tuned:
+                request = replace(request, tuner=lambda _, site: tuned(device, site))
             try:
-                request = Request(target_of(device.index) if device.type == "cuda" else None)
                 program = region.body.compiler(request).program(inputs)
                 self.lowered[key] = _flaw(program, region) or program
             except MatweldError as error:
+                if region.body.is_tuned:  # it was lowered before, so the fault is the tuning file's
+                    raise
                 self.lowered[key] = str(error)
         return self.lowered[key]
 

@@ -10,6 +10,7 @@ from matweld.cli.running import check, demo, run
 from matweld.cli.selftesting import selftest
 from matweld.cli.showing import explain, print_
 from matweld.cli.timing import bench
+from matweld.cli.tuning import tune
 from matweld.fusion.errors import MatweldError
 
 app = typer.Typer(
@@ -18,7 +19,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for _command in (run, print_, explain, banks, access, check, bench, selftest, demo):
+for _command in (run, print_, explain, banks, access, check, bench, tune, selftest, demo):
     app.command(_command.__name__.rstrip("_"))(_command)
 
 

@@ -55,6 +55,7 @@ class Job:
     target: Target
     params: MatmulParams
     batch_invariant: bool
+    autotune: bool
 
     def load(self, device: str) -> tuple[FusionDefinition, list[Any]]:
         """The fusion, and its inputs on `device`."""
@@ -84,7 +85,9 @@ class Job:
         return fd, self.program(fd, inputs)
 
     def program(self, fd: FusionDefinition, inputs: Sequence[Any]) -> Program:
-        return fd.compile(inputs, arch=self.target, params=self.params, batch_invariant=self.batch_invariant)
+        return fd.compile(
+            inputs, arch=self.target, params=self.params, batch_invariant=self.batch_invariant, autotune=self.autotune
+        )
 
 
 def _moved(x: Any, device: str, has_fp4: bool) -> Any:
@@ -144,6 +147,7 @@ _PROBLEM = [
 _OPTIONS = [
     _flag("arch", str, f"The target: {either(TARGETS)}. The default is the GPU's, or else sm_90a.", "Params"),
     _flag("batch_invariant", bool, "Whether a row's result must not depend on how many rows came with it.", "Params"),
+    _flag("autotune", bool, "Whether schedules come from the tuning file, or else from a trial on the GPU.", "Params"),
 ]
 _PARAMS = [
     _flag(
@@ -159,13 +163,13 @@ _PARAMS = [
 def _job(flags: dict[str, Any]) -> Job:
     file, problem = flags.pop("file"), {flag.name: flags.pop(flag.name) for flag in _PROBLEM}
     params = MatmulParams(**{name: _param_value(name, flags.pop(name)) for name in FIELDS})
-    target, batch_invariant = chosen_target(flags.pop("arch")), bool(flags.pop("batch_invariant"))
+    options = chosen_target(flags.pop("arch")), params, bool(flags.pop("batch_invariant")), bool(flags.pop("autotune"))
     if file is not None:
         if str(file).lower() in ("true", "false"):
             raise InputError(f"a switch takes no value such as {str(file)!r}; write --pingpong or --no-pingpong, say")
         if given := [name for name, value in problem.items() if value is not None]:
             raise InputError(f"--{given[0].replace('_', '-')} describes a fusion, and so does {file}; give one of them")
-        return Job(file, None, target, params, batch_invariant)
+        return Job(file, None, *options)
     if problem["mnk"] is None:
         raise InputError("give a file, or a size such as --mnk 4096,4096,4096")
     sizes = _integers("mnk", problem["mnk"])
@@ -183,7 +187,7 @@ def _job(flags: dict[str, Any]) -> Job:
         out_dtype=out_dtype,
         batch=problem["batch"],
     )
-    return Job(None, workload, target, params, batch_invariant)
+    return Job(None, workload, *options)
 
 
 def with_job(command: Callable[..., None]) -> Callable[..., None]:

@@ -4,13 +4,12 @@ import json
 from typing import Annotated, Any
 
 import typer
-from rich.console import Console
 
 from matweld.fusion.errors import InputError
 from matweld.kernel import Kernel
 from matweld.program import Program
+from matweld.tuning.trial import stderr as stderr
 
-stderr = Console(stderr=True)
 Json = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]
 Simulate = Annotated[bool, typer.Option("--simulate", help="Use the simulator even if there is a GPU.")]
 

@@ -16,33 +16,30 @@ from matweld.cli.output import Json, print_json, stderr
 from matweld.fusion.errors import InputError, ScheduleError
 from matweld.workloads import FP8, Workload, read_workloads
 
+Only = Annotated[str, typer.Option(help="Names or groups of the CSV's rows, separated by commas.")]
+
 
 @with_job
 def bench(
     job: Job,
-    only: Annotated[str, typer.Option(help="Names or groups of the CSV's rows, separated by commas.")] = "",
+    only: Only = "",
+    seconds: Annotated[float, typer.Option(min=0, max=600, help="Run each side this long, at the power limit.")] = 0,
     as_json: Json = False,
 ) -> None:
     """Check and time a fusion beside cuBLAS. FILE may also be a CSV file of workloads. Needs a GPU."""
-    is_table = job.file is not None and job.file.suffix.lower() == ".csv"
-    rows = (
-        _selected(read_workloads(job.file), only) if job.file and is_table else [job.workload] if job.workload else []
-    )
-    for row in rows:
-        if row.unsupported and not is_table:
-            raise InputError(row.unsupported)
+    rows = workloads_of(job, only)
     require_gpu("bench", job.target, "use `matweld run`, which can simulate")
     torch.manual_seed(0)
     skipped = {_label(row): row.unsupported for row in rows if row.unsupported}
     beside_bf16: list[str] = []
     if rows:
-        results = list(_measure_rows([row for row in rows if not row.unsupported], job, skipped, beside_bf16))
+        results = list(_measure_rows([row for row in rows if not row.unsupported], job, seconds, skipped, beside_bf16))
     else:
         fd, inputs = job.load("cuda")
         with stderr.status("Timing"):
             graph = fd._graph_for(inputs)
             eager = (lambda *xs: graph.evaluate(xs)), inputs
-            results = [measure(str(job.file), "", fd, inputs, job.params, *eager, job.batch_invariant)]
+            results = [measure(str(job.file), "", fd, inputs, job.program(fd, inputs), *eager, seconds)]
     card, peer = torch.cuda.get_device_name(), "cuBLAS" if rows else "eager"
     if as_json:
         measured = [dataclasses.asdict(result) | {"speedup": result.speedup} for result in results]
@@ -53,6 +50,15 @@ def bench(
             print(f"Timed beside a bf16 GEMM, since torch._scaled_mm refuses them here: {', '.join(beside_bf16)}")
         for reason in dict.fromkeys(skipped.values()):
             print(f"Skipped {', '.join(name for name in skipped if skipped[name] == reason)}: {reason}")
+
+
+def workloads_of(job: Job, only: str) -> list[Workload]:
+    """The rows of a CSV file, or the one that the flags give. A Python file has none."""
+    if job.file is not None and job.file.suffix.lower() == ".csv":
+        return _selected(read_workloads(job.file), only)
+    if job.workload and job.workload.unsupported:
+        raise InputError(job.workload.unsupported)
+    return [job.workload] if job.workload else []
 
 
 def _selected(rows: list[Workload], only: str) -> list[Workload]:
@@ -78,15 +84,15 @@ def _peer(row: Workload) -> tuple[Callable[..., Any], list[torch.Tensor]]:
 
 
 def _measure_rows(
-    rows: list[Workload], job: Job, skipped: dict[str, Any], beside_bf16: list[str]
+    rows: list[Workload], job: Job, seconds: float, skipped: dict[str, Any], beside_bf16: list[str]
 ) -> Iterator[Measurement]:
     for row in track(rows, "Timing", console=stderr, transient=True):
         if not stderr.is_terminal:
             stderr.print(f"Timing {escape(row.name)}", highlight=False)
         try:
             torch.backends.cuda.matmul.allow_tf32 = row.dtype == "tf32"
-            inputs, bare = row.inputs("cuda"), _peer(row)
-            yield measure(row.name, row.group, row.definition(), inputs, job.params, *bare, job.batch_invariant)
+            fd, inputs, bare = row.definition(), row.inputs("cuda"), _peer(row)
+            yield measure(row.name, row.group, fd, inputs, job.program(fd, inputs), *bare, seconds)
             if row.dtype in FP8 and bare[0] is torch.matmul:
                 beside_bf16.append(_label(row))
         except ScheduleError as error:

@@ -5,7 +5,6 @@ import warnings
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 from matweld.codegen.expr import round_up
 from matweld.fusion.errors import ScheduleError
@@ -15,7 +14,7 @@ from matweld.fusion.space import Shapes
 from matweld.lowering.gemm import Gemm, Variant
 from matweld.lowering.geometry import Placements, size_of
 from matweld.lowering.plain import Partials
-from matweld.lowering.steps import GemmStep, Options, Step
+from matweld.lowering.steps import GemmStep, Options, Step, Tuned
 from matweld.scheduler import families
 from matweld.scheduler.ladder import Ruling
 from matweld.scheduler.params import MatmulParams
@@ -27,11 +26,6 @@ VARIED = (
     ("cluster",),
     ("cluster",),
 )
-
-
-class Tuned(NamedTuple):
-    params: MatmulParams
-    source: str  # for `explain`
 
 
 Tuner = Callable[["Site"], Tuned | None]
@@ -53,7 +47,11 @@ class Site:
                 warnings.warn(f"the schedule from {tuned.source} is not used, because {error}", stacklevel=2)
             else:
                 assert isinstance(steps[-1], GemmStep)
-                steps[-1].notes.append(f"The autotuner forced every param, from {tuned.source}.")
+                steps[-1].tuned = tuned
+                steps[-1].notes.append(
+                    f"The autotuner forced every param, from {tuned.source}: {tuned.microseconds} microseconds, where"
+                    f" the heuristic's choice took {tuned.untuned_microseconds}."
+                )
                 return steps
         return self._gemm().chosen().steps(partials)
 

@@ -172,6 +172,15 @@ class KernelStep(Step):
         self.launch(tensors, [float(values[node]) for node in self.scalars])
 
 
+class Tuned(NamedTuple):
+    """The winner of a trial."""
+
+    microseconds: float
+    untuned_microseconds: float
+    params: MatmulParams
+    source: str  # such as a file and its line
+
+
 @dataclass
 class GemmStep(KernelStep):
     """`k` is the sum over its products, and `n` counts both weights of a dual GEMM."""
@@ -181,6 +190,7 @@ class GemmStep(KernelStep):
     n: int
     k: int
     batches: int
+    tuned: Tuned | None = None
 
     def prepare(self, device: torch.device) -> None:
         if device.type != "cuda":

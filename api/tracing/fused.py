@@ -44,12 +44,18 @@ def fuse(
     strict: bool = ...,
     tf32: bool | None = ...,
     batch_invariant: bool = ...,
+    autotune: bool = ...,
 ) -> "Fused": ...
 
 
 @overload
 def fuse(
-    *, params: MatmulParams | None = ..., strict: bool = ..., tf32: bool | None = ..., batch_invariant: bool = ...
+    *,
+    params: MatmulParams | None = ...,
+    strict: bool = ...,
+    tf32: bool | None = ...,
+    batch_invariant: bool = ...,
+    autotune: bool = ...,
 ) -> Callable[[Callable[..., Any]], "Fused"]: ...
 
 
@@ -61,13 +67,17 @@ def fuse(
     strict: bool = False,
     tf32: bool | None = None,
     batch_invariant: bool = False,
+    autotune: bool = False,
 ) -> Any:
     """Compiles a PyTorch function, method or module. Use it as `@fuse` or as `@fuse(strict=True)`.
 
     With `strict`, an op that would run in PyTorch is an error. `tf32` says whether fp32 products may use TF32, and None
-    follows PyTorch's setting. With `batch_invariant`, a row's result does not depend on how many came with it.
+    follows PyTorch's setting. With `batch_invariant`, a row's result does not depend on how many came with it. With
+    `autotune`, each product's schedule comes from the tuning file, or else from a trial on the GPU.
     """
-    request = checked_request(params=params, strict=strict, tf32=tf32, batch_invariant=batch_invariant)
+    request = checked_request(
+        params=params, strict=strict, tf32=tf32, batch_invariant=batch_invariant, autotune=autotune
+    )
     return functools.partial(Fused, request=request) if function is None else Fused(function, request)
 
 
@@ -106,6 +116,7 @@ class Fused:
         watchdog: bool = False,
         tf32: bool | None = None,
         batch_invariant: bool | None = None,
+        autotune: bool | None = None,
     ) -> Program:
         """The program for positional arguments like these, which may be CPU or meta tensors.
 
@@ -121,6 +132,7 @@ class Fused:
             watchdog,
             own.tf32 if tf32 is None else tf32,
             own.batch_invariant if batch_invariant is None else batch_invariant,
+            own.tuner is not None if autotune is None else autotune,
         )
         try:
             self._replay(_Compile(request), (*self._bound, *inputs), {})
@@ -214,9 +226,7 @@ class _Launcher:
 
     def backward(self, fusion: "Fusion") -> "Launch":
         """Its products have other shapes and layouts than those that params were chosen for."""
-        request = Request(
-            self._request.arch, watchdog=self._request.watchdog, tf32=self._request.tf32, is_training=True
-        )
+        request = replace(self._request, params=None, strict=False, batch_invariant=False, is_training=True)
         own = Compiler(fusion.graph, request, fusion.static)
         self._backward = fusion, own
 

@@ -5,7 +5,8 @@ import threading
 import torch
 
 from matweld.fusion.errors import InputError
-from matweld.lowering.sites import Site, Tuned
+from matweld.lowering.sites import Site
+from matweld.lowering.steps import Tuned
 from matweld.runtime.device import arch_of, is_available
 from matweld.tuning import store, trial
 
@@ -24,14 +25,13 @@ def stored(device: torch.device, site: Site) -> Tuned | None:
     if site.options.batch_invariant:
         raise InputError("autotune and batch_invariant exclude each other, since a winner may sum in another order")
     entries, card = store.read(), card_for(device, site)
-    entry = card and entries.get((torch.cuda.get_device_name(card), site.name))
-    return Tuned(entry.params, entry.source) if entry else None
+    return entries.get((torch.cuda.get_device_name(card), site.name)) if card else None
 
 
 def tuned(device: torch.device, site: Site) -> Tuned | None:
     with _one_at_a_time:
         if (found := stored(device, site)) or not (card := card_for(device, site)):
             return found
-        entry = store.Entry(torch.cuda.get_device_name(card), site.name, *trial.fastest(site, card))
-        store.append(entry)
-        return stored(device, site) or Tuned(entry.params, "a trial that could not be saved")
+        winner = trial.fastest(site, card)
+        store.append(torch.cuda.get_device_name(card), site.name, winner)
+        return stored(device, site) or winner

@@ -7,11 +7,11 @@ import functools
 import json
 import os
 import warnings
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from matweld.fusion.errors import InputError, ScheduleError
+from matweld.lowering.steps import Tuned
 from matweld.scheduler.params import FIELDS, MatmulParams
 
 VERSION = 1
@@ -25,17 +25,7 @@ _KINDS = {
 }
 
 
-@dataclass(frozen=True)
-class Entry:
-    card: str
-    problem: str
-    microseconds: float
-    untuned_microseconds: float
-    params: MatmulParams
-    source: str = ""  # the file and the line
-
-
-Entries = dict[tuple[str, str], Entry]  # by card and problem
+Entries = dict[tuple[str, str], Tuned]  # by card and problem
 
 
 def path() -> Path:
@@ -58,13 +48,12 @@ def read() -> Entries:
 
 @functools.lru_cache(maxsize=1)
 def _entries(file: Path, content: bytes) -> Entries:
-    entries = {}
+    entries = Entries()
     for number, line in enumerate(content.splitlines(), start=1):
         source = f"{file}, line {number}"
         try:
             if text := line.decode("utf-8-sig").strip():
-                entry = _entry(json.loads(text), source)
-                entries[entry.card, entry.problem] = entry
+                entries |= _entry(json.loads(text), source)
         except (ValueError, RecursionError, ScheduleError) as error:
             raise InputError(
                 f"the tuning file {source}: {_cause(error)}. The file was left as it is; mend or delete that line, or"
@@ -79,7 +68,7 @@ def _cause(error: Exception) -> str:
     return "it is not text in UTF-8" if isinstance(error, UnicodeError) else str(error)
 
 
-def _entry(fields: Any, source: str) -> Entry:
+def _entry(fields: Any, source: str) -> Entries:
     if not isinstance(fields, dict) or type(fields.get("version")) is not int:
         raise ValueError('it must be an object with a whole number as its "version"')
     if fields["version"] != VERSION:
@@ -90,11 +79,12 @@ def _entry(fields: Any, source: str) -> Entry:
     if unknown := fields["params"].keys() - FIELDS.keys():
         raise ValueError(f"{min(unknown)!r} is no param")
     card, problem, microseconds, untuned, params = (fields[name] for name in _KINDS)
-    return Entry(card, problem, microseconds, untuned, MatmulParams(**params), source)
+    return {(card, problem): Tuned(microseconds, untuned, MatmulParams(**params), source)}
 
 
-def append(entry: Entry) -> None:
-    fields = {"version": VERSION} | {name: getattr(entry, name) for name in _KINDS} | {"params": entry.params.given()}
+def append(card: str, problem: str, winner: Tuned) -> None:
+    values = card, problem, winner.microseconds, winner.untuned_microseconds, winner.params.given()
+    fields = {"version": VERSION, **dict(zip(_KINDS, values, strict=True))}
     try:
         path().parent.mkdir(parents=True, exist_ok=True)
         with path().open("a+b", buffering=0) as file:

@@ -23,7 +23,7 @@ from matweld.fusion.ir import Node
 from matweld.fusion.space import RESULT_ROLES
 from matweld.lowering.plain import Partials
 from matweld.lowering.sites import Site
-from matweld.lowering.steps import GemmStep, KernelStep, Values
+from matweld.lowering.steps import GemmStep, KernelStep, Tuned, Values
 from matweld.scheduler.params import MatmulParams
 from matweld.timer import REPLAYS, Replay, race, rotation
 
@@ -32,6 +32,7 @@ MAX_SECONDS = 10  # of the first race; a problem that is too long for that has f
 MARGIN = 1.005  # by which a winner must beat the heuristic's choice
 STRAY_SHARE = 1e-5  # of an output's elements, which a comparison may flip when the sum rounds another way
 
+stderr = Console(stderr=True)  # the commands' too, so that the bars of both nest
 Race = Callable[[Sequence[Replay]], list[float]]
 
 
@@ -72,10 +73,8 @@ class Schedule:
         return list(results.values())
 
 
-def fastest(site: Site, device: torch.device) -> tuple[float, float, MatmulParams]:
-    """The winner's microseconds, those of the heuristic's choice, and the winner."""
-    console = Console(stderr=True)
-    with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
+def fastest(site: Site, device: torch.device) -> Tuned:
+    with Progress(console=stderr, transient=True, disable=not stderr.is_terminal) as progress:
         bar = progress.add_task(f"Tuning {escape(site.name.split(';')[0])}", total=3 * CANDIDATES)
         advance = functools.partial(progress.advance, bar)
         with timing_on(device):
@@ -88,7 +87,7 @@ def fastest(site: Site, device: torch.device) -> tuple[float, float, MatmulParam
             finalists = [right[0], *sorted(right[1:], key=lambda x: times[right.index(x)])[:FINALISTS]]
             times = timed(finalists, given)
     best = min(range(len(times)), key=lambda i: times[i] * (MARGIN if i else 1))
-    return round(times[best], 2), round(times[0], 2), finalists[best].params
+    return Tuned(round(times[best], 2), round(times[0], 2), finalists[best].params, "a trial that was not saved")
 
 
 def timing_on(device: torch.device) -> Any:
