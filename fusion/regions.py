@@ -147,7 +147,11 @@ class _Segmenter:
 
     def steps(self) -> list[Region | Leftover]:
         needed, written = set(self.graph.outputs), set()
-        read: set[Node] = set()  # from memory, by the steps so far
+        read: set[Node] = set()  # from memory, by the steps so far and by the backward pass
+        for node in self.graph.outputs if self.is_training else ():
+            read.add(node)
+            while is_transparent(node):
+                read.add(node := node.args[0])
         steps: list[Region | Leftover] = []
         for node in sorted(self.ops, key=self._turn, reverse=True):
             region = self.home.get(node)

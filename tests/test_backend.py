@@ -88,12 +88,14 @@ def test_gradients(backend, device, name):
 
 def test_inductor_writes_the_rest_of_both_passes_at_any_size(with_inductor, device):
     ours = compiled(block, dynamic=True)
+    counters.clear()
     for m in (M, 41):
         check_gradients(ours, block, tensors(device, (m, K), W, B, (K, N)))
     assert [graph.kind for graph in report.GRAPHS] == ["forward", "backward"]
     assert "gelu" in fused_ops("forward")[0]
     assert any("mm gelu_backward" in ops for ops in fused_ops("backward"))
     assert "silu" in report.GRAPHS[0].others
+    assert not counters["inductor"]["fxgraph_cache_bypass"]
 
 
 def test_a_new_size_makes_one_graph_for_all_later_ones(backend, device):
@@ -102,6 +104,13 @@ def test_a_new_size_makes_one_graph_for_all_later_ones(backend, device):
     for shape in ((2, M, K), (3, 7, K), (5, 130, K), (2, 2, K)):
         check(ours, function, [*tensors(device, shape), *weights])
     assert fused_ops("inference") == ["addmm gelu"] * 2
+
+
+def test_a_fill_that_depends_on_a_size(backend, device):
+    def function(x, w):
+        return (y := F.linear(x, w)).masked_fill(x[:, :1] > 0, 1 / x.shape[0]) + y
+
+    check(compiled(function, dynamic=True), function, tensors(device, X, W))
 
 
 def test_a_float_that_changes(backend, device):

@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from compiled import compiled, fresh_backend
 from helpers import assert_as_good, differentiate, normal, widened
 from torch import nn
 from torch.autograd import forward_ad
@@ -64,6 +65,34 @@ def test_sizes_and_numbers_change_between_a_call_and_its_backward_pass(device):
     for inputs, output in zip(calls, outputs, strict=True):
         eager = (differentiate(fused.__wrapped__, x) for x in (widened(inputs), inputs))
         assert_as_good(differentiate(lambda *_, y=output: y, inputs), *eager)
+
+
+@pytest.mark.parametrize(
+    "extreme",
+    [
+        lambda y: F.gelu(y).amax(1),
+        lambda y: F.gelu(y.float()).max(),
+        lambda y: (y * 1.7 + 0.3).norm(p=torch.inf, dim=1),
+        lambda y: (y.float() * 100).logsumexp(1),
+    ],
+    ids=["amax", "max in float32", "norm", "logsumexp"],
+)
+@pytest.mark.parametrize("wrap", [matweld.fuse, compiled], ids=["fuse", "backend"])
+def test_the_backward_pass_finds_a_maximum_again(device, wrap, extreme):
+    def function(x, w):
+        return extreme(x @ w)
+
+    inputs = leaves(device, [(M, K), (K, N)])
+    with fresh_backend(generates=device == "cuda"):
+        ours = differentiate(wrap(function), inputs)
+    for a, b in zip(ours, differentiate(function, inputs), strict=True):
+        assert (a - b).norm() < 0.05 * b.norm()
+
+
+def test_a_number_in_a_power(device):
+    fused = matweld.fuse(lambda x, w, p, base: (y := x @ w) ** p + base**y)
+    for numbers in ((2, 0.5), (3, 1.5)):
+        check(fused, *leaves(device, [(M, K), (K, N), *numbers]))
 
 
 def test_only_the_gradients_that_are_needed_are_computed():

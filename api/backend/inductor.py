@@ -64,6 +64,7 @@ def _compile_part(own: dict[str, bool], module: fx.GraphModule, inputs: Sequence
         _take_apart.apply(part.graph)
         part.recompile()
     GRAPHS.append(rewriter.report)
+    options.pop("get_decomp_fn", None)  # our table has done its work, and would keep the graph out of the cache
     return compile_fx_inner(module, inputs, **options)
 
 

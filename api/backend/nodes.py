@@ -72,7 +72,10 @@ def is_view(node: fx.Node) -> bool:
 
 
 def is_fill(node: fx.Node) -> bool:
-    return node.target in (aten.full.default, aten.scalar_tensor.default) and node.meta["val"].dtype in _WRITTEN
+    """Of those that a kernel takes, to which the only numbers that can be passed are ints."""
+    if node.target not in (aten.full.default, aten.scalar_tensor.default) or node.meta["val"].dtype not in _WRITTEN:
+        return False
+    return all(type(arg.meta.get("val")) in (int, torch.SymInt) for arg in node.all_input_nodes)
 
 
 def is_pointwise(node: fx.Node) -> bool:
@@ -93,6 +96,19 @@ def is_generated(node: fx.Node) -> bool:
     if node.target in PRODUCTS or node.target in (aten.convolution.default, aten.convolution_backward.default):
         return False
     return node.target in _POINTWISE or (node.target in lowerings and node.target not in fallbacks)
+
+
+def compared(graph: fx.Graph) -> set[fx.Node]:
+    """The extremes and tests for equality, with the pointwise ops that lead to them.
+
+    A maximum's gradient looks for it among recomputed values. Those are the same bits only if Inductor has both passes.
+    """
+    found: set[fx.Node] = set()
+    for node in reversed(graph.nodes):
+        is_root = getattr(node.target, "overloadpacket", None) in (*tracing.EXTREMES, aten.eq, aten.ne)
+        if is_root or (found.intersection(node.users) and (is_view(node) or is_pointwise(node))):
+            found.add(node)
+    return found
 
 
 def source(node: fx.Node) -> fx.Node:

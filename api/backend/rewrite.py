@@ -18,6 +18,8 @@ from matweld.program import Program, Request
 from matweld.runtime.device import target_of
 from matweld.tuning import tuned
 
+_COMPARED = "it leads to a maximum or a test for equality, and the backward pass must get the very same values"
+
 
 class Rewriter:
     def __init__(self, report: GraphReport, simulate: bool, autotune: bool) -> None:
@@ -29,8 +31,9 @@ class Rewriter:
         self.report.products += len(refusals)
         self.report.left += [Left(nodes.name(x), nodes.layer(x), why) for x, why in refusals.items() if why]
         groups = find_groups(graph, {product for product, why in refusals.items() if not why})
-        cutter = Cutter(graph, groups)
-        regions = [self._region(group, cutter) for group in groups]
+        barred = () if self.report.kind == "inference" else nodes.compared(graph)
+        cutter = Cutter(graph, groups, barred)
+        regions = [self._region(group, cutter, dict.fromkeys(barred, _COMPARED)) for group in groups]
         for region in reversed(regions):  # so that each finds the ops that read its outputs in place
             region.replace(cutter.position)
         if regions:
@@ -58,9 +61,8 @@ class Rewriter:
         lowered = self._lowered(Region([product]))
         return lowered if isinstance(lowered, str) else None
 
-    def _region(self, group: Group, cutter: Cutter) -> Region:
+    def _region(self, group: Group, cutter: Cutter, banned: dict[fx.Node, str]) -> Region:
         """The best cut that is all generated code. While one is not, its last op is given up."""
-        banned: dict[fx.Node, str] = {}
         while True:
             ops = cutter.followers(group, banned)
             program = self._lowered(region := Region(ops, cutter.feeders(ops)))

@@ -21,6 +21,8 @@ UNKNOWN_SIZE = 1024  # stands in for a size that depends on data, where a choice
 WRITES_IN_PLACE = "writes in place to an argument or a captured tensor; return the new value instead"
 
 aten = torch.ops.aten
+# Their gradients find the extreme again by comparing with it, so both passes must see the very same values.
+EXTREMES = aten.amax, aten.amin, aten.aminmax, aten.max, aten.min, aten.median, aten.nanmedian, aten.linalg_vector_norm
 _ADDRESSING = aten.as_strided.default, aten.as_strided_.default, aten.sym_storage_offset.default, aten.resize_.default
 
 # make_fx takes `matmul` apart into copies, expands and `bmm`, as cuBLAS needs it. This stand-in stays whole.

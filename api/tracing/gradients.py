@@ -15,7 +15,9 @@ from torch._functorch._aot_autograd import graph_compile
 from torch._functorch.aot_autograd import aot_module_simplified, make_boxed_func
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import TracingContext
+from torch.fx.experimental.symbolic_shapes import guard_scalar
 from torch.types import py_sym_types
+from torch.utils.checkpoint import CheckpointPolicy
 
 from matweld.fusion.errors import DefinitionError
 from matweld.tracing import aten
@@ -45,6 +47,7 @@ def differentiated(
 
         return compile_part
 
+    _fix_powers(module)
     # Floats stay numbers, which a kernel takes as arguments.
     with torch._functorch.config.patch(_AOT), mock.patch.object(graph_compile, "_apply_tensorify_python_scalars"):
         function = aot_module_simplified(module, inputs, compiler(forward), compiler(backward), _partition)
@@ -56,9 +59,24 @@ def differentiated(
     return function
 
 
+def _fix_powers(module: fx.GraphModule) -> None:
+    """PyTorch derives the gradient of a power only for a known base or exponent, so each value gets a trace."""
+
+    def known(arg: fx.Node) -> Any:
+        return guard_scalar(value) if isinstance(value := arg.meta.get("example_value"), py_sym_types) else arg
+
+    for node in module.graph.nodes:
+        is_power = getattr(node.target, "__name__", str(node.target)).strip("_") in ("pow", "ipow", "rpow")
+        if is_power and node.op.startswith("call") and torch.is_tensor(node.meta.get("example_value")):
+            node.args, node.kwargs = fx.map_arg((node.args, node.kwargs), known)
+    module.recompile()
+
+
 def _partition(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> tuple[fx.GraphModule, fx.GraphModule]:
-    """PyTorch's partitioner saves an int for the backward pass but never a float, so floats pass it as ints."""
-    _wrap_floats(joint, torch.SymInt)
+    for node in joint.graph.nodes:
+        if getattr(node.target, "overloadpacket", None) in aten.EXTREMES:
+            node.all_input_nodes[0].meta["recompute"] = CheckpointPolicy.MUST_SAVE
+    _wrap_floats(joint, torch.SymInt)  # the partitioner saves an int for the backward pass, but never a float
     parts = min_cut_rematerialization_partition(joint, *args, **kwargs)
     for module in (joint, *parts):
         _wrap_floats(module, torch.SymFloat)
