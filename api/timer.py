@@ -14,7 +14,7 @@ import torch
 # Of inputs, three times an H100's L2. A card with a larger one rotates at least twice its own.
 ROTATED_BYTES = 150_000_000
 MAX_SETS = 256
-REPLAYS, RESTED_REPLAYS, TURNS = 9, 5, 3
+REPLAYS, RESTED_REPLAYS, TURNS = 9, 3, 3
 
 
 @functools.cache

@@ -6,6 +6,7 @@ python benchmarks/drawn.py report benchmarks/timings_drawn.csv
 
 import argparse
 import csv
+import gc
 import itertools
 import math
 import multiprocessing
@@ -82,6 +83,7 @@ def time_problem(work: Workload) -> list[Row]:
 
 
 def time_all(works: list[Workload], output: Path) -> None:
+    gc.freeze()  # a collection, which each rotation starts with, then takes no time
     # The workers fork before CUDA starts.
     workers = ProcessPoolExecutor(max(1, os.cpu_count() - 1), multiprocessing.get_context("fork"))
     with workers, output.open("w", newline="") as file:

@@ -7,6 +7,7 @@ import argparse
 import ast
 import csv
 import dataclasses
+import itertools
 from pathlib import Path
 
 import numpy as np
@@ -17,33 +18,32 @@ from matweld.codegen.target import SM_90A
 from matweld.scheduler.hopper.cost import predict
 from matweld.scheduler.hopper.counts import Counts, count, regime
 from matweld.scheduler.hopper.plan import HopperPlan
-from matweld.scheduler.hopper.rates import RATES, TILED, Rates
+from matweld.scheduler.hopper.rates import RATES, Rates
 from matweld.scheduler.params import FIELDS
 from matweld.workloads import Workload
 
 TARGETS = {"H100": SM_90A, "H200": dataclasses.replace(SM_90A, l2_bytes=60 << 20, dram_gb_per_s=4330)}
-# The other regimes start from the tiled one's rates, and from these for what it lacks.
-GUESSES = dict(crowded=0.3, line_repeated=0.7, line_apart=1, own=1, wait=150, own_prologue=1, promotion=1, scale_load=6)
-GUESSES |= dict(short_runs=0.03, idle=0.2, doubled=0.15, split=200, exchange=25, tail=0.3)
+PULL = 0.02  # of a rate towards its present value, from which the fit starts
 
 
 def load(paths: list[Path], wanted: str) -> tuple[Counts, np.ndarray, np.ndarray, list[str]]:
-    """Counts as arrays, the times, each one's problem as a number, and the problems' names."""
-    counts, times, labels, problems = [], [], [], {}
-    for path in paths:
-        for row in csv.DictReader(path.read_text().splitlines()):
-            work = Workload(row["name"], row["op"], row["dtype"], row["layout"], *(int(row[size]) for size in "mnk"))
-            cells = {name: row[name] for name in FIELDS if name in row}
-            params = MatmulParams(**{name: x if x[0] in "Hx" else ast.literal_eval(x) for name, x in cells.items()})
-            if (work, params.swap_ab) not in problems:
-                (kernel,) = work.definition().compile(work.inputs("meta"), params=params).kernels
-                exact = {"n" if params.swap_ab else "m": work.m}
-                problems[work, params.swap_ab] = dataclasses.replace(kernel._decision.problem, **exact)
-            problem = problems[work, params.swap_ab]
-            if regime(problem, params.split_k) == wanted:
-                counts.append(count(problem, HopperPlan(problem.signature, vars(params), TARGETS[row["card"]])))
-                times.append(float(row["microseconds"]))
-                labels.append(f"{row['card']} {row['seed']} {work.name}")
+    """Counts as arrays, the times, each one's problem as a number, and the problems' names.
+
+    It leaves out drawn.py's unfitted half, and the times that include a copy.
+    """
+    counts, times, labels, programs = [], [], [], {}
+    for row in itertools.chain(*(csv.DictReader(path.read_text().splitlines()) for path in paths)):
+        work = Workload(row["name"], row["op"], row["dtype"], row["layout"], *(int(row[size]) for size in "mnk"))
+        cells = {name: row[name] for name in FIELDS if name in row}
+        params = MatmulParams(**{name: x if x[0] in "Hx" else ast.literal_eval(x) for name, x in cells.items()})
+        if (work, params.swap_ab) not in programs:
+            programs[work, params.swap_ab] = work.definition().compile(work.inputs("meta"), params=params)
+        *before, gemm = programs[work, params.swap_ab]._steps
+        problem, group = gemm.kernel._decision.problem.with_tokens(work.m), row.get("group") or row["seed"]
+        if not before and not group.startswith("unfitted") and regime(problem, params.split_k) == wanted:
+            counts.append(count(problem, HopperPlan(problem.signature, vars(params), TARGETS[row["card"]])))
+            times.append(float(row["microseconds"]))
+            labels.append(f"{row['card']} {group} {work.name}")
     names, groups = np.unique(labels, return_inverse=True)
     return Counts(*np.array(counts, float).T), np.array(times), groups, list(names)
 
@@ -64,10 +64,10 @@ def fit(counts: Counts, times: np.ndarray, groups: np.ndarray, first: Rates) -> 
         chance = (lowest[groups] / predicted) ** 100  # a soft version of choosing the lowest
         regret = np.bincount(groups, chance * np.log(times / best[groups])) / np.bincount(groups, chance)
         shared = np.bincount(groups, errors * weights) / np.maximum(np.bincount(groups, weights), 1e-9)
-        return np.concatenate([(errors - 0.6 * shared[groups]) * weights * 0.5, 0.04 * logs, np.sqrt(regret) * care])
+        return np.concatenate([(errors - 0.6 * shared[groups]) * weights * 0.5, PULL * logs, np.sqrt(regret) * care])
 
     logs = np.zeros(len(first))
-    for care in (0, 0.5):  # for the choice, which is too rough a measure to start with
+    for care in (0, 0.3):  # for the choice, which is too rough a measure to start with
         logs = least_squares(residuals, logs, max_nfev=100, args=(care,)).x
     return Rates(*(float(f"{rate:.3g}") for rate in first * np.exp(logs)))
 
@@ -85,7 +85,7 @@ def main() -> None:
     parser.add_argument("timings", type=Path, nargs="*", default=sorted(Path(__file__).parent.glob("timings*.csv")))
     arguments = parser.parse_args()
     counts, times, groups, names = load(arguments.timings, arguments.regime)
-    rates = fit(counts, times, groups, TILED._replace(**{} if arguments.regime == "tiled" else GUESSES))
+    rates = fit(counts, times, groups, RATES[arguments.regime])
     lines = (f"    {name}={rate}," for name, rate in rates._asdict().items() if rate)
     print(f"{arguments.regime.upper()} = Rates(", *lines, ")", sep="\n")
     found = regrets(counts, times, groups, rates)

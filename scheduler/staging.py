@@ -46,8 +46,7 @@ class TmaTensor(StagedTensor):
 
     def fetch(self, address: Expr, slab: Slab, barrier: Expr) -> None:
         with self._boxes(address, slab) as (box, at):
-            load = tma.load(len(at), evict_first=self.context.plan.evict_outputs, scope=self.context.plan.tma_scope)
-            self.code.emit(load(box, self.map, *at, barrier))
+            self.code.emit(tma.load(len(at), scope=self.context.plan.tma_scope)(box, self.map, *at, barrier))
 
     def send(self, address: Expr, slab: Slab) -> None:
         with self._boxes(address, slab) as (box, at):

@@ -24,7 +24,7 @@ def usual(problem: Problem, target: Target) -> Choices:
         "cluster": (1, 1),
         "tile_group": 8,
         "dependent_launch": "dependent_launch" in target.features,
-        "evict_outputs": problem.bytes_of(signature.reads + signature.writes) > target.l2_bytes,
+        "evict_outputs": problem.bytes_of(signature.writes) > target.l2_bytes,
         "evict_weights": problem.has_few_rows,
         "swap_ab": signature.swapped,
         "fuse_prologue": signature.prologue is not None,

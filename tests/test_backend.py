@@ -1,7 +1,6 @@
 """`torch.compile(backend="matweld")`: what it takes, what it leaves, and PyTorch's features around it."""
 
-import subprocess
-import sys
+from importlib.metadata import entry_points
 
 import pytest
 import torch
@@ -14,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 import matweld
-from matweld.backend import report
+from matweld.backend import inductor, report
 
 M, N, K = 24, 32, 16
 X, W, B, Y = (M, K), (N, K), (N,), (M, N)
@@ -236,8 +235,8 @@ def test_bad_options_are_named(options, message):
 
 
 def test_the_name_is_known_without_an_import():
-    code = "import torch._dynamo as d; print(d.lookup_backend('matweld').__module__)"
-    assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == ["matweld.backend.inductor"]
+    (entry,) = entry_points(group="torch_dynamo_backends", name="matweld")
+    assert entry.load() is torch._dynamo.lookup_backend("matweld") is inductor.compile_graph
 
 
 @pytest.mark.gpu

@@ -61,7 +61,11 @@ def test_params_at_the_register_limit_compile(params):
 
 def test_spills_and_ptxas_messages_are_noticed():
     work = workload(512, 512, 512)
-    (kernel,) = work.definition().compile(work.inputs("meta"), params=MatmulParams(cta_tile=(128, 256, 64))).kernels
+    (kernel,) = (
+        work.definition()
+        .compile(work.inputs("meta"), params=MatmulParams(cta_tile=(128, 256, 64), persistent=True))
+        .kernels
+    )
 
     def resources(old, new):
         assert old in kernel.cuda

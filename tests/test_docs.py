@@ -32,7 +32,7 @@ def test_python(block, capsys):
     assert "assert " in block or capsys.readouterr().out
 
 
-NEEDS_A_GPU = "bench|selftest(?!.*--simulate)"
+NEEDS_A_GPU = "bench|tune|selftest(?!.*--simulate)"
 
 
 @pytest.mark.parametrize("line", re.findall(rf"^matweld (?!{NEEDS_A_GPU}).*", "".join(blocks("sh")), re.MULTILINE))

@@ -52,7 +52,9 @@ def graphs(monkeypatch):
             key = *((x.shape, x.stride()) for x in inputs if torch.is_tensor(x)), *(inputs[i] for i in self.static)
             if key not in self.graphs:
                 made.append(self.graphs.setdefault(key, self.graph_for(inputs)))
-            return types.SimpleNamespace(_run=torch.autocast("cpu", enabled=False)(self.graphs[key].evaluate))
+            return types.SimpleNamespace(
+                _run=torch.autocast("cpu", enabled=False)(self.graphs[key].evaluate), _target=None
+            )
 
     monkeypatch.setattr("matweld.tracing.fused.Compiler", Evaluator)
     return made

@@ -9,7 +9,7 @@ import matweld
 from matweld import MatmulParams, ScheduleError
 
 M, N, K = 136, 160, 88
-GEMM, FINISH, PROLOGUE = "gemm", "finish", "prologue"
+GEMM, FINISH, PROLOGUE = "gemm", "finish", "pointwise"
 
 
 def check(function, *inputs, kernels=(GEMM,), copies=0, tolerance=6e-3, **params):

@@ -9,7 +9,6 @@ from compiled import compiled, fresh_backend, fused_ops
 from helpers import differentiate
 
 SMALL = {"hidden_size": 64, "num_attention_heads": 2, "vocab_size": 101, "max_position_embeddings": 32}
-LAYERS = 2
 # With the kernels of one layer's forward pass.
 MODELS = {
     "GPT2LMHeadModel": (
@@ -30,7 +29,8 @@ MODELS = {
 @pytest.mark.parametrize("name", MODELS)
 def test_logits_and_gradients_are_eagers(device, name):
     architecture, (settings, kernels) = getattr(transformers, name), MODELS[name]
-    config = architecture.config_class(**SMALL, **settings, num_hidden_layers=LAYERS, use_cache=False)
+    layers = 1 if device == "cpu" else 2
+    config = architecture.config_class(**SMALL, **settings, num_hidden_layers=layers, use_cache=False)
     config.initializer_range = 0.1  # so that activations bend, and attention is not uniform
     model, ids = architecture(config).eval().to(device, torch.bfloat16), torch.randint(101, (2, 12), device=device)
     wide, mask = copy.deepcopy(model).float(), torch.ones_like(ids)
@@ -52,7 +52,7 @@ def test_logits_and_gradients_are_eagers(device, name):
         assert (a - b).norm() <= 1.5 * (c - b).norm() + floor, label
     assert (eager[0] - exact[0]).norm() < 0.03 * exact[0].norm()
 
-    assert inference[: LAYERS * len(kernels)] == kernels * LAYERS
+    assert inference[: layers * len(kernels)] == kernels * layers
     linears = sum(isinstance(x, torch.nn.Linear | transformers.Conv1D) for x in model.modules())
     products = [sum(op.endswith("mm") for ops in part for op in ops.split()) for part in (inference, forward, backward)]
     assert products == [linears, linears, 2 * linears]

@@ -195,7 +195,7 @@ def test_every_kind_of_synchronization_is_mutated():
             "of a_ring, which nothing has written",
             "wgmma_m64n256k16(",
         ),
-        ("pingpong barrier_wait 3 removed", "race", "tma_load.* may still be writing", "ldmatrix_x4("),
+        ("pingpong barrier_wait 3 removed", "race", "tma_load .* may still be writing", "ldmatrix_x4("),
         ("cooperative wgmma_wait_1 1 removed", "race", "wgmma_m64n256k16 .* may still be reading", "tma_load("),
         ("cooperative fence_async_proxy 2 removed", "fence", "no fence.proxy.async between", "stmatrix_x4("),
         ("cooperative wgmma_wait_0 1 pending+1", "accumulator", "touches acc .* in flight", "wgmma_m64n256k16("),

@@ -31,6 +31,7 @@ PASS_MICROSECONDS = 2.0  # of a copy or a prologue's kernel, before it moves any
 APART_MARGIN = 1.1  # a prologue leaves the main loop only for a clear gain, since it then needs a buffer
 LARGE_BUFFER_MARGIN = 1.25  # in its place, for a buffer of the product's size or more
 MAX_SWAPPED_M = 512  # above this a swap gains nothing, unless it brings the weights' prologue into the main loop
+CLOSE_M = 128  # up to this M, a bucket's own kernel is taken without asking its neighbours
 MAX_PADDING = 1.25  # of M to whole tiles, if its outer part is to become a batch axis
 
 Planned = Callable[[int, Sequence[Access]], int]  # the M that the heuristic plans for, as `bucket` gives it
@@ -94,7 +95,7 @@ class Gemm:
         if family != "Hopper":
             return self._by_rule(family)
         own, m = self.by_cost()[0], size_of(self.m)
-        if own.problem.tokens == m or m > M_BUCKETS[-1]:
+        if own.problem.tokens == m or not CLOSE_M < m < M_BUCKETS[-1]:
             return own
         nearby = own, *(self.by_cost(functools.partial(bucket, step=step))[0] for step in (-1, 1))
         return min(nearby, key=lambda x: x.microseconds(cost.estimate(x.problem.with_tokens(m), x.costed.plan)))

@@ -71,10 +71,13 @@ def predict(c: Counts, r: Rates) -> Estimate:
             + r.line_private * c.lines_private * c.load
             + (r.line_repeated * c.lines_repeated + r.line_apart * c.lines_repeated_apart) * c.load
             + r.line_outside * c.lines_outside
+            + r.line_short * c.lines_short
+            + r.box * c.boxes
             + r.line_received * c.lines_received
             + r.line_multicast * c.lines_multicast
             + r.line_input * c.input_lines / c.steps
         ),
+        "requests for the same lines of L2": r.hot * c.hot_requests,
         "DRAM": r.dram * c.stage_dram_clocks,
         "the loads' latency": (latency + r.line_latency * requests) / (c.stages_ahead * c.together),
         "a warpgroup's waits for its MMAs": (
@@ -88,7 +91,7 @@ def predict(c: Counts, r: Rates) -> Estimate:
     }
     step = _slowest(r.sharpness, *limits.values()) + r.unspecialized_step * c.no_producer
     step = step * (1 + r.doubled * c.doubled / c.waves)
-    main_loop = c.steps * step + r.tile + r.unspecialized_tile * c.no_producer
+    main_loop = c.steps * step + r.tile + r.late_input * c.late_inputs + r.unspecialized_tile * c.no_producer
     work = r.value * c.values + r.maths * c.maths + r.store * c.store_instructions + r.slab * c.slabs
     stores = r.store_line * c.store_lines + r.store_unaligned * c.store_lines_unaligned
     traffic = stores + r.direct * c.direct_accesses + r.slab_wait * c.slab_waits
@@ -98,10 +101,18 @@ def predict(c: Counts, r: Rates) -> Estimate:
     hidden = _slowest(r.sharpness, disturbed, r.hidden * (main_loop + epilogue) / 2)
     period = c.pingpong * hidden + (1 - c.pingpong) * (main_loop + epilogue / c.together)
     fill = r.fill * requests + r.multicast_fill * c.lines_multicast + r.stage_fill * c.stages_ahead
-    clocks = (c.waves - 1) * period + main_loop + epilogue + r.relaunch * c.relaunches + fill + c.pingpong
+    fill += r.outside_fill * c.lines_outside + r.short_fill * c.lines_short
+    clocks = (
+        (c.waves - 1) * period
+        + (main_loop + epilogue) * (1 + r.roomy * c.roomy)
+        + r.relaunch * c.relaunches
+        + fill
+        + c.pingpong
+    )
     exchange = r.split * c.splits**0.5 + r.exchange * c.exchanged
     dram = (r.all_dram + r.short_runs * c.short_runs + r.idle * c.idle) * c.dram_clocks
     clocks = _slowest(r.dram_sharpness, clocks + exchange * (c.waves / c.together - 1), dram)
     clocks += exchange + r.tail * epilogue * c.together
     fixed = r.launch + r.cluster_launch * c.multicast + r.late_start * c.late_start + r.crowded * c.crowded
+    fixed += r.looped * c.looped + r.staged * (c.slabs > 0)
     return Estimate(fixed + clocks / CLOCKS_PER_MICROSECOND, limits, main_loop, epilogue, c)

@@ -17,6 +17,7 @@ PROLOGUE_CLOCKS = 0.68  # for each issue slot
 PROLOGUE_LATENCY = 200  # clocks from a warpgroup's last MMA to its first maths
 COPIED_ACCESSES = 0.2  # what a store of 32 neighbouring elements costs, against one that is spread over 8 rows
 COLD_TOKENS = 512  # beyond this M, more and more CTAs find the weights in L2
+SMALL_PRODUCTS = 2**31  # multiplications of a launch whose time is mostly latency: about 5 microseconds' worth
 CLOCKS_PER_MICROSECOND = 1755  # under tensor-core load, until the power limit lowers it
 
 
@@ -70,8 +71,9 @@ class Counts(NamedTuple):
     promotions: float  # values that a thread adds to its accumulators
     scale_loads: float  # by a consumer thread
     lines_short: float  # of those issued, the ones that reach past the end of K
+    hot_requests: float  # for one cache line of each operand, by all CTAs of a wave
     boxes: float  # that the producer issues
-    grouped: float  # finding a tile takes two more divisions
+    late_inputs: float  # one over the steps, if the epilogue's inputs are fetched only after a step
     looped: float  # a CTA has a loop over tiles, for one tile
     roomy: float  # the share of the SMs that has a CTA, if a second fits beside it
     splits: float
@@ -80,6 +82,10 @@ class Counts(NamedTuple):
 
 def regime(problem: Problem, split_k: int) -> str:
     """The kind of work, each of which has rates of its own."""
+    m, n, k = problem.m, problem.n, problem.k
+    products, elements = m * n * k * problem.signature.weights, m * k + n * k + m * n
+    if problem.batches * max(products, 256 * elements) <= SMALL_PRODUCTS:
+        return "small"
     return "fp8" if problem.signature.promotes else "thin" if problem.uses <= COLD_TOKENS or split_k > 1 else "tiled"
 
 
@@ -88,7 +94,8 @@ def count(problem: Problem, plan: HopperPlan) -> Counts:
     clusters = rows * columns * problem.batches
     steps = sum(ceil_div(k, plan.tile_k * plan.split_k) for k in problem.depths)
     is_tiled = regime(problem, plan.split_k) == "tiled"
-    room = 1 if is_tiled else occupancy.ctas_per_sm(plan)
+    fitting = occupancy.ctas_per_sm(plan)
+    room = 1 if is_tiled else fitting
     waves, together = _waves(plan, clusters, 1 if plan.persistent else room)
     waits = plan.macros_m * plan.macros_n if plan.signature.promotes else plan.signature.prologue is not None
     running = min(clusters, plan.target.resident_clusters(plan.cluster, together))
@@ -132,9 +139,9 @@ def count(problem: Problem, plan: HopperPlan) -> Counts:
             ceil_div(tile.chunks * tile.pieces(sharers), sharers)
             for tile, sharers in ((plan.a, plan.cluster_n), (plan.b, plan.cluster_m))
         ),
-        grouped=plan.tile_group > 1,
+        late_inputs=bool(plan.staged_inputs and not plan.pingpong and plan.split_k == 1) / steps,
         looped=(plan.persistent or plan.pingpong) and waves == 1,
-        roomy=min(1, tiles / plan.target.sm_count) * (occupancy.ctas_per_sm(plan) > together),
+        roomy=min(1, tiles / plan.target.sm_count) * (fitting > together),
         splits=plan.split_k - 1,
         exchanged=plan.accumulators * (plan.split_k - 1) * plan.summing_warps / 4,
         **_load_counts(problem, plan, rows, columns, waves),
@@ -157,7 +164,7 @@ def prologue_clocks(signature: Signature, values: float, is_alone: bool) -> floa
 
 
 def _load_counts(problem: Problem, plan: HopperPlan, rows: int, columns: int, waves: int) -> dict[str, float]:
-    issued = straddled = unaligned = outside = received = shared = private = repeated = apart = 0.0
+    issued = straddled = unaligned = outside = received = shared = private = repeated = apart = hot = 0.0
     down_first = min(plan.tile_group, rows) > 1  # then neighbouring clusters load the same B, and otherwise the same A
     a_rows, b_rows = problem.m * plan.signature.a_parts, problem.n * plan.signature.b_parts
     for tile, sharers, size, tiles, alignment, is_private in (
@@ -173,6 +180,8 @@ def _load_counts(problem: Problem, plan: HopperPlan, rows: int, columns: int, wa
         straddled += own * inside * max(0, tile.swizzle - alignment) / 128
         unaligned += own * inside * (alignment < 32)
         private += own * inside * is_private
+        pitch = tile.itemsize * (problem.k if tile.k_major else size)
+        hot += min(columns if tile is plan.a else rows, plan.resident_clusters) * 128 / min(128, pitch, tile.swizzle)
         if (tile is plan.a) == plan.signature.swapped:
             readers = columns if plan.signature.swapped else rows
             again, cold = own * (1 - 1 / readers), COLD_TOKENS / problem.tokens
@@ -187,6 +196,7 @@ def _load_counts(problem: Problem, plan: HopperPlan, rows: int, columns: int, wa
         lines_outside=outside,
         lines_short=issued * (1 - problem.k / sum(round_up(k, plan.tile_k) for k in problem.depths)),
         lines_private=private,
+        hot_requests=hot,
         lines_repeated=repeated,
         lines_repeated_apart=apart,
         lines_received=received,
