@@ -4,6 +4,7 @@ So the partitioner, attention's patterns, CUDA graphs and Inductor's options all
 """
 
 import functools
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,6 +16,7 @@ from torch._inductor.cudagraph_trees import reset_cudagraph_trees
 from torch._inductor.decomposition import select_decomp_table
 from torch._inductor.pattern_matcher import CallFunctionVarArgs, Match, PatternMatcherPass, register_graph_pattern
 from torch._subclasses.fake_tensor import unset_fake_temporarily
+from torch.utils._pytree import tree_leaves
 
 from matweld.backend.report import GRAPHS, GraphReport
 from matweld.backend.rewrite import Rewriter
@@ -23,6 +25,7 @@ from matweld.tracing.idioms import restore_ops
 
 # Inductor would take these apart, with casts between the parts. A kernel has a faster form of each as a whole.
 _WHOLE = [getattr(torch.ops.aten, name + end).default for name in ("gelu", "silu", "mish") for end in ("", "_backward")]
+_EXTREME = re.compile(r"a?min|a?max|aminmax|(nan)?median|(linalg_(vector_|matrix_)?)?norm|normalize")
 _take_apart = PatternMatcherPass()
 
 
@@ -47,12 +50,26 @@ def compile_graph(
         if not isinstance(value, bool):
             raise InputError(f"the option {name} must be True or False, not {value!r}")
     # The kernels take any size, so padding a product would only add copies.
-    settings = {"shape_padding": False} | torch._TorchCompileInductorWrapper(mode, options, None).config
+    settings = {"shape_padding": False}
+    if _learns_through_an_extreme(module):  # Inductor's own gradient is NaN if only one pass rounds the values
+        settings["emulate_precision_casts"] = True
+    settings |= torch._TorchCompileInductorWrapper(mode, options, None).config
     table = {op: decomposition for op, decomposition in select_decomp_table().items() if op not in _WHOLE}
     restore_ops(module)
     # This cache is keyed ahead of our step. A hit would skip it, or give plain Inductor a graph with our ops.
     with torch._functorch.config.patch(enable_autograd_cache=False, enable_remote_autograd_cache=False):
         return compile_fx(module, inputs, functools.partial(_compile_part, own), settings, table)  # type: ignore[return-value]
+
+
+def _learns_through_an_extreme(module: fx.GraphModule) -> bool:
+    graphs = (part.graph for part in module.modules() if isinstance(part, fx.GraphModule))
+    return any(
+        _EXTREME.fullmatch(getattr(node.target, "__name__", str(node.target)))
+        and any(getattr(x, "requires_grad", False) for x in tree_leaves(node.meta.get("example_value")))
+        for graph in graphs
+        for node in graph.nodes
+        if node.op.startswith("call")
+    )
 
 
 def _compile_part(own: dict[str, bool], module: fx.GraphModule, inputs: Sequence[Any], **options: Any) -> Any:
