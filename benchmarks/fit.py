@@ -1,4 +1,4 @@
-"""Fits the cost model's rates to the timings of sweep.py, with no GPU. Needs SciPy.
+"""Fits the cost model's rates to the timings of sweep.py and drawn.py, with no GPU. Needs SciPy.
 
 python benchmarks/fit.py thin     # prints one regime's rates for scheduler/hopper/rates.py, and how well they choose
 """

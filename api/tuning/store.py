@@ -79,7 +79,7 @@ def _entry(fields: Any, source: str) -> Entries:
     if unknown := fields["params"].keys() - FIELDS.keys():
         raise ValueError(f"{min(unknown)!r} is no param")
     card, problem, microseconds, untuned, params = (fields[name] for name in _KINDS)
-    return {(card, problem): Tuned(microseconds, untuned, MatmulParams(**params), source)}
+    return {(card.strip(), " ".join(problem.split())): Tuned(microseconds, untuned, MatmulParams(**params), source)}
 
 
 def append(card: str, problem: str, winner: Tuned) -> None:
