@@ -12,7 +12,7 @@ demo: $(INSTALLED)
 	$(BIN)/matweld demo
 
 test: $(INSTALLED)
-	$(BIN)/pytest -q -n auto --maxprocesses 8
+	$(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

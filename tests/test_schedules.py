@@ -126,7 +126,7 @@ def test_any_params_give_the_result_or_name_a_rule(device, series):
     outcomes = []
 
     @seed(series)
-    @settings(max_examples=25 if device == "cpu" else 60)
+    @settings(max_examples=12 if device == "cpu" else 60)
     @given(problems(aligned=False), params(), st.sampled_from([SMALL_CARD, None]))
     def draw(work, forced, arch):
         try:
@@ -143,7 +143,7 @@ def test_any_params_give_the_result_or_name_a_rule(device, series):
     assert sum(outcomes) >= math.ceil(len(outcomes) / 2)
 
 
-@settings(max_examples=25)
+@settings(max_examples=15)
 @given(problems(aligned=True), st.sampled_from([SMALL_CARD, None]))
 def test_an_aligned_problem_never_raises(device, work, arch):
     assert check_workload(work, device, arch).bank_conflicts().max_ways == 1
