@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from matweld.codegen.target import Target
-from matweld.lowering.steps import CopyStep, EmptyStep, GemmStep, KernelStep, Step, TorchStep, ZerosStep
+from matweld.lowering.steps import CopyStep, EmptyStep, GemmStep, KernelStep, RepitchStep, Step, TorchStep, ZerosStep
 from matweld.reasons import account_of
 
 WIDTH = 116
@@ -13,7 +13,17 @@ WIDTH = 116
 
 def describe(steps: Sequence[Step]) -> list[dict[str, Any]]:
     """The report as plain data. Views and arithmetic on numbers cost the GPU nothing, and are left out."""
-    return [report for report in map(_step, steps) if report]
+    reports = []
+    for step in steps:
+        if isinstance(step, RepitchStep):
+            reports += [_copy(copy, step.kernel.ir.name) for copy in step.copies]
+        elif report := _step(step):
+            reports.append(report)
+    return reports
+
+
+def _copy(step: CopyStep, kernel: str | None = None) -> dict[str, Any]:
+    return {"kind": "copy", "tensor": step.source.name, "reason": step.reason, "kernel": kernel}
 
 
 def explain(steps: Sequence[Step], target: Target) -> str:
@@ -32,7 +42,8 @@ def _words(step: dict[str, Any]) -> tuple[str, list[str]]:
         case "empty":
             return f": {step['op']}", ["Here nothing runs, because the result is empty."]
         case "copy":
-            return f": {step['tensor']} is copied first, by PyTorch: {step['reason']}.", []
+            maker = f"the kernel {step['kernel']}" if step["kernel"] else "PyTorch"
+            return f": {step['tensor']} is copied first, by {maker}: {step['reason']}.", []
     notes = [f"Fused: {'; '.join(step['fused'])}.", *step["notes"]]
     if step["kind"] == "plain":
         return f", the kernel {step['kernel']}.", notes
@@ -50,9 +61,9 @@ def _step(step: Step) -> dict[str, Any] | None:
         case EmptyStep():
             return {"kind": "empty", "op": repr(step.node)}
         case CopyStep():
-            return {"kind": "copy", "tensor": step.source.name, "reason": step.reason}
+            return _copy(step)
         case ZerosStep():
-            return {"kind": "copy", "tensor": step.name, "reason": "K is 0, so zeros stand in for it"}
+            return {"kind": "copy", "tensor": step.name, "reason": "K is 0, so zeros stand in for it", "kernel": None}
         case KernelStep():
             report = {"kernel": step.kernel.ir.name, "fused": list(map(repr, step.fused)), "notes": step.notes}
             return (_gemm(step) if isinstance(step, GemmStep) else {"kind": "plain"}) | report

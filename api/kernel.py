@@ -15,13 +15,14 @@ from matweld.codegen.cuda import print_cuda
 from matweld.codegen.ir import KernelIR, Matrix
 from matweld.codegen.target import Target
 from matweld.fusion.errors import BankConflictWarning, ScheduleError
-from matweld.protocol import check_plain, check_protocol
+from matweld.protocol import check_copies, check_plain, check_protocol
 from matweld.runtime import cache, nvrtc
 from matweld.runtime.launch import Launcher
 from matweld.scheduler.families import Decision, build_kernel, decide
 from matweld.scheduler.params import DIRECT_STORE, SWIZZLES, MatmulParams
 from matweld.scheduler.plain import PlainSignature, build_plain
 from matweld.scheduler.problem import Signature
+from matweld.scheduler.repitch import Repitch, build_repitch
 from matweld.scheduler.usual import LINE_BYTES
 
 
@@ -31,10 +32,13 @@ class _Code:
     def __init__(self, ir: KernelIR, target: Target) -> None:
         self.ir, self.target, self.source = ir, target, print_cuda(ir)
         self.first_report: BankReport | None = None
+        self._binary: nvrtc.Binary | None = None
 
-    @functools.cached_property
+    @property
     def binary(self) -> nvrtc.Binary:
-        return cache.compiled(self.source.text, self.target.arch, self.ir.contracts)
+        """Python 3.11's cached_property has one lock for all instances, under which kernels would compile in turn."""
+        self._binary = self._binary or cache.compiled(self.source.text, self.target.arch, self.ir.contracts)
+        return self._binary
 
     def report(self, matrices: Sequence[Matrix]) -> BankReport:
         return kernel_report(self.ir, matrices, self.source.lines)
@@ -48,6 +52,11 @@ def _gemm_code(signature: Signature, params: MatmulParams, target: Target, watch
 @functools.lru_cache(maxsize=512)
 def _plain_code(signature: PlainSignature, target: Target) -> _Code:
     return _Code(build_plain(signature, target), target)
+
+
+@functools.lru_cache(maxsize=512)
+def _copy_code(copies: tuple[Repitch, ...], target: Target) -> _Code:
+    return _Code(build_repitch(copies, target), target)
 
 
 class Kernel:
@@ -110,6 +119,15 @@ class PlainKernel(Kernel):
 
     def check(self) -> None:
         check_plain(self._signature, self.ir, self._code.source)
+
+
+class CopyKernel(Kernel):
+    def __init__(self, copies: tuple[Repitch, ...], target: Target, matrices: Sequence[Matrix]) -> None:
+        super().__init__(_copy_code(copies, target), matrices, MatmulParams())
+        self._copies = copies
+
+    def check(self) -> None:
+        check_copies(self._copies, self.ir, self._code.source)
 
 
 class GemmKernel(Kernel):

@@ -21,7 +21,7 @@ from matweld.kernel import Kernel
 from matweld.lowering import lower
 from matweld.lowering.geometry import ALIGNMENT, Placement
 from matweld.lowering.sites import Site
-from matweld.lowering.steps import GemmStep, KernelStep, Options, TorchStep, Tuned, allows_tf32
+from matweld.lowering.steps import GemmStep, KernelStep, Options, RepitchStep, TorchStep, Tuned, allows_tf32
 from matweld.runtime.device import arch_of, target_of
 from matweld.scheduler.params import MatmulParams
 
@@ -117,7 +117,13 @@ class Program:
 
     @property
     def kernels(self) -> list[Kernel]:
-        return [step.kernel for step in self._steps if isinstance(step, KernelStep)]
+        """Those that compute the fusion, in the order of their launches."""
+        return [x.kernel for x in self._steps if isinstance(x, KernelStep) and not isinstance(x, RepitchStep)]
+
+    @property
+    def copy_kernels(self) -> list[Kernel]:
+        """Those that bring a product's operands to an aligned address and pitch."""
+        return [step.kernel for step in self._steps if isinstance(step, RepitchStep)]
 
     @property
     def unfused(self) -> list[str]:

@@ -1,6 +1,6 @@
 """Small launches that take a kernel through its whole protocol, whatever sizes it was compiled for."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import torch
@@ -12,6 +12,7 @@ from matweld.codegen.ir import KernelIR, Matrix
 from matweld.fusion.dtypes import NVFP4_BLOCK_BYTES, SCALE_BLOCK
 from matweld.scheduler.plain import FINISHING_WARPS, PlainSignature
 from matweld.scheduler.plan import Plan
+from matweld.scheduler.repitch import UNIT, Repitch
 
 RAGGED = 8  # elements short of whole tiles, which keeps every pitch aligned
 RAGGED_BYTES = 16  # the same for 8-bit elements
@@ -32,6 +33,16 @@ def check_plain(signature: PlainSignature, kernel: KernelIR, source: Source) -> 
     pairs = zip(signature.slots, parts, strict=True)
     matrices = [Matrix(run.dtype, (count, 32 + RAGGED, *ones), (32 + RAGGED, 1, *ones)) for run, count in pairs]
     _simulate(kernel, source, matrices, signature.maths.arguments)
+
+
+def check_copies(copies: Sequence[Repitch], kernel: KernelIR, source: Source) -> None:
+    """Each tensor is one row, which ends inside a thread's unit."""
+    matrices = [
+        Matrix(dtype, (1, columns, *[1] * rank), (0, 1, *[0] * rank))
+        for columns in (2 * UNIT - 1, 2 * UNIT)
+        for dtype, rank in copies
+    ]
+    _simulate(kernel, source, matrices, 0)
 
 
 def _sizes(plan: Plan) -> Iterator[tuple[int, int, int]]:

@@ -9,6 +9,7 @@ from helpers import assert_right, define, normal
 
 import matweld
 from matweld import DataType, DefinitionError, InputError, MatmulParams, ScheduleError, accuracy
+from matweld.explain import describe
 from matweld.workloads import Workload
 
 FP4, E4M3, BF16 = torch.float4_e2m1fn_x2, torch.float8_e4m3fn, torch.bfloat16
@@ -66,7 +67,7 @@ def check_product(inputs, card, **params):
 
 
 def copies(program):
-    return sum(type(step).__name__ == "CopyStep" for step in program._steps)
+    return sum(step["kind"] == "copy" for step in describe(program._steps))
 
 
 # Kernels

@@ -100,9 +100,14 @@ def test_direct_stores_write_nothing_around_an_output(device, kind, margins):
 @pytest.mark.parametrize(
     ("position", "view", "params", "path"),
     [
-        (0, VIEWS["moved by one element"], {}, "T0 is copied first, by PyTorch: its address is not a multiple of 16"),
+        (0, VIEWS["moved by one element"], {}, "T0 is copied first, by the kernel matweld_copy: its address is"),
         (0, VIEWS["every other column"], {}, "T0 is copied first, by PyTorch: its strides do not form a matrix"),
-        (1, lambda w: w.new_empty(48, 27)[:, :24], {}, "T1 is copied first, by PyTorch: TMA cannot take its pitch, 27"),
+        (
+            1,
+            lambda w: w.new_empty(48, 27)[:, :24],
+            {},
+            "T1 is copied first, by the kernel matweld_copy: TMA cannot take",
+        ),
         (2, VIEWS["moved by one element"], {}, "T2 moves straight between registers and global memory, since TMA"),
         (None, None, dict(smem_epilogue=True), "TMA cannot take the pitch of T5, so warps copy it out of shared"),
         (None, None, dict(smem_epilogue=False), "T5 moves straight between registers and global memory, since TMA"),
@@ -121,6 +126,29 @@ def test_explain_names_the_path_of_a_tensor_that_tma_cannot_take(position, view,
     if view:
         inputs[position] = view(inputs[position])
     assert path in explained(inputs if view else [x, w[:47], residual[:, :47]])
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("k", [2, 15, 131])
+def test_one_kernel_copies_both_operands_bit_for_bit(device, dtype, k):
+    """Random bytes hold every kind of NaN. The first operand is a window of its buffer, and the second misaligned."""
+    size, scale = dtype.itemsize, torch.ones((), device=device)
+    a = torch.randint(256, (3, 11, (k + 2) * size), dtype=torch.uint8, device=device).view(dtype)[:, 1:10, 1 : k + 1]
+    b = torch.randint(256, ((1 + 3 * 37 * 131) * size,), dtype=torch.uint8, device=device).view(dtype)
+    b = b[1:].view(3, 37, 131)[..., :k].mT
+    scales = [scale, scale] * (size == 1)
+    fd = define(lambda ops, *xs: ops.scaled_mm(*xs) if scales else ops.matmul(*xs), a, b, *scales)
+    program = fd.compile([a, b, *scales], arch="sm_90a" if device == "cpu" else None, tf32=True)
+    (kernel,), step = program.copy_kernels, next(x for x in program._steps if isinstance(x, steps.RepitchStep))
+    kernel.check()
+    step.prepare(a.device)
+    step.run(values := dict(zip(program._graph.inputs, (a, b), strict=False)), a.device)
+    for copy in step.copies:
+        sizes, source = [atom.size for atom in copy.target.strides], values[copy.source.base]
+        given = source.as_strided(sizes, [copy.source.strides[atom] for atom in copy.target.strides])
+        made = values[copy.target.base].as_strided(sizes, list(copy.target.strides.values()))
+        assert torch.equal(made.contiguous().view(torch.uint8), given.contiguous().view(torch.uint8))
+    assert len(step.copies) == 2
 
 
 def test_leading_dimensions_that_do_not_fold_are_copied(device):

@@ -17,7 +17,7 @@ Simulate = Annotated[bool, typer.Option("--simulate", help="Use the simulator ev
 def kernels_of(program: Program) -> list[Kernel]:
     if not program.kernels:
         raise InputError("this fusion has no generated kernel; `matweld explain` says why")
-    return program.kernels
+    return program.kernels + program.copy_kernels
 
 
 def print_json(report: dict[str, Any]) -> None:

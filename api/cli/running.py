@@ -82,7 +82,7 @@ def _run_and_compare(fd: FusionDefinition, program: Program, inputs: list[Any], 
     if as_json:
         print_json({"device": where, "arch": arch, "unfused": program.unfused, "outputs": _results(checks)})
     else:
-        print(f"Ran {counted(len(program.kernels), 'kernel')} for {arch} on {where}.")
+        print(f"Ran {counted(len(program.kernels + program.copy_kernels), 'kernel')} for {arch} on {where}.")
         for op in program.unfused:
             print(f"Left to PyTorch: {op}")
         for index, (output, check) in enumerate(zip(outputs, checks, strict=True)):

@@ -20,7 +20,7 @@ from matweld.fusion.writer import literal_of
 from matweld.kernel import GemmKernel
 from matweld.lowering.geometry import CACHE_LINE, Placements, Strided, access_of, dense, runs, size_of
 from matweld.lowering.operands import Argument, Operands
-from matweld.lowering.plain import Partials, allocate, copied, place, readable
+from matweld.lowering.plain import Partials, allocate, copied, place, readable, with_one_copy_kernel
 from matweld.lowering.steps import Allocation, CopyStep, GemmStep, Options, Step
 from matweld.scheduler import families
 from matweld.scheduler.hopper import cost
@@ -282,7 +282,7 @@ class Variant:
             k=gemm.region.depth,
             batches=problem.batches,
         )
-        return [*gemm.before, *self.operands.steps, step]
+        return [*gemm.before, *with_one_copy_kernel(self.operands.steps, gemm.options), step]
 
     def _partial(self, reduction: ReductionRegion, axis: int, parts: int) -> tuple[Strided, Matrix, int]:
         """The buffer of a reduction's partial results, its matrix, and the count of parts over the whole batch."""

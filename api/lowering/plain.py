@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from matweld.codegen.expr import round_up
 from matweld.codegen.ir import Matrix
 from matweld.fusion.dtypes import READ_TYPES, DataType
 from matweld.fusion.errors import InputError
@@ -10,11 +11,12 @@ from matweld.fusion.ir import Arrange, Node, in_order
 from matweld.fusion.regions import ReductionRegion, Region
 from matweld.fusion.space import RESULT_ROLES, Axes, Index, Shapes, Space, memory_order
 from matweld.fusion.writer import Computation
-from matweld.kernel import PlainKernel
+from matweld.kernel import CopyKernel, PlainKernel
 from matweld.lowering.geometry import ALIGNMENT, Placement, Placements, Strided, dense, padded, runs, size_of
-from matweld.lowering.steps import Allocation, CopyStep, KernelStep, Options, Step
+from matweld.lowering.steps import Allocation, CopyStep, KernelStep, Options, RepitchStep, Step
 from matweld.scheduler.plain import RUN, PlainSignature, Run
 from matweld.scheduler.problem import MAX_SIZE
+from matweld.scheduler.repitch import UNIT, Repitch
 
 Partials = dict[ReductionRegion, tuple[Node, int]]  # the buffer of partial results, and how many each element has
 
@@ -46,6 +48,30 @@ def copied(
     target = Strided.fresh(tensor.name, dtype, padded(groups, dtype))
     steps.append(CopyStep(tensor, target, reason))
     return target
+
+
+def with_one_copy_kernel(steps: Sequence[Step], options: Options) -> list[Step]:
+    """Operands' copies that only change a pitch or an address become one kernel, which comes last."""
+    copies = [(step, pair) for step in steps if isinstance(step, CopyStep) and (pair := _repitched(step))]
+    if not copies or sum(step.bytes for step, _ in copies) > UNIT * MAX_SIZE:
+        return list(steps)
+    own, (sources, targets) = [step for step, _ in copies], zip(*(pair for _, pair in copies), strict=True)
+    # The kernel writes the padding too.
+    targets = tuple(
+        replace(x, shape=(1, round_up(x.shape[1], UNIT // x.dtype.itemsize), *x.shape[2:])) for x in targets
+    )
+    kernel = CopyKernel(tuple(Repitch(x.dtype, len(x.shape) - 2) for x in sources), options.target, sources + targets)
+    inputs, outputs = [step.source.base for step in own], [Allocation.of(step.target) for step in own]
+    return [*(step for step in steps if step not in own), RepitchStep(kernel, inputs, outputs, [], [], [], own)]
+
+
+def _repitched(copy: CopyStep) -> tuple[Matrix, Matrix] | None:
+    tensors = copy.source, copy.target
+    groups = _groups(tuple(sorted(copy.target.strides, key=copy.target.strides.__getitem__, reverse=True)), tensors)
+    source, target = (tensor.matrix(groups) for tensor in tensors)
+    is_aligned = not any(stride * target.dtype.itemsize % UNIT for stride in target.strides[2:])
+    is_plain = source.dtype is target.dtype and source.strides[1] == 1 == target.strides[1]
+    return (source, target) if is_plain and is_aligned else None
 
 
 def readable(computation: Computation, space: Space, placements: Placements, steps: list[Step]) -> list[Strided]:

@@ -172,6 +172,13 @@ class KernelStep(Step):
         self.launch(tensors, [float(values[node]) for node in self.scalars])
 
 
+@dataclass
+class RepitchStep(KernelStep):
+    """One kernel that makes all these copies."""
+
+    copies: list[CopyStep]
+
+
 class Tuned(NamedTuple):
     """The winner of a trial."""
 
