@@ -100,8 +100,7 @@ class HopperKernel(TmaFrame):
         self, mma: WarpgroupMma, reader: Cursor, part: Tile, group: Expr, refill: Callable[[Expr], None] | None
     ) -> None:
         code, plan, ring = self.code, self.plan, self.ring
-        fetches_first = plan.pingpong or plan.split_k > 1
-        if fetches_first:
+        if plan.split_k > 1:  # where a CTA may have no step
             self.epilogue.fetch_inputs(part, self.is_owner)
         if plan.pingpong:
             code.emit(sync.named_barrier_sync(FIRST_TURN_BARRIER + group, 2 * WARPGROUP))
@@ -117,11 +116,11 @@ class HopperKernel(TmaFrame):
             if (factor := self._factor(product)) is not None:
                 mma.rescale(factor)
             with code.loop("step", share.steps) as step:
+                if plan.split_k == 1 and share is self.shares[-1]:
+                    self.epilogue.fetch_inputs(part, step.equals(self._fetch_step()))
                 steps.run(product, step, ALWAYS if product and plan.split_k == 1 else step + before > 0)
                 if refill is not None:
                     refill(step + before)
-                if not fetches_first and share is self.shares[-1]:
-                    self.epilogue.fetch_inputs(part, step.equals(self._fetch_step()))
             before = share.steps + before
         if plan.pingpong:
             self._pass_turn(group)
@@ -130,11 +129,9 @@ class HopperKernel(TmaFrame):
             ring.skip(reader, self.steps)
 
     def _fetch_step(self) -> Expr:
-        """Each warp fetches its epilogue inputs at a step of its own, since one burst would starve the ring.
-
-        Before the loop, the wait for the last tile's stores would also idle the tensor cores.
-        """
-        return self.shares[-1].steps * (self.epilogue.warp + 1) // (4 * self.plan.groups + 2)
+        """Each warp of a tile fetches its epilogue inputs at a step of its own, since one burst would starve the ring."""
+        groups = self.plan.groups_per_tile
+        return self.shares[-1].steps * (self.epilogue.warp % (4 * groups)) // (5 * groups)
 
     def _pass_turn(self, group: Expr) -> None:
         self.code.emit(sync.named_barrier_arrive(FIRST_TURN_BARRIER + 1 - group, 2 * WARPGROUP))
