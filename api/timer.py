@@ -13,14 +13,14 @@ import torch
 
 # Of inputs, three times an H100's L2. A card with a larger one rotates at least twice its own.
 ROTATED_BYTES = 150_000_000
-MAX_SETS = 256
+MAX_SETS, MAX_BYTES = 256, 4 << 30  # the bytes count the whole storage of a view
 REPLAYS, RESTED_REPLAYS, TURNS = 9, 3, 3
 
 
 @functools.cache
-def _capture_stream() -> torch.cuda.Stream:
+def _capture_stream(device: int) -> torch.cuda.Stream:
     """One for all graphs, since the allocator reuses memory only within a stream."""
-    return torch.cuda.Stream()
+    return torch.cuda.Stream(device)
 
 
 class Replay:
@@ -30,13 +30,15 @@ class Replay:
         self.graph, self.calls = torch.cuda.CUDAGraph(), len(sets)
         self.sets = sets  # the graph holds only their addresses
         torch.cuda.synchronize()
-        with torch.cuda.stream(_capture_stream()):
+        with torch.cuda.stream(_capture_stream(torch.cuda.current_device())):
             for inputs in (sets[0], sets[-1]):  # a copy is no view, and may be traced anew
                 function(*inputs)
             self.graph.capture_begin(pool, "thread_local")  # a data loader may be at work
-            for inputs in sets:
-                function(*inputs)
-            self.graph.capture_end()
+            try:
+                for inputs in sets:
+                    function(*inputs)
+            finally:
+                self.graph.capture_end()
         torch.cuda.synchronize()
 
     def start(self) -> Callable[[], float]:
@@ -55,12 +57,16 @@ class Replay:
 
 def rotation(inputs: Sequence[Any]) -> list[Sequence[Any]]:
     """Copies of the inputs, enough that no call finds its own in L2 from the last replay."""
-    size = sum(x.nbytes for x in inputs if isinstance(x, torch.Tensor))
     gc.collect()  # freeing an old graph during a capture would break that
     torch.cuda.empty_cache()  # what earlier graphs held
     rotated = max(ROTATED_BYTES, 2 * torch.cuda.get_device_properties(torch.cuda.current_device()).L2_cache_size)
-    count = min(MAX_SETS, max(2, math.ceil(rotated / max(size, 1))))
-    return [inputs, *([_copy(x) for x in inputs] for _ in range(count - 1))]
+    return [inputs, *([_copy(x) for x in inputs] for _ in range(count_of_sets(inputs, rotated) - 1))]
+
+
+def count_of_sets(inputs: Sequence[Any], rotated: int) -> int:
+    tensors = [x for x in inputs if isinstance(x, torch.Tensor)]
+    read, held = sum(x.nbytes for x in tensors), sum(x.untyped_storage().nbytes() for x in tensors)
+    return min(MAX_SETS, max(2, math.ceil(rotated / max(read, 1))), 1 + MAX_BYTES // max(held, 1))
 
 
 def _copy(x: Any) -> Any:

@@ -25,6 +25,7 @@ SCALED_DTYPES = FP8 | {"nvfp4": torch.float4_e2m1fn_x2}
 LORA_RANK = 16
 LAYOUTS = ("TN", "TT", "NT", "NN")
 COLUMNS = ("name", "op", "dtype", "layout", "m", "n", "k")
+OPTIONAL_COLUMNS = ("group", "out_dtype", "batch")
 
 
 def _with_preactivation(ops: Any, a: Any, b: Any, bias: Any) -> Any:
@@ -117,6 +118,10 @@ class Workload:
             raise InputError(f"the batch must be from 1 to {MAX_SIZE:,}, not {self.batch}")
         if self.layout not in LAYOUTS:
             raise InputError(f"the layout must be one of {', '.join(LAYOUTS)}, not {self.layout!r}")
+
+    @property
+    def label(self) -> str:
+        return f"{self.group}/{self.name}".lstrip("/")
 
     @property
     def result_dtype(self) -> str:
@@ -240,6 +245,8 @@ def read_workloads(path: Path) -> list[Workload]:
     if len(rows) < 2:
         raise InputError(f"{path} needs a header line and at least one workload")
     header = [name.lower() for name in rows[0][1]]
+    if wrong := [name for name in OPTIONAL_COLUMNS if header.count(name) > 1]:
+        raise InputError(f"{path}, line {rows[0][0]}: the header names {wrong[0]!r} more than once")
     if wrong := [name for name in COLUMNS if header.count(name) != 1]:
         raise InputError(
             f"{path}, line {rows[0][0]}: the header must name each of {', '.join(COLUMNS)} once, separated by commas,"
@@ -263,6 +270,6 @@ def _workload(header: list[str], row: list[str]) -> Workload:
     if wrong := [name for name in (*"mnk", "batch") if not (cells.get(name) or "1").isdecimal()]:
         raise InputError(f"{wrong[0]} must be a whole number in plain digits, not {cells[wrong[0]]!r}")
     m, n, k = (int(cells[name]) for name in "mnk")
-    op, dtype, group = (cells.get(name, "").lower() for name in ("op", "dtype", "group"))
+    op, dtype, group, out_dtype = (cells.get(name, "").lower() for name in ("op", "dtype", "group", "out_dtype"))
     batch = int(cells["batch"]) if cells.get("batch") else None
-    return Workload(cells["name"], op, dtype, cells["layout"].upper(), m, n, k, group, batch=batch)
+    return Workload(cells["name"], op, dtype, cells["layout"].upper(), m, n, k, group, out_dtype or None, batch)

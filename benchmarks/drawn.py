@@ -67,7 +67,7 @@ def time_problem(work: Workload) -> list[Row]:
         inputs = work.inputs("cuda")
         if not all(check.ok for check in accuracy.compare(fd, inputs, fd.execute(inputs))):
             raise SystemExit(f"{work} disagrees with PyTorch")
-        given = trial.random_inputs(sites[0], schedules[0].inputs, device)
+        given = trial.telling_inputs(sites[0], schedules[0])
         if trial.checked(schedules, given, lambda: None) != schedules:
             raise SystemExit(f"a candidate for {work} is wrong")
         peers = [] if work.dtype == "e4m3" else [Replay(torch.matmul, rotation(work.bare_inputs("cuda")))]

@@ -2,7 +2,11 @@
 
 import contextlib
 import json
+import os
+import resource
 import sys
+import threading
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -11,9 +15,10 @@ from compiled import fresh_backend
 from helpers import assert_as_good, assert_right, differentiate, normal, widened, workload
 
 import matweld
-from matweld import InputError, MatmulParams, accuracy, cli, tuning
+from matweld import InputError, MatmulParams, accuracy, cli, timer, tuning
 from matweld.lowering.steps import GemmStep
 from matweld.program import Compiler, Request
+from matweld.runtime import cache
 from matweld.tuning import store, trial
 
 WORK = workload(40, 48, 32, "bias")
@@ -90,7 +95,13 @@ def test_each_card_has_its_own_winner_and_no_line_is_lost(races, file):
 
 @pytest.mark.parametrize(
     "content",
-    [LINE, f"\ufeff{LINE}\r\n", f"\n \n{LINE}\r\r\n", LINE.replace('"stages": 3', '"stages": 2') + f"\n{LINE}"],
+    [
+        LINE,
+        f"\ufeff{LINE}\r\n",
+        f"\n \n{LINE}\r\r\n",
+        LINE.replace('"stages": 3', '"stages": 2') + f"\n{LINE}",
+        LINE.replace("BFloat16", "bfloat16"),
+    ],
 )
 def test_a_file_of_version_1_opens(races, file, content):
     save(file, content)
@@ -102,11 +113,11 @@ def test_a_file_of_version_1_opens(races, file, content):
     ("line", "cause"),
     [
         (LINE[:-20], "not one whole JSON object"),
-        ("<<<<<<< HEAD", "not one whole JSON object"),
+        ("<<<<<<< HEAD", "merge conflict"),
         ("[" * 100_000, "recursion"),
         (LINE.encode("utf-16"), "not text in UTF-8"),
         ("[1]", '"version"'),
-        (LINE.replace('"version": 1', '"version": 2'), "its version is 2"),
+        (LINE.replace('"version": 1', '"version": 2'), "its version is 2.*upgrade matweld"),
         (LINE.replace('"card"', '"Card"'), 'needs text as its "card"'),
         (LINE.replace('"stages"', '"stage"'), "'stage' is no param"),
         (LINE.replace('"stages": 3', '"stages": "3"'), "stages must be an integer"),
@@ -131,6 +142,65 @@ def test_a_winner_that_cannot_be_saved_is_used_and_shown(races, file):
     file.parent.symlink_to(file.parent.with_name("missing"))
     with pytest.warns(UserWarning, match=r'(?s)cannot be written.*"version": 1'):
         assert tuned_program().kernels[0].params == races[0][2]
+    assert tuned_program(workload(41, 48, 32, "bias")).kernels[0].params == races[0][2]
+    assert len(races) == 2
+
+
+def test_a_full_disk_leaves_no_half_line(file):
+    save(file, f"{LINE}\n")
+    (winner,), limits = store.read().values(), resource.getrlimit(resource.RLIMIT_FSIZE)
+    with pytest.warns(UserWarning, match="no room for the whole line"), contextlib.ExitStack() as stack:  # noqa: PT031
+        stack.callback(resource.setrlimit, resource.RLIMIT_FSIZE, limits)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (len(LINE) + 50, limits[1]))
+        store.append("Another", NAME, winner)
+    assert file.read_text() == f"{LINE}\n"
+
+
+def test_forced_params_outweigh_a_stored_line(races, file):
+    save(file, LINE.replace(NAME, f"{NAME}; forced stages=2"))
+    assert tuned_program(params=MatmulParams(stages=2)).kernels[0].params.stages == 2
+    assert races == []
+
+
+def test_a_trial_with_no_room_leaves_the_choice_to_the_heuristic(races, file, monkeypatch):
+    monkeypatch.setattr(trial, "timed", Mock(side_effect=torch.OutOfMemoryError))
+    with pytest.warns(UserWarning, match="no room for a trial"):
+        assert tuned_program().kernels[0].params == site_of(WORK)[1]
+    assert not file.exists()
+
+
+def test_a_view_of_a_large_tensor_is_not_rotated_through_all_memory():
+    hidden = torch.empty(64, 8192, 1024, device="meta")
+    assert timer.count_of_sets([hidden[:, -1].clone()], timer.ROTATED_BYTES) == timer.MAX_SETS
+    assert timer.count_of_sets([hidden[:, -1]], timer.ROTATED_BYTES) == 3
+
+
+def test_candidates_compile_at_the_same_time(monkeypatch):
+    both, compiled = threading.Barrier(2, timeout=60), cache.compiled
+    monkeypatch.setattr(cache, "compiled", lambda *args: (both.wait(), compiled(*args))[1])
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1})
+    monkeypatch.setattr(trial, "CANDIDATES", 2)
+    site, _ = site_of(workload(24, 8, 16, "relu_squared", dtype="fp16"), tile_group=13)
+    assert len(trial.compiled(site, torch.device("cpu"), lambda: None)) == 2
+
+
+def test_a_trials_inputs_keep_a_root_finite():
+    sites, inputs = [], [normal("meta", 16, 16), normal("meta", 16, 16)]
+    with matweld.FusionDefinition() as fd:
+        a, b = map(fd.from_pytorch, inputs)
+        fd.add_output(fd.ops.cast(fd.ops.sqrt(a), a.dtype) @ b)
+    Compiler(lambda _: fd._graph, Request(tuner=lambda _, site: sites.append(site))).program(inputs)
+    schedule = trial.Schedule(sites[0], MatmulParams(), torch.device("cpu"))
+    assert schedule.results(trial.telling_inputs(sites[0], schedule))[0].isfinite().all()
+
+
+def test_one_unwritten_element_of_a_million_is_not_forgiven():
+    expected = torch.ones(1000, 1000, dtype=torch.bfloat16)
+    result = expected.clone()
+    result[-1, -1] = 3
+    assert trial._agrees(result, expected)
+    result.view(torch.int16)[-1, -1] = -1
+    assert not trial._agrees(result, expected)
 
 
 @pytest.mark.parametrize("fault", ["wrong", "unwritten"])
@@ -171,7 +241,7 @@ def test_right_candidates_pass_the_check(op, dtype, arch):
     assert candidates[0] == chosen
     assert len(set(candidates)) >= 12
     schedules = [trial.Schedule(site, params, cpu) for params in candidates[::8]]
-    assert trial.checked(schedules, trial.random_inputs(site, schedules[0].inputs, cpu), lambda: None) == schedules
+    assert trial.checked(schedules, trial.telling_inputs(site, schedules[0]), lambda: None) == schedules
 
 
 def test_forced_params_bind_every_candidate():
@@ -185,7 +255,11 @@ def test_forced_params_bind_every_candidate():
     [
         (workload(1, 9, 8, layout="TT"), "16x9x8 BFloat16 TT; writes BFloat16 unaligned"),
         (workload(130, 8, 8, "swiglu", dtype="fp16"), "192x8x8 Half TN dual; maths mul, silu; writes Half"),
-        (workload(513, 8, 8, "gelu_a"), "640x8x8 BFloat16 TN; before a gelu; writes BFloat16"),
+        (workload(513, 8, 8, "gelu_a"), "640x8x8 BFloat16 TN; before a gelu of BFloat16; writes BFloat16"),
+        (
+            workload(8, 8, 16, "int8_weights"),
+            "16x8x16 BFloat16 TN; before b mul of BFloat16 broadcast, Char; writes BFloat16",
+        ),
         (workload(64, 128, 256, "blockwise", dtype="e4m3"), "64x128x256 Float8_e4m3fn TN scaled; writes BFloat16"),
         (
             workload(64, 8, 8, "residual_squares"),

@@ -30,7 +30,7 @@ def bench(
     rows = workloads_of(job, only)
     require_gpu("bench", job.target, "use `matweld run`, which can simulate")
     torch.manual_seed(0)
-    skipped = {_label(row): row.unsupported for row in rows if row.unsupported}
+    skipped = {row.label: row.unsupported for row in rows if row.unsupported}
     beside_bf16: list[str] = []
     if rows:
         results = list(_measure_rows([row for row in rows if not row.unsupported], job, seconds, skipped, beside_bf16))
@@ -68,10 +68,6 @@ def _selected(rows: list[Workload], only: str) -> list[Workload]:
     return [row for row in rows if not wanted or wanted & {row.name.lower(), row.group}]
 
 
-def _label(row: Workload) -> str:
-    return f"{row.group}/{row.name}".lstrip("/")
-
-
 def _peer(row: Workload) -> tuple[Callable[..., Any], list[torch.Tensor]]:
     """Which scales PyTorch's FP8 GEMM takes depends on the card. Where it refuses these, the bf16 GEMM stands in."""
     function, inputs = row.bare()
@@ -94,11 +90,11 @@ def _measure_rows(
             fd, inputs, bare = row.definition(), row.inputs("cuda"), _peer(row)
             yield measure(row.name, row.group, fd, inputs, job.program(fd, inputs), *bare, seconds)
             if row.dtype in FP8 and bare[0] is torch.matmul:
-                beside_bf16.append(_label(row))
+                beside_bf16.append(row.label)
         except ScheduleError as error:
             if len(rows) == 1:
                 raise
-            skipped[_label(row)] = str(error)
+            skipped[row.label] = str(error)
 
 
 def _table(results: Sequence[Measurement], card: str, peer: str) -> str:

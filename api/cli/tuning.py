@@ -21,7 +21,7 @@ def tune(job: Job, only: Only = "", as_json: Json = False) -> None:
     require_gpu("tune", job.target, "leave the choice to the heuristic")
     results: list[dict[str, Any]] = []
     skipped = {}
-    for name, own in [(row.name, replace(job, workload=row)) for row in rows] or [(str(job.file), job)]:
+    for name, own in [(row.label, replace(job, workload=row)) for row in rows] or [(str(job.file), job)]:
         try:
             if own.workload and own.workload.unsupported:
                 raise ScheduleError(own.workload.unsupported)
@@ -35,6 +35,8 @@ def tune(job: Job, only: Only = "", as_json: Json = False) -> None:
             print(*map(_line, found) if found else [f"Skipped {name}: {skipped[name]}"], sep="\n", flush=True)
     if as_json:
         print_json({"file": str(store.path()), "rows": results, "skipped": skipped})
+    if not results:
+        raise InputError("every row was skipped, so nothing was tuned")
 
 
 def _tuned(name: str, job: Job) -> Iterator[dict[str, Any]]:
@@ -46,7 +48,8 @@ def _tuned(name: str, job: Job) -> Iterator[dict[str, Any]]:
         raise InputError("this fusion has no generated product to tune; `matweld explain` says why")
     for check in accuracy.compare(fd, inputs, program(*inputs)):
         if not check.ok:
-            raise MatweldError(f"the tuned result of {name} {check}; delete its line from {store.path()}")
+            lines = " and ".join(step.tuned.source for step in program._gemms if step.tuned)
+            raise MatweldError(f"the tuned result of {name} {check}; delete {lines}, and please report this")
     for step in program._gemms:
         if step.tuned is None:
             raise ScheduleError(f"the stored schedule of {name} breaks a rule; delete its line to tune it again")

@@ -1,6 +1,8 @@
 """A GEMM region as the autotuner sees it: a name, a shortlist of schedules, and the steps under each."""
 
+import functools
 import itertools
+import math
 import warnings
 from collections import Counter
 from collections.abc import Callable
@@ -9,10 +11,11 @@ from dataclasses import dataclass, replace
 from matweld.codegen.expr import round_up
 from matweld.fusion.errors import ScheduleError
 from matweld.fusion.formula import Apply
+from matweld.fusion.products import Operand
 from matweld.fusion.regions import GemmRegion
 from matweld.fusion.space import Shapes
 from matweld.lowering.gemm import Gemm, Variant
-from matweld.lowering.geometry import Placements, size_of
+from matweld.lowering.geometry import Placements, Strided, size_of
 from matweld.lowering.plain import Partials
 from matweld.lowering.steps import GemmStep, Options, Step, Tuned
 from matweld.scheduler import families
@@ -42,14 +45,14 @@ class Site:
         """Adds the region's outputs to `placements`, and its reductions to `partials`."""
         if tuned := tuner and tuner(self):
             try:
-                steps = self.under(tuned.params).steps(partials)
+                steps = self.under(replace(tuned.params, **self.options.params.given())).steps(partials)
             except ScheduleError as error:
                 warnings.warn(f"the schedule from {tuned.source} is not used, because {error}", stacklevel=2)
             else:
                 assert isinstance(steps[-1], GemmStep)
                 steps[-1].tuned = tuned
                 steps[-1].notes.append(
-                    f"The autotuner forced every param, from {tuned.source}: {tuned.microseconds} microseconds, where"
+                    f"The autotuner forced these params, from {tuned.source}: {tuned.microseconds} microseconds, where"
                     f" the heuristic's choice took {tuned.untuned_microseconds}."
                 )
                 return steps
@@ -58,7 +61,7 @@ class Site:
     def under(self, params: MatmulParams) -> "Site":
         return replace(self, options=replace(self.options, params=params))
 
-    @property
+    @functools.cached_property
     def name(self) -> str:
         """Tuning files know a problem by this, so its form must not change. Alike problems may share one."""
         gemm = self._gemm()
@@ -66,9 +69,11 @@ class Site:
         signature, depths = problem.signature, "+".join(map(str, problem.depths))
         sizes = f"{problem.batches} of " * (problem.batches > 1) + f"{_rounded(size_of(gemm.m))}x{problem.n}x{depths}"
         kind = " dual" * (signature.weights > 1) + " scaled" * bool(signature.scales)
+        shared = (name for name, x in zip("ab", signature.products[-1], strict=False) if not x.batch)
         parts = {
-            "before a": product.a.prologue and _ops(product.a.prologue.maths.terms),
-            "before b": product.b.prologue and _ops(product.b.prologue.maths.terms),
+            "shared": ", ".join(shared) * (problem.batches > 1),
+            "before a": self._prologue(product.a),
+            "before b": self._prologue(product.b),
             "maths": _ops(signature.epilogue.terms),
             "reads": ", ".join(sorted(map(_tensor, signature.reads))),
             "writes": ", ".join(sorted(map(_tensor, (*signature.writes, *signature.quantized)))),
@@ -77,6 +82,17 @@ class Site:
         }
         details = (f"{label} {text}" for label, text in parts.items() if text)
         return "; ".join([f"{sizes} {signature.dtype.name} {signature.layout}{kind}", *details])
+
+    def _prologue(self, operand: Operand) -> str:
+        if operand.prologue is None:
+            return ""
+        whole = math.prod(self.shapes[operand.use.node])
+        sizes = (
+            (x.node.dtype, size_of(tuple(Strided.of(x, self.region.space, self.placements).strides)))
+            for x in operand.prologue.reads
+        )
+        reads = sorted(dtype.name + " broadcast" * (size < whole) for dtype, size in sizes)
+        return f"{_ops(operand.prologue.maths.terms) or 'cast'} of {', '.join(reads) or 'numbers'}"
 
     def candidates(self, count: int) -> list[MatmulParams]:
         """The heuristic's choice, and then others by their rank. The first few tilings come in variations too."""

@@ -1,6 +1,7 @@
 """The autotuner: a GEMM's schedule from the tuning file, or else from a trial on the card, which the file keeps."""
 
 import threading
+import warnings
 
 import torch
 
@@ -25,13 +26,15 @@ def stored(device: torch.device, site: Site) -> Tuned | None:
     if site.options.batch_invariant:
         raise InputError("autotune and batch_invariant exclude each other, since a winner may sum in another order")
     entries, card = store.read(), card_for(device, site)
-    return entries.get((torch.cuda.get_device_name(card), site.name)) if card else None
+    return entries.get(store.key(torch.cuda.get_device_name(card), site.name)) if card else None
 
 
 def tuned(device: torch.device, site: Site) -> Tuned | None:
     with _one_at_a_time:
         if (found := stored(device, site)) or not (card := card_for(device, site)):
             return found
-        winner = trial.fastest(site, card)
-        store.append(torch.cuda.get_device_name(card), site.name, winner)
-        return stored(device, site) or winner
+        try:
+            store.append(torch.cuda.get_device_name(card), site.name, trial.fastest(site, card))
+        except torch.OutOfMemoryError:
+            warnings.warn(f"the GPU has no room for a trial of {site.name}, so the heuristic chooses", stacklevel=2)
+        return stored(device, site)

@@ -17,9 +17,8 @@ from rich.markup import escape
 from rich.progress import Progress
 
 from matweld.codegen.ir import Matrix
-from matweld.fusion.dtypes import FP4, DataType
+from matweld.fusion.dtypes import FP4, DataType, copyable
 from matweld.fusion.errors import BankConflictWarning, InputError, ScheduleError
-from matweld.fusion.ir import Node
 from matweld.fusion.space import RESULT_ROLES
 from matweld.lowering.plain import Partials
 from matweld.lowering.sites import Site
@@ -32,6 +31,7 @@ MAX_SECONDS = 10  # of the first race; a problem that is too long for that has f
 MARGIN = 1.005  # by which a winner must beat the heuristic's choice
 STRAY_SHARE = 1e-5  # of an output's elements, which a comparison may flip when the sum rounds another way
 
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
 stderr = Console(stderr=True)  # the commands' too, so that the bars of both nest
 Race = Callable[[Sequence[Replay]], list[float]]
 
@@ -79,7 +79,7 @@ def fastest(site: Site, device: torch.device) -> Tuned:
         advance = functools.partial(progress.advance, bar)
         with timing_on(device):
             schedules = compiled(site, device, advance)
-            given = random_inputs(site, schedules[0].inputs, device)
+            given = telling_inputs(site, schedules[0])
             right = checked(schedules, given, advance)
             times = timed(right, given)
             advance(CANDIDATES)
@@ -111,7 +111,6 @@ def compiled(site: Site, device: torch.device, advance: Callable[[], None]) -> l
 def checked(schedules: Sequence[Schedule], given: Values, advance: Callable[[], None]) -> list[Schedule]:
     """The first, and those that give its results."""
     first, *others = schedules
-    first.prepare()
     right, expected = [first], first.results(given)
     for schedule in others:
         advance()
@@ -143,7 +142,23 @@ def timed(schedules: Sequence[Schedule], given: Values, *peers: Replay, race: Ra
     return [*times[len(peers) :], *[torch.inf] * len(schedules[count:]), *times[: len(peers)]]
 
 
-def random_inputs(site: Site, nodes: set[Node], device: torch.device) -> Values:
+def telling_inputs(site: Site, schedule: Schedule) -> Values:
+    """Normal ones, or their magnitudes if more results are then finite, as under a root or a logarithm."""
+    schedule.prepare()
+
+    def finite_share(given: Values) -> float:
+        floats = (x.float() for x in schedule.results(given) if x.is_floating_point())
+        return min((x.isfinite().float().mean().item() for x in floats), default=1)
+
+    normal = _random_inputs(site, schedule, signed=True)
+    if (share := finite_share(normal)) > 0.9:
+        return normal
+    positive = _random_inputs(site, schedule, signed=False)
+    return positive if finite_share(positive) > share else normal
+
+
+def _random_inputs(site: Site, schedule: Schedule, signed: bool) -> Values:
+    device, nodes = schedule.device, schedule.inputs
     generator, given = torch.Generator(device).manual_seed(0), Values()
     has_fp4 = any(node.dtype is FP4 for node in nodes)
     for node in sorted(nodes, key=lambda node: node.position):
@@ -151,15 +166,20 @@ def random_inputs(site: Site, nodes: set[Node], device: torch.device) -> Values:
             given[node] = 0.5
             continue
         shape, (_, strides, _, misalignment), dtype = site.shapes[node], site.placements[node], node.dtype.value
-        offset = misalignment // dtype.itemsize
-        values = torch.randn(offset + Matrix(node.dtype, shape, strides).span, device=device, generator=generator)
+        distinct = [size if stride else min(size, 1) for size, stride in zip(shape, strides, strict=True)]
+        values = torch.randn(distinct, device=device, generator=generator)
         if node.dtype is FP4:
             values = (64 * values.abs()).to(torch.uint8).view(dtype)
         elif node.dtype is DataType.Bool:
             values = values > 0
         elif not dtype.is_floating_point or (has_fp4 and dtype is torch.float8_e4m3fn):  # those are scales
             values = 4 * values.abs()
-        given[node] = values.to(dtype).as_strided(shape, strides, offset)
+        elif not signed:
+            values = values.abs()
+        offset = misalignment // dtype.itemsize
+        storage = torch.empty(offset + Matrix(node.dtype, shape, strides).span, dtype=dtype, device=device)
+        copyable(storage).as_strided(distinct, strides, offset).copy_(copyable(values.to(dtype)))
+        given[node] = storage.as_strided(shape, strides, offset)
     return given
 
 
@@ -168,8 +188,15 @@ def _poisoned(output: torch.Tensor) -> torch.Tensor:
     return output
 
 
+def _unwritten(output: torch.Tensor) -> int:
+    """No NaN that a kernel computes has every bit set."""
+    return int((output.view(_INTEGERS[output.itemsize]) == -1).sum()) if output.is_floating_point() else 0
+
+
 def _agrees(result: torch.Tensor, expected: torch.Tensor) -> bool:
     """Element by element, within a few roundings of it and of a typical one."""
+    if _unwritten(result) > _unwritten(expected):
+        return False
     tolerance = max(2**-6, 2 * torch.finfo(expected.dtype).eps) if expected.is_floating_point() else 0
     result, expected = (x.float() if x.is_floating_point() else x.view(torch.uint8).float() for x in (result, expected))
     typical = expected.nan_to_num(0, 0, 0).abs().mean().item()
