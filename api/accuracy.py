@@ -98,5 +98,8 @@ def _judge(output: torch.Tensor, exact: torch.Tensor, eager: torch.Tensor, least
     # Where the result is not finite it must be float64's or eager's, and the same kind of value.
     same = [(output == other) | (output.isnan() & other.isnan()) for other in (exact.to(output.dtype), eager)]
     special = ~(finite & output.isfinite())
-    agrees = bool((same[0] | same[1] | ~special).all())
+    # A value at the edge of the dtype's range may round either way.
+    top = torch.finfo(output.dtype).max if output.is_floating_point() else math.inf
+    at_edge = ((output.double().clamp(-top, top) - exact).abs() <= 4 * least * top) & output.is_floating_point()
+    agrees = bool((same[0] | same[1] | at_edge | ~special).all())
     return Accuracy(error(output, ~special) if agrees else math.inf, eager_error, bound)
