@@ -48,16 +48,19 @@ WORK += ("griddepcontrol.launch_dependents", "cp.async", "mma.sync", "mma.sync.n
 _FETCH = (
     "Every lane later waits for the inputs, whose barrier the elected lane arrives on after its wait for the stores."
 )
+_DRAINED = "Each step has waited for its own MMAs."
 _ONE_SCALE = "The tile has one scale of the weights, and the lane that stores it also arrives."
 _DRAIN = "The simulator takes one thread's commits to arrive in order. The kernel does not count on that."
 _CONVERGED = "Only instructions of the whole warp came before it, or a branch after which the simulator reconverges."
 _ALLOCATED = "No MMA or load of tensor memory has run yet, and each later one follows a fence of its own."
 HARMLESS = {
     "cooperative grow_registers_to_232 1 removed": "It orders nothing: it only gives ptxas more registers to use.",
+    "cooperative wgmma_wait_0 2 removed": _DRAINED,
+    "cooperative wgmma_wait_0 2 pending+1": _DRAINED,
     "pingpong sync_warp 1 removed": _FETCH,
     "one-role sync_warp 1 removed": _FETCH,
-    "prologue wgmma_wait_0 2 removed": "Each step has waited for its own MMAs.",
-    "prologue wgmma_wait_0 2 pending+1": "Each step has waited for its own MMAs.",
+    "prologue wgmma_wait_0 2 removed": _DRAINED,
+    "prologue wgmma_wait_0 2 pending+1": _DRAINED,
     "prologue sync_warp 3 removed": "The tile has one slab, and the lanes meet again in the next tile's main loop.",
     "split sync_warp 1 removed": _ONE_SCALE,
     "split barrier_expect 2 neighbour": "The CTA's two summing warps expect the same bytes, each for the other.",

@@ -11,7 +11,7 @@ from matweld.scheduler.frame import TmaFrame
 from matweld.scheduler.hopper.mma import WarpgroupMma
 from matweld.scheduler.hopper.prologue import Prologue
 from matweld.scheduler.hopper.splits import SplitSums
-from matweld.scheduler.hopper.steps import Overlapped, Promoted, Steps, ThroughPrologue
+from matweld.scheduler.hopper.steps import Drained, Overlapped, Promoted, Steps
 from matweld.scheduler.order import Tile
 from matweld.scheduler.plan import WARPGROUP
 from matweld.scheduler.ring import Cursor
@@ -105,8 +105,8 @@ class HopperKernel(TmaFrame):
         if plan.pingpong:
             code.emit(sync.named_barrier_sync(FIRST_TURN_BARRIER + group, 2 * WARPGROUP))
         steps: Steps
-        if self.prologue:
-            steps = ThroughPrologue(mma, ring, reader, self.steps, self.prologue)
+        if self.prologue or (plan.hides_waits and not plan.signature.promotes):
+            steps = Drained(mma, ring, reader, self.steps, self.prologue)
         elif plan.signature.promotes:
             steps = Promoted(mma, ring, reader, self.steps, self.scales)
         else:

@@ -63,6 +63,12 @@ class HopperPlan(Plan):
             )
 
     @property
+    def hides_waits(self) -> bool:
+        """Whether a step of another warpgroup is long enough to cover one's wait for its MMAs."""
+        is_long = self.accumulators >= 64 and self.accumulators * self.k_steps >= 192
+        return self.warp_specialized and self.groups_per_tile > 1 and is_long
+
+    @property
     def promoted_columns(self) -> int:
         return self.macro_n
 

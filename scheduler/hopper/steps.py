@@ -27,6 +27,8 @@ class Steps:
 
 
 class Overlapped(Steps):
+    """A late stage holds up the release of the one before, so the ring has in effect one stage fewer."""
+
     def __init__(self, mma: WarpgroupMma, ring: Ring, reader: Cursor, count: Expr) -> None:
         super().__init__(mma, ring, reader, count)
         self.code.comment("Main loop: one step's MMAs stay in flight while the stage before is released.")
@@ -45,18 +47,24 @@ class Overlapped(Steps):
         self.ring.release(self.previous, ALWAYS if self.plan.split_k == 1 else self.count > 0)
 
 
-class ThroughPrologue(Steps):
-    """No MMA stays in flight: ptxas would let the next step's maths overwrite the registers that it reads."""
+class Drained(Steps):
+    """No MMA stays in flight, so a stage is free at once, and another warpgroup keeps the tensor cores busy.
 
-    def __init__(self, mma: WarpgroupMma, ring: Ring, reader: Cursor, count: Expr, prologue: Prologue) -> None:
+    A prologue needs that: ptxas would let the next step's maths overwrite the registers that an MMA reads.
+    """
+
+    def __init__(self, mma: WarpgroupMma, ring: Ring, reader: Cursor, count: Expr, prologue: Prologue | None) -> None:
         super().__init__(mma, ring, reader, count)
-        self.code.comment("Main loop: a warpgroup's maths runs under the other warpgroups' MMAs.")
+        work = "does its maths" if prologue else "waits and releases its stage"
+        self.code.comment(f"Main loop: while one warpgroup {work}, another's MMAs run.")
         self.prologue = prologue
 
     def run(self, product: int, step: Expr, follows: Expr) -> None:
         self.ring.wait_full(self.reader)
-        self.mma.issue(product, self.reader.stage, follows, self.prologue.compute(self.reader.stage, step))
-        self.prologue.look_ahead(step)
+        words = self.prologue.compute(self.reader.stage, step) if self.prologue else None
+        self.mma.issue(product, self.reader.stage, follows, words)
+        if self.prologue:
+            self.prologue.look_ahead(step)
         self.mma.wait(0)
         self.ring.release(self.reader.stage, ALWAYS)
         self.ring.advance(self.reader)
