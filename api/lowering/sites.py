@@ -26,7 +26,7 @@ from matweld.scheduler.problem import Access
 # What is varied in the first tiling of a shortlist, in the second and in the third.
 VARIED = (
     ("cluster", "tile_k", "persistent", "smem_epilogue", "tile_group", "stages", "evict_outputs"),
-    ("cluster",),
+    ("cluster", "tile_k"),
     ("cluster",),
 )
 
@@ -104,7 +104,8 @@ class Site:
             tilings = [(x, tiling) for x in variants for tiling in (x.costed.best, *x.costed.runners_up)]
             tilings.sort(key=lambda pair: pair[0].microseconds(pair[1].estimate))
             varied = (x.costed.variations(tiling, names) for (x, tiling), names in zip(tilings, VARIED, strict=False))
-            others = [other.plan for other in itertools.chain(*varied)]
+            turned = (x.costed.turned(tiling) for x, tiling in tilings[:2])
+            others = [other.plan for other in itertools.chain(*turned, *varied)]
             plans = [tiling.plan for _, tiling in tilings]
             place = max(count - len(others) - 1, count // 2)
             plans[place:place] = others

@@ -58,6 +58,7 @@ def predict(c: Counts, r: Rates) -> Estimate:
     traffic_power = r.smem_power * c.smem_wavefronts + r.l2_power * requests + r.dram_power * c.stage_dram_clocks
     power = 1 + c.load * (r.power + traffic_power / c.tensor_clocks)
     latency = r.latency + r.multicast_latency * c.multicast + r.dram_latency * c.stage_dram_clocks / c.tensor_clocks
+    latency += r.input_latency * c.input_lines / (c.steps * c.tensor_clocks)
     # CTAs that run far ahead of each other stop meeting in L2.
     contention = c.load * (r.line_contention + r.line_drift * c.stages_ahead)
     limits = {
@@ -79,7 +80,8 @@ def predict(c: Counts, r: Rates) -> Estimate:
         ),
         "requests for the same lines of L2": r.hot * c.hot_requests,
         "DRAM": r.dram * c.stage_dram_clocks,
-        "the loads' latency": (latency + r.line_latency * requests) / (c.stages_ahead * c.together),
+        "the loads' latency": (latency + r.line_latency * requests + r.cold_latency * c.lines_cold)
+        / (c.in_flight * c.together),
         "a warpgroup's waits for its MMAs": (
             r.own * c.own_clocks
             + r.wait * c.waits
@@ -90,8 +92,9 @@ def predict(c: Counts, r: Rates) -> Estimate:
         / c.together,
     }
     step = _slowest(r.sharpness, *limits.values()) + r.unspecialized_step * c.no_producer
-    step = step * (1 + r.doubled * c.doubled / c.waves)
-    main_loop = c.steps * step + r.tile + r.late_input * c.late_inputs + r.unspecialized_tile * c.no_producer
+    step = step * (1 + (r.doubled + r.doubled_load * c.load) * c.doubled / c.waves)
+    main_loop = c.steps * step + r.tile + r.unspecialized_tile * c.no_producer
+    main_loop += r.input * c.input_lines + r.banded * c.banded * c.store_dram_clocks
     work = r.value * c.values + r.maths * c.maths + r.store * c.store_instructions + r.slab * c.slabs
     stores = r.store_line * c.store_lines + r.store_unaligned * c.store_lines_unaligned
     traffic = stores + r.direct * c.direct_accesses + r.slab_wait * c.slab_waits
@@ -101,7 +104,7 @@ def predict(c: Counts, r: Rates) -> Estimate:
     hidden = _slowest(r.sharpness, disturbed, r.hidden * (main_loop + epilogue) / 2)
     period = c.pingpong * hidden + (1 - c.pingpong) * (main_loop + epilogue / c.together)
     fill = r.fill * requests + r.multicast_fill * c.lines_multicast + r.stage_fill * c.stages_ahead
-    fill += r.outside_fill * c.lines_outside + r.short_fill * c.lines_short
+    fill += r.outside_fill * c.lines_outside + r.short_fill * c.lines_short + r.hot_fill * c.hot_requests
     clocks = (
         (c.waves - 1) * period
         + (main_loop + epilogue) * (1 + r.roomy * c.roomy)
@@ -112,7 +115,8 @@ def predict(c: Counts, r: Rates) -> Estimate:
     exchange = r.split * c.splits**0.5 + r.exchange * c.exchanged
     dram = (r.all_dram + r.short_runs * c.short_runs + r.idle * c.idle) * c.dram_clocks
     clocks = _slowest(r.dram_sharpness, clocks + exchange * (c.waves / c.together - 1), dram)
-    clocks += exchange + r.tail * epilogue * c.together
+    clocks += exchange + r.tail * epilogue * c.together + r.ramp * c.dram_clocks
+    clocks += r.lone_maths * c.maths * c.lone_warpgroup
     fixed = r.launch + r.cluster_launch * c.multicast + r.late_start * c.late_start + r.crowded * c.crowded
-    fixed += r.looped * c.looped + r.staged * (c.slabs > 0)
+    fixed += r.looped * c.looped + r.staged * (c.slabs > 0) + r.crowded_split * c.crowded * c.splits
     return Estimate(fixed + clocks / CLOCKS_PER_MICROSECOND, limits, main_loop, epilogue, c)

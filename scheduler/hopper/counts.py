@@ -73,9 +73,11 @@ class Counts(NamedTuple):
     lines_short: float  # of those issued, the ones that reach past the end of K
     hot_requests: float  # for one cache line of each operand, by all CTAs of a wave
     boxes: float  # that the producer issues
-    late_inputs: float  # one over the steps, if the epilogue's inputs are fetched only after a step
     looped: float  # a CTA has a loop over tiles, for one tile
     roomy: float  # the share of the SMs that has a CTA, if a second fits beside it
+    lines_cold: float  # of those issued, the ones that no earlier wave has brought into L2
+    in_flight: float  # stages that are loading, which a short K limits
+    banded: float  # a wave covers a band of the output, and so no whole rows of it
     splits: float
     exchanged: float  # values that one CTA's threads take from other CTAs, over a warpgroup's threads
 
@@ -139,9 +141,10 @@ def count(problem: Problem, plan: HopperPlan) -> Counts:
             ceil_div(tile.chunks * tile.pieces(sharers), sharers)
             for tile, sharers in ((plan.a, plan.cluster_n), (plan.b, plan.cluster_m))
         ),
-        late_inputs=bool(plan.staged_inputs and not plan.pingpong and plan.split_k == 1) / steps,
         looped=(plan.persistent or plan.pingpong) and waves == 1,
         roomy=min(1, tiles / plan.target.sm_count) * (fitting > together),
+        in_flight=min(plan.stages - 1, steps * (waves if plan.persistent else 1)),
+        banded=min(plan.tile_group, rows) > 1 and waves > 1,
         splits=plan.split_k - 1,
         exchanged=plan.accumulators * (plan.split_k - 1) * plan.summing_warps / 4,
         **_load_counts(problem, plan, rows, columns, waves),
@@ -164,7 +167,8 @@ def prologue_clocks(signature: Signature, values: float, is_alone: bool) -> floa
 
 
 def _load_counts(problem: Problem, plan: HopperPlan, rows: int, columns: int, waves: int) -> dict[str, float]:
-    issued = straddled = unaligned = outside = received = shared = private = repeated = apart = hot = 0.0
+    issued = straddled = unaligned = outside = received = shared = private = repeated = apart = hot = new = 0.0
+    wave_rows, wave_columns = _wave(plan, rows, columns)
     down_first = min(plan.tile_group, rows) > 1  # then neighbouring clusters load the same B, and otherwise the same A
     a_rows, b_rows = problem.m * plan.signature.a_parts, problem.n * plan.signature.b_parts
     for tile, sharers, size, tiles, alignment, is_private in (
@@ -179,6 +183,7 @@ def _load_counts(problem: Problem, plan: HopperPlan, rows: int, columns: int, wa
         shared += lines * (sharers > 1)
         straddled += own * inside * max(0, tile.swizzle - alignment) / 128
         unaligned += own * inside * (alignment < 32)
+        new += own * inside * (wave_columns / columns if tile is plan.a else wave_rows / rows)
         private += own * inside * is_private
         pitch = tile.itemsize * (problem.k if tile.k_major else size)
         hot += min(columns if tile is plan.a else rows, plan.resident_clusters) * 128 / min(128, pitch, tile.swizzle)
@@ -195,6 +200,7 @@ def _load_counts(problem: Problem, plan: HopperPlan, rows: int, columns: int, wa
         lines_unaligned=unaligned,
         lines_outside=outside,
         lines_short=issued * (1 - problem.k / sum(round_up(k, plan.tile_k) for k in problem.depths)),
+        lines_cold=new,
         lines_private=private,
         hot_requests=hot,
         lines_repeated=repeated,
@@ -204,12 +210,17 @@ def _load_counts(problem: Problem, plan: HopperPlan, rows: int, columns: int, wa
     )
 
 
+def _wave(plan: HopperPlan, rows: int, columns: int) -> tuple[float, float]:
+    """The rows and columns of clusters' tiles that a wave covers: whole bands, or part of one."""
+    band, resident = min(plan.tile_group, rows), plan.resident_clusters
+    return min(rows, max(band, resident / columns)), min(columns, resident / band)
+
+
 def _operand_dram_bytes(problem: Problem, plan: HopperPlan, rows: int, columns: int) -> float:
-    """A wave covers whole bands or part of one. What it read stays in L2 for the next wave if it fits."""
+    """What a wave read stays in L2 for the next wave if it fits."""
     a_bytes, l2 = plan.a.itemsize * problem.m * plan.signature.a_parts * problem.k, plan.target.l2_bytes
     b_bytes = plan.b.itemsize * problem.n * plan.signature.b_parts * problem.k
-    band, resident = min(plan.tile_group, rows), plan.resident_clusters
-    wave_rows, wave_columns = min(rows, max(band, resident / columns)), min(columns, resident / band)
+    wave_rows, wave_columns = _wave(plan, rows, columns)
     overflow = ((a_bytes * wave_rows / rows + b_bytes * wave_columns / columns) / (0.6 * l2)) ** 4
     a_kept = 1.0 if problem.has_few_rows else 1 / (1 + overflow)
     b_kept = a_kept * min(1.0, 0.4 * l2 / b_bytes)

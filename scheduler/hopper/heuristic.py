@@ -94,6 +94,9 @@ class Decision:
         free = (name for name in names if name not in self.forced.given() and not (name == "tile_k" and is_tiled))
         return filter(None, map(replace(self, best=tiling).rival, free))
 
+    def turned(self, tiling: Candidate) -> list[Candidate]:
+        return _Search(self.problem, self.forced.given(), tiling.plan.target).turned(tiling)
+
 
 def decide(problem: Problem, forced: MatmulParams, target: Target) -> Decision:
     search = _Search(problem, forced.given(), target)
@@ -157,7 +160,8 @@ class _Search:
                 if (candidate := self.complete(tiling, {})) is not None:
                     found.append(self._reordered(self._smaller(candidate), "cluster"))
         ranked = sorted(found, key=BY_TIME)
-        ranked[:REGROUPED] = (self._reordered(candidate, "tile_group") for candidate in ranked[:REGROUPED])
+        regrouped = (self._reordered(candidate, "tile_group") for candidate in ranked[:REGROUPED])
+        ranked[:REGROUPED] = (min([candidate, *self.turned(candidate)], key=BY_TIME) for candidate in regrouped)
         return sorted(ranked, key=BY_TIME)
 
     def _splits(self) -> tuple[int, ...]:
@@ -199,6 +203,13 @@ class _Search:
         legal = (plan for plan in plans if plan.cluster <= MAX_CLUSTER)
         others = (Candidate(first.tiling, plan, cost.estimate(self.problem, plan)) for plan in legal)
         return min([first, *others], key=BY_TIME)
+
+    def turned(self, first: Candidate) -> list[Candidate]:
+        """With the cluster turned, and neighbouring clusters on the other operand. Either change alone often loses."""
+        if "cluster" in self.given or "tile_group" in self.given:
+            return []
+        plan = first.plan.reordered(first.plan.choices["cluster"][::-1], 16 if first.plan.tile_group == 1 else 1)
+        return [Candidate(first.tiling, plan, cost.estimate(self.problem, plan))]
 
     def refine(self, best: Candidate) -> Candidate:
         order = _order(best.plan)
@@ -264,7 +275,9 @@ class _Search:
             return
         signature = self.problem.signature
         widest = round_up(self.problem.n, SCALE_BLOCK if signature.quantized or signature.batch_invariant else 64)
-        useful = [width for width in MACRO_WIDTHS if width <= widest * signature.b_parts]
+        # Tiles of 8 columns would write halves of sectors.
+        least = 8 if signature.swapped or self.problem.n <= 8 else 16
+        useful = [width for width in MACRO_WIDTHS if least <= width <= widest * signature.b_parts]
         widths = [macro * count for count in (1, 2, 3, 4)] if macro else useful
         for along_m, along_n, turns in ARRANGEMENTS:
             if pingpong not in (None, turns):
