@@ -39,6 +39,7 @@ class Request:
     watchdog: bool = False
     tf32: bool | None = None  # None follows PyTorch's setting at each call
     batch_invariant: bool = False
+    static_sizes: bool = False  # M will not change, so a kernel may be chosen for it alone
     is_training: bool = False  # for either pass of a call that needs a gradient; see `fusion.regions.segment`
     tuner: Callable[[torch.device, Site], Tuned | None] | None = None
 
@@ -95,7 +96,8 @@ class Program:
         self._follows_tf32 = request.tf32 is None and any(arg.dtype is DataType.Float for arg in operands)
         tf32 = allows_tf32() if request.tf32 is None else request.tf32
         invariant = request.batch_invariant or self._graph.batch_invariant
-        options = Options(request.params or MatmulParams(), self._target, request.watchdog, tf32, invariant)
+        params = request.params or MatmulParams()
+        options = Options(params, self._target, request.watchdog, tf32, invariant, request.static_sizes)
         self._graph = rewritten(self._graph, shapes)
         tuner = request.tuner and functools.partial(request.tuner, self._device)
         self._steps = lower(self._graph, shapes, placements, options, request.is_training, tuner)

@@ -29,6 +29,7 @@ class Options:
     watchdog: bool
     tf32: bool
     batch_invariant: bool = False
+    static_sizes: bool = False  # so M needs no bucket
 
 
 class Step:

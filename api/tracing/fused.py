@@ -45,6 +45,7 @@ def fuse(
     tf32: bool | None = ...,
     batch_invariant: bool = ...,
     autotune: bool = ...,
+    static_sizes: bool = ...,
 ) -> "Fused": ...
 
 
@@ -56,6 +57,7 @@ def fuse(
     tf32: bool | None = ...,
     batch_invariant: bool = ...,
     autotune: bool = ...,
+    static_sizes: bool = ...,
 ) -> Callable[[Callable[..., Any]], "Fused"]: ...
 
 
@@ -68,16 +70,19 @@ def fuse(
     tf32: bool | None = None,
     batch_invariant: bool = False,
     autotune: bool = False,
+    static_sizes: bool = False,
 ) -> Any:
     """Compiles a PyTorch function, method or module. Use it as `@fuse` or as `@fuse(strict=True)`.
 
     With `strict`, an op that would run in PyTorch is an error. `tf32` says whether fp32 products may use TF32, and None
     follows PyTorch's setting. With `batch_invariant`, a row's result does not depend on how many came with it. With
-    `autotune`, each product's schedule comes from the tuning file, or else from a trial on the GPU.
+    `autotune`, each product's schedule comes from the tuning file, or else from a trial on the GPU. With
+    `static_sizes`, each M gets the kernel that suits it best, and so a new M may compile a new one.
     """
     request = checked_request(
         params=params, strict=strict, tf32=tf32, batch_invariant=batch_invariant, autotune=autotune
     )
+    request = replace(request, static_sizes=bool(static_sizes))
     return functools.partial(Fused, request=request) if function is None else Fused(function, request)
 
 
@@ -134,6 +139,7 @@ class Fused:
             own.batch_invariant if batch_invariant is None else batch_invariant,
             own.tuner is not None if autotune is None else autotune,
         )
+        request = replace(request, static_sizes=own.static_sizes)
         try:
             self._replay(_Compile(request), (*self._bound, *inputs), {})
         except _Compile as done:
