@@ -13,8 +13,8 @@ from matweld.fusion.ir import Graph
 from matweld.fusion.regions import GemmRegion, segment
 from matweld.fusion.rewrite import rewritten
 from matweld.fusion.scaled import BLOCKED_AXES, Quantize, ScaledMatmul, spread
+from matweld.inputs import checked_shapes
 from matweld.lowering.steps import allows_tf32
-from matweld.program import checked_shapes
 
 EAGER_MARGIN = 1.1
 TINY = 1024  # below this many elements a norm is too noisy to compare

@@ -1,6 +1,6 @@
 """What a warm call runs on the host: a check that its inputs fit a program, and then the program's steps."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,15 +9,29 @@ from torch._C._dynamo.guards import TensorGuards
 from matweld.fusion.dtypes import DataType
 from matweld.fusion.errors import InputError
 from matweld.fusion.ir import Constant, Graph, Node
+from matweld.inputs import Inputs
 from matweld.lowering.geometry import ALIGNMENT
 from matweld.lowering.steps import KernelStep, Step, TorchStep, ViewStep, allows_tf32
 
-Inputs = Sequence[Any]
 Runner = Callable[[Inputs], list[torch.Tensor]]
 
 
+def geometry(inputs: Inputs, static: tuple[int, ...]) -> tuple[Any, ...]:
+    """All that a program depends on, as a key. That includes the values of the numbers at the positions `static`."""
+
+    def of(x: Any) -> Any:
+        if not isinstance(x, torch.Tensor):
+            return type(x)
+        return type(x), x.shape, x.stride(), x.dtype, x.device, x.data_ptr() % ALIGNMENT, x.is_neg(), x.requires_grad
+
+    try:
+        return allows_tf32(), *map(of, inputs), *(inputs[position] for position in static)
+    except RuntimeError as error:
+        raise InputError(f"inputs must be dense tensors with storage of their own: {error}") from None
+
+
 def recogniser(examples: Inputs, static: tuple[int, ...], follows_tf32: bool) -> Callable[[Inputs], bool]:
-    """Passes inputs of the same geometry as these, faster than a key can be built. It keeps no tensor alive."""
+    """Passes inputs of the same `geometry` as these, faster than that key can be built. It keeps no tensor alive."""
     count, tf32 = len(examples), allows_tf32()
     positions = [position for position, x in enumerate(examples) if isinstance(x, torch.Tensor)]
     check = TensorGuards(*(examples[i] for i in positions), dynamic_dims_sizes=None, dynamic_dims_strides=None).check

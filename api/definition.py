@@ -7,43 +7,23 @@ from typing import Any, Self
 
 import torch
 
-from matweld import tuning
 from matweld.codegen.target import Target
 from matweld.execution import check_keywords, program_inputs, write_back
 from matweld.fusion import ir
 from matweld.fusion.dtypes import DataType, data_type
 from matweld.fusion.errors import DefinitionError, InputError
+from matweld.inputs import checked_shapes
 from matweld.ops import Ops
 from matweld.ops.arguments import checked_dtype, checked_stride_order, integers
 from matweld.ops.sizes import bound, needs_binding, size_inputs
 from matweld.ops.values import Recorder, Sizes, Value, Vector
 from matweld.printing import Printing
-from matweld.program import Compiler, Program, Request, checked_shapes
+from matweld.program import Compiler, Program
+from matweld.request import Request, checked_request
 from matweld.scheduler.params import MatmulParams
 
 _DEFAULT, _BATCH_INVARIANT = Request(), Request(batch_invariant=True)
 _DEFINING = threading.RLock()  # while a subclass's `definition` runs
-
-
-def checked_request(
-    arch: str | Target | None = None,
-    params: MatmulParams | None = None,
-    strict: bool = False,
-    watchdog: bool = False,
-    tf32: bool | None = None,
-    batch_invariant: bool = False,
-    autotune: bool = False,
-) -> Request:
-    if not isinstance(arch, str | Target | None):
-        raise InputError(f'arch must be a name such as "sm_90a", not {arch!r}')
-    if not isinstance(params, MatmulParams | None):
-        raise InputError(f"params must be a MatmulParams, not {type(params).__name__}")
-    if not isinstance(tf32, bool | None):
-        raise InputError(f"tf32 must be True, False, or None to follow PyTorch's setting, not {tf32!r}")
-    if not isinstance(autotune, bool):
-        raise InputError(f"autotune must be True or False, not {autotune!r}; MATWELD_TUNING_FILE names the file")
-    tuner = tuning.tuned if autotune else None
-    return Request(arch, params, bool(strict), bool(watchdog), tf32, bool(batch_invariant), tuner=tuner)
 
 
 class FusionDefinition(Printing):

@@ -7,6 +7,7 @@ import torch
 
 from matweld.fusion.errors import DefinitionError, InputError
 from matweld.fusion.ir import Alias, Graph, Node
+from matweld.inputs import require_count
 
 # These choose how nvFuser schedules a product, and do not bear on what a fusion computes.
 SCHEDULING_OPTIONS = ("fuse_matmul", "fuse_multiple_matmuls", "matmul_expr_eval", "id_model", "kernel_reuse")
@@ -38,9 +39,7 @@ def check_keywords(keywords: Mapping[str, Any], inputs: Sequence[Any]) -> None:
 def program_inputs(defined: Sequence[Node], given: Sequence[Any], on_cpu: Collection[Node]) -> list[Any]:
     """A list stands for as many scalars, and a tensor that was defined as `on_cpu` joins the others' device."""
     inputs = [x for entry in given for x in (entry if isinstance(entry, list | tuple) else [entry])]
-    if len(inputs) != len(defined):
-        names = ", ".join(node.name for node in defined)
-        raise InputError(f"the fusion takes {len(defined)} inputs ({names}), but {len(inputs)} were given")
+    require_count(defined, inputs)
     device = next((x.device for x in inputs if isinstance(x, torch.Tensor) and not x.is_cpu), None) if on_cpu else None
     for position, (node, x) in enumerate(zip(defined, inputs, strict=True)):
         if device and node in on_cpu and isinstance(x, torch.Tensor) and x.is_cpu and not x.ndim:

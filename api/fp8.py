@@ -19,7 +19,8 @@ from matweld.fusion.scaled import (
     unquantizable,
     wrong_dtypes,
 )
-from matweld.program import Compiler, Request
+from matweld.program import Compiler
+from matweld.request import Request
 
 MAX_WEIGHTS = 1024  # shapes of b, each with its own programs
 NVFP4_ARCH = "sm_120a"  # what scaled_mm simulates for FP4 tensors that are on no GPU

@@ -1,47 +1,30 @@
 """A program is a fusion lowered for one geometry of inputs. A call with another geometry gets a program that fits."""
 
 import functools
-import numbers
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, Self
 
 import torch
 
-from matweld.calls import Inputs, Runner, recogniser, runner
-from matweld.codegen.target import SM_90A, Target, target_named
+from matweld.calls import Runner, geometry, recogniser, runner
 from matweld.explain import explain
 from matweld.fusion.dtypes import DataType
 from matweld.fusion.errors import InputError, ScheduleError
-from matweld.fusion.ir import DYNAMIC, Foreign, Graph, Matmul, Node, Reduction, ShapeMismatch, Sum
+from matweld.fusion.ir import Foreign, Graph, Matmul, Reduction, Sum
 from matweld.fusion.rewrite import rewritten
-from matweld.fusion.space import Shapes
+from matweld.inputs import Inputs, checked_shapes, common_device, require_cpu
 from matweld.kernel import Kernel
 from matweld.lowering import lower
 from matweld.lowering.geometry import ALIGNMENT, Placement
-from matweld.lowering.sites import Site
-from matweld.lowering.steps import GemmStep, KernelStep, Options, RepitchStep, TorchStep, Tuned, allows_tf32
-from matweld.runtime.device import arch_of, target_of
+from matweld.lowering.steps import GemmStep, KernelStep, Options, RepitchStep, TorchStep, allows_tf32
+from matweld.request import Request, chosen_target
+from matweld.runtime.device import arch_of
 from matweld.scheduler.params import MatmulParams
 
 MAX_PROGRAMS = 4096  # kept for each fusion and set of options; their kernels are cached apart from them
 RECENT = 8  # programs whose inputs are recognised without building a key
-
-
-@dataclass(frozen=True)
-class Request:
-    """The arguments of `compile`, less the inputs."""
-
-    arch: str | Target | None = None
-    params: MatmulParams | None = None
-    strict: bool = False
-    watchdog: bool = False
-    tf32: bool | None = None  # None follows PyTorch's setting at each call
-    batch_invariant: bool = False
-    static_sizes: bool = False  # M will not change, so a kernel may be chosen for it alone
-    is_training: bool = False  # for either pass of a call that needs a gradient; see `fusion.regions.segment`
-    tuner: Callable[[torch.device, Site], Tuned | None] | None = None
 
 
 class Compiler:
@@ -67,10 +50,7 @@ class Compiler:
         return program
 
     def _look_up(self, inputs: Sequence[Any]) -> "Program":
-        try:
-            guard = allows_tf32(), *map(_geometry, inputs), *(inputs[position] for position in self.static)
-        except RuntimeError as error:
-            raise InputError(f"inputs must be dense tensors with storage of their own: {error}") from None
+        guard = geometry(inputs, self.static)
         program = self.programs.get(guard)
         if program is None:
             if len(self.programs) >= MAX_PROGRAMS:
@@ -89,8 +69,8 @@ class Program:
         shapes = checked_shapes(self._graph, inputs)
         tensors = {node: x for node, x in zip(self._graph.inputs, inputs, strict=True) if not node.is_scalar}
         self._wants_gradient = any(x.requires_grad for x in tensors.values())
-        self._device = _device(tensors)
-        self._target = _target(request.arch, self._device)
+        self._device = common_device(tensors)
+        self._target = chosen_target(request.arch, self._device)
         placements = {node: Placement(node, x.stride(), 0, x.data_ptr() % ALIGNMENT) for node, x in tensors.items()}
         operands = (arg for node in shapes if isinstance(node, Matmul | Sum) for arg in node.args[:2])
         self._follows_tf32 = request.tf32 is None and any(arg.dtype is DataType.Float for arg in operands)
@@ -172,70 +152,3 @@ class Program:
             )
         self._runner = runner(self._graph, self._steps, self._device)
         return self._runner
-
-
-def require_cpu(inputs: Inputs) -> None:
-    if any(isinstance(x, torch.Tensor) and not x.is_cpu for x in inputs):
-        raise InputError("the simulator takes CPU tensors; pass x.cpu()")
-
-
-def _geometry(x: Any) -> Any:
-    if not isinstance(x, torch.Tensor):
-        return type(x)
-    return type(x), x.shape, x.stride(), x.dtype, x.device, x.data_ptr() % ALIGNMENT, x.is_neg(), x.requires_grad
-
-
-def checked_shapes(graph: Graph, inputs: Sequence[Any]) -> Shapes:
-    if len(inputs) != len(graph.inputs):
-        names = ", ".join(node.name for node in graph.inputs)
-        raise InputError(f"the fusion takes {len(graph.inputs)} inputs ({names}), but {len(inputs)} were given")
-    shapes = {}
-    for index, (node, given) in enumerate(zip(graph.inputs, inputs, strict=True)):
-        if (problem := _mismatch(node, given)) is not None:
-            raise InputError(f"input {index} ({node.name}) {problem}")
-        shapes[node] = () if node.is_scalar else tuple(given.shape)
-    for node in graph.ops():
-        try:
-            shapes[node] = node.infer(*(shapes[arg] for arg in node.args))
-        except ShapeMismatch as mismatch:
-            raise InputError(f"the inputs' sizes do not fit {node}: {mismatch}") from None
-    return shapes
-
-
-def _mismatch(node: Node, given: Any) -> str | None:
-    if node.is_scalar:
-        kind, name = (numbers.Real, "number") if node.dtype.value.is_floating_point else (numbers.Integral, "integer")
-        return None if isinstance(given, kind) else f"must be a Python {name}, not {type(given).__name__}"
-    if not isinstance(given, torch.Tensor):
-        return f"must be a tensor, not {type(given).__name__}"
-    if given.layout is not torch.strided or given.is_neg() or type(given).__torch_dispatch__ is not _PLAIN_DISPATCH:
-        return "must be a plain, dense tensor; it is sparse, lazily negated or of a subclass"
-    if given.dtype is not node.dtype.value:
-        return f"was defined as {node.dtype.value}, but is {given.dtype}"
-    if given.ndim != len(node.shape):
-        return f"was defined with rank {len(node.shape)}, but has rank {given.ndim}: shape {list(given.shape)}"
-    if any(defined not in (DYNAMIC, size) for defined, size in zip(node.shape, given.shape, strict=True)):
-        return f"was defined with shape {list(node.shape)}, but has shape {list(given.shape)}; -1 admits any size"
-    return None
-
-
-_PLAIN_DISPATCH = torch.Tensor.__torch_dispatch__
-
-
-def _device(tensors: dict[Node, torch.Tensor]) -> torch.device:
-    devices = {x.device for x in tensors.values()}
-    if len(devices) > 1:
-        places = ", ".join(f"{node.name} is on {x.device}" for node, x in tensors.items())
-        raise InputError(f"all tensors must be on one device, but {places}")
-    device = devices.pop()
-    if device.type not in ("cuda", "cpu", "meta"):
-        raise InputError(f"the inputs are on the device {device}; use CUDA tensors, or CPU tensors for the simulator")
-    return device
-
-
-def _target(arch: str | Target | None, device: torch.device) -> Target:
-    """A device's own has its count of SMs."""
-    wanted = target_named(arch) if isinstance(arch, str) else arch
-    if device.type == "cuda" and (arch is None or arch == arch_of(device.index)):
-        return target_of(device.index)
-    return wanted or SM_90A

@@ -24,7 +24,8 @@ import torch
 
 from matweld import accuracy
 from matweld.lowering.sites import Site
-from matweld.program import Compiler, Request
+from matweld.program import Compiler
+from matweld.request import Request
 from matweld.scheduler.params import FIELDS
 from matweld.timer import Replay, rested_race, rotation
 from matweld.tuning import trial

@@ -33,10 +33,10 @@ def pytest_configure(config):
 
 @pytest.fixture(scope="session", autouse=True)
 def other_schedules(pytestconfig):
-    build, usual, wanted = nvrtc.compile_source, program._target, pytestconfig.getoption("schedules")
+    build, usual, wanted = nvrtc.compile_source, program.chosen_target, pytestconfig.getoption("schedules")
     nvrtc.compile_source = lambda source, arch, *rest: build(with_stand_in(source, arch), arch, *rest)
     if wanted:
-        program._target = lambda given, device: card_for(wanted, device, sm_count=usual(given, device).sm_count)
+        program.chosen_target = lambda given, device: card_for(wanted, device, sm_count=usual(given, device).sm_count)
 
 
 def pytest_collection_modifyitems(config, items):

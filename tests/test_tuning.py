@@ -17,7 +17,8 @@ from helpers import assert_as_good, assert_right, differentiate, normal, widened
 import matweld
 from matweld import InputError, MatmulParams, accuracy, cli, timer, tuning
 from matweld.lowering.steps import GemmStep
-from matweld.program import Compiler, Request
+from matweld.program import Compiler
+from matweld.request import Request
 from matweld.runtime import cache
 from matweld.tuning import store, trial
 
@@ -149,7 +150,7 @@ def test_a_winner_that_cannot_be_saved_is_used_and_shown(races, file):
 def test_a_full_disk_leaves_no_half_line(file):
     save(file, f"{LINE}\n")
     (winner,), limits = store.read().values(), resource.getrlimit(resource.RLIMIT_FSIZE)
-    with pytest.warns(UserWarning, match="no room for the whole line"), contextlib.ExitStack() as stack:  # noqa: PT031
+    with pytest.warns(UserWarning, match="no room for the whole line"), contextlib.ExitStack() as stack:
         stack.callback(resource.setrlimit, resource.RLIMIT_FSIZE, limits)
         resource.setrlimit(resource.RLIMIT_FSIZE, (len(LINE) + 50, limits[1]))
         store.append("Another", NAME, winner)

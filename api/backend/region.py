@@ -13,7 +13,8 @@ from torch.fx.experimental.symbolic_shapes import has_free_symbols
 
 from matweld.backend import nodes
 from matweld.fusion import ir
-from matweld.program import Compiler, Request
+from matweld.program import Compiler
+from matweld.request import Request
 from matweld.tracing.aten import relax_views
 from matweld.tracing.builder import memory_order
 from matweld.tracing.convert import to_graph

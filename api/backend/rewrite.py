@@ -1,8 +1,5 @@
 """Replaces the products of one graph, with the ops that they take in, by custom ops."""
 
-from dataclasses import replace
-from typing import Any
-
 import torch
 from torch import fx
 from torch._inductor.pattern_matcher import stable_topological_sort
@@ -10,12 +7,12 @@ from torch._inductor.pattern_matcher import stable_topological_sort
 from matweld.backend import nodes
 from matweld.backend.cut import Cutter
 from matweld.backend.groups import Group, find_groups
-from matweld.backend.region import Region
+from matweld.backend.region import Body, Region
 from matweld.backend.report import GraphReport, Left, Taken
 from matweld.fusion.errors import MatweldError
 from matweld.lowering.steps import CopyStep, allows_tf32
-from matweld.program import Program, Request
-from matweld.runtime.device import target_of
+from matweld.program import Compiler, Program
+from matweld.request import Request, chosen_target
 from matweld.tuning import tuned
 
 _COMPARED = "it leads to a maximum or a test for equality, and the backward pass must get the very same values"
@@ -24,7 +21,7 @@ _COMPARED = "it leads to a maximum or a test for equality, and the backward pass
 class Rewriter:
     def __init__(self, report: GraphReport, simulate: bool, autotune: bool) -> None:
         self.report, self.simulates, self.tunes = report, simulate, autotune
-        self.lowered: dict[Any, Program | str] = {}
+        self.compilers: dict[tuple[Body, torch.device], Compiler] = {}
 
     def rewrite(self, graph: fx.Graph) -> None:
         refusals = {node: self._refusal(node) for node in graph.nodes if node.target in nodes.PRODUCTS}
@@ -72,9 +69,9 @@ class Rewriter:
             banned[last] = program
         if isinstance(program, str):
             program = self._lowered(region := Region(ops))
-        if self.tunes:
-            program = self._lowered(region := Region(ops, region.computed, is_tuned=True))
         assert isinstance(program, Program), program
+        if self.tunes:  # it was lowered before, so an error now is the tuning file's, and the user's to see
+            program = self._program(region := Region(ops, region.computed, is_tuned=True))
         cutter.made.update(ops)
         readers = (x for output in region.outputs for x in nodes.readers(output) if x not in ops)
         after = [(nodes.name(x), banned.get(x) or _why_not(x, group)) for x in readers if cutter.is_inductors(x, group)]
@@ -83,21 +80,20 @@ class Rewriter:
         return region
 
     def _lowered(self, region: Region) -> Program | str:
-        """The region's program at the example's sizes, or why it is not all generated code."""
+        """The region's program, or why it is not all generated code."""
+        try:
+            program = self._program(region)
+        except MatweldError as error:
+            return str(error)
+        return _flaw(program, region) or program
+
+    def _program(self, region: Region) -> Program:
+        """At the example's sizes."""
         inputs, device = list(map(nodes.example, region.inputs)), region.products[0].meta["val"].device
-        key = region.body, device, *((x.shape, x.stride(), x.dtype) if torch.is_tensor(x) else x for x in inputs)
-        if key not in self.lowered:
-            request = Request(target_of(device.index) if device.type == "cuda" else None)
-            if region.body.is_tuned:
-                request = replace(request, tuner=lambda _, site: tuned(device, site))
-            try:
-                program = region.body.compiler(request).program(inputs)
-                self.lowered[key] = _flaw(program, region) or program
-            except MatweldError as error:
-                if region.body.is_tuned:  # it was lowered before, so the fault is the tuning file's
-                    raise
-                self.lowered[key] = str(error)
-        return self.lowered[key]
+        if (key := (region.body, device)) not in self.compilers:
+            tuner = (lambda _, site: tuned(device, site)) if region.body.is_tuned else None
+            self.compilers[key] = region.body.compiler(Request(chosen_target(None, device), tuner=tuner))
+        return self.compilers[key].program(inputs)
 
 
 def _flaw(program: Program, region: Region) -> str | None:

@@ -18,10 +18,11 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.utils._pytree import tree_leaves
 
 from matweld.codegen.target import Target
-from matweld.definition import checked_request
 from matweld.fusion.errors import DefinitionError, InputError
 from matweld.fusion.ir import Graph
-from matweld.program import Compiler, Program, Request, require_cpu
+from matweld.inputs import require_cpu
+from matweld.program import Compiler, Program
+from matweld.request import Request, checked_request
 from matweld.scheduler.params import MatmulParams
 
 if TYPE_CHECKING:
@@ -79,10 +80,7 @@ def fuse(
     `autotune`, each product's schedule comes from the tuning file, or else from a trial on the GPU. With
     `static_sizes`, each M gets the kernel that suits it best, and so a new M may compile a new one.
     """
-    request = checked_request(
-        params=params, strict=strict, tf32=tf32, batch_invariant=batch_invariant, autotune=autotune
-    )
-    request = replace(request, static_sizes=bool(static_sizes))
+    request = checked_request(None, params, strict, False, tf32, batch_invariant, autotune, static_sizes)
     return functools.partial(Fused, request=request) if function is None else Fused(function, request)
 
 
@@ -122,6 +120,7 @@ class Fused:
         tf32: bool | None = None,
         batch_invariant: bool | None = None,
         autotune: bool | None = None,
+        static_sizes: bool | None = None,
     ) -> Program:
         """The program for positional arguments like these, which may be CPU or meta tensors.
 
@@ -138,8 +137,8 @@ class Fused:
             own.tf32 if tf32 is None else tf32,
             own.batch_invariant if batch_invariant is None else batch_invariant,
             own.tuner is not None if autotune is None else autotune,
+            own.static_sizes if static_sizes is None else static_sizes,
         )
-        request = replace(request, static_sizes=own.static_sizes)
         try:
             self._replay(_Compile(request), (*self._bound, *inputs), {})
         except _Compile as done:

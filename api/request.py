@@ -1,0 +1,61 @@
+"""What a program is asked to be, apart from its inputs: its options and its target."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+from matweld import tuning
+from matweld.codegen.target import SM_90A, Target, target_named
+from matweld.fusion.errors import InputError
+from matweld.lowering.sites import Site
+from matweld.lowering.steps import Tuned
+from matweld.runtime.device import arch_of, target_of
+from matweld.scheduler.params import MatmulParams
+
+
+@dataclass(frozen=True)
+class Request:
+    """The arguments of `compile`, less the inputs."""
+
+    arch: str | Target | None = None
+    params: MatmulParams | None = None
+    strict: bool = False
+    watchdog: bool = False
+    tf32: bool | None = None  # None follows PyTorch's setting at each call
+    batch_invariant: bool = False
+    static_sizes: bool = False  # M will not change, so a kernel may be chosen for it alone
+    is_training: bool = False  # for either pass of a call that needs a gradient; see `fusion.regions.segment`
+    tuner: Callable[[torch.device, Site], Tuned | None] | None = None
+
+
+def checked_request(
+    arch: str | Target | None = None,
+    params: MatmulParams | None = None,
+    strict: bool = False,
+    watchdog: bool = False,
+    tf32: bool | None = None,
+    batch_invariant: bool = False,
+    autotune: bool = False,
+    static_sizes: bool = False,
+) -> Request:
+    if not isinstance(arch, str | Target | None):
+        raise InputError(f'arch must be a name such as "sm_90a", not {arch!r}')
+    if not isinstance(params, MatmulParams | None):
+        raise InputError(f"params must be a MatmulParams, not {type(params).__name__}")
+    if not isinstance(tf32, bool | None):
+        raise InputError(f"tf32 must be True, False, or None to follow PyTorch's setting, not {tf32!r}")
+    if not isinstance(autotune, bool):
+        raise InputError(f"autotune must be True or False, not {autotune!r}; MATWELD_TUNING_FILE names the file")
+    tuner = tuning.tuned if autotune else None
+    return Request(
+        arch, params, bool(strict), bool(watchdog), tf32, bool(batch_invariant), bool(static_sizes), tuner=tuner
+    )
+
+
+def chosen_target(arch: str | Target | None, device: torch.device) -> Target:
+    """What `arch` means for tensors on `device`. A GPU's own target has its count of SMs."""
+    wanted = target_named(arch) if isinstance(arch, str) else arch
+    if device.type == "cuda" and (arch is None or arch == arch_of(device.index)):
+        return target_of(device.index)
+    return wanted or SM_90A
