@@ -10,8 +10,8 @@ from matweld.analysis.report import AccessReport, BankReport, Place, Sample, Ski
 from matweld.analysis.rules import Flags, Integers, Unmeasured, cost_of, rule_of
 from matweld.codegen.expr import Expr
 from matweld.codegen.instructions.memory import CopyWrite, RemoteWrite
+from matweld.codegen.instructions.mma import OperandRead
 from matweld.codegen.instructions.tcgen05 import ThreadRead
-from matweld.codegen.instructions.wgmma import OperandRead
 from matweld.codegen.ir import For, If, Issue, KernelIR, Matrix, Statement, Touch
 from matweld.fusion.errors import InputError
 

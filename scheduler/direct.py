@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from matweld.codegen.expr import Expr, Registers, Value, Var, ceil_div, constant, lift
 from matweld.codegen.instructions import memory
-from matweld.codegen.instructions.wgmma import FRAGMENT_COLUMN, FRAGMENT_ROW
+from matweld.codegen.instructions.mma import FRAGMENT_COLUMN, FRAGMENT_ROW
 from matweld.codegen.ir import PointerParam, StrideParam
 from matweld.codegen.primitives import minimum, shuffle, widen
 from matweld.scheduler.context import Context

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from matweld.codegen.builder import Builder
 from matweld.codegen.expr import Expr, Registers, Value, ceil_div
 from matweld.codegen.instructions import memory
-from matweld.codegen.instructions.wgmma import FRAGMENT_COLUMN, FRAGMENT_ROW
+from matweld.codegen.instructions.mma import FRAGMENT_COLUMN, FRAGMENT_ROW
 from matweld.codegen.layout import swizzled
 from matweld.codegen.primitives import as_bits, as_float, choose
 from matweld.fusion.dtypes import DataType

@@ -13,8 +13,9 @@ from typing import NamedTuple
 from matweld.codegen.expr import ceil_div, round_up
 from matweld.codegen.target import Target
 from matweld.fusion.errors import ScheduleError, counted
+from matweld.scheduler.broken import BrokenRule, NearestMiss
 from matweld.scheduler.params import Macro, MatmulParams
-from matweld.scheduler.plan import BrokenRule, Plan
+from matweld.scheduler.plan import Plan
 from matweld.scheduler.problem import Problem
 from matweld.scheduler.usual import LINE_BYTES, Choices, stores, usual
 
@@ -106,7 +107,7 @@ def climb(
         if tiling.cta in found and not any(misses(found[tiling.cta])):
             break
     if not found:
-        raise ScheduleError(search.nearest)
+        raise ScheduleError(search.nearest.message)
     plans = list(found.values())
     best = min(plans, key=misses)
     return Ruling(problem, forced, best, tuple(plans[: plans.index(best)]))
@@ -127,7 +128,7 @@ def _misses(problem: Problem, plan: Plan) -> list[float]:
 class _Search:
     def __init__(self, problem: Problem, given: Choices, target: Target, kind: type[Plan], by_tma: bool) -> None:
         self.signature, self.given, self.target, self.kind, self.by_tma = problem.signature, given, target, kind, by_tma
-        self.nearest, self.progress = "", -1
+        self.nearest = NearestMiss()
         self.usual = {**usual(problem, target), "pingpong": False, "split_k": 1}
         self.usual |= {"warp_specialized": by_tma, "persistent": by_tma}
         self.usual |= {} if by_tma else {"evict_outputs": False, "evict_weights": False}
@@ -145,8 +146,6 @@ class _Search:
                 try:
                     yield self.kind(self.signature, {**self.usual, **tiled, **store, **self.given}, self.target)
                 except BrokenRule as broken:
-                    # The first plan is the most natural one, but the last takes the least shared memory.
-                    if broken.progress > self.progress or broken.progress == self.progress > Plan.STORE_RULES:
-                        self.nearest, self.progress = str(broken), broken.progress
-                    if broken.progress < Plan.STORE_RULES:
+                    self.nearest.note(broken)
+                    if not broken.depends_on_store:
                         depths.remove(k)

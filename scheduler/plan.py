@@ -6,11 +6,11 @@ from collections.abc import Mapping
 from typing import Any, ClassVar, Self
 
 from matweld.codegen.expr import ceil_div, round_up
-from matweld.codegen.instructions.wgmma import macro_k
+from matweld.codegen.instructions.mma import macro_k
 from matweld.codegen.ir import SharedBuffer
 from matweld.codegen.target import Target
 from matweld.fusion.dtypes import SCALE_BLOCK
-from matweld.fusion.errors import ScheduleError
+from matweld.scheduler.broken import BrokenRule
 from matweld.scheduler.params import Macro, MatmulParams
 from matweld.scheduler.problem import PREFETCHED_VECTORS, Access, Signature
 from matweld.scheduler.tiles import MAX_BOX, WARP_ROWS, OperandTile, ScaleTile, StagedSlab
@@ -22,18 +22,9 @@ SM_REGISTERS = 65536
 WORKING_REGISTERS = 32  # the least that a thread needs beside its accumulators
 
 
-class BrokenRule(ScheduleError):
-    """`progress` counts the rules that held, so a search can report the candidate that came nearest."""
-
-    def __init__(self, message: str, progress: int = 0) -> None:
-        super().__init__(message)
-        self.progress = progress
-
-
 class Plan:
     """What the families share. A group is the warps that compute one `warp_tile`, each in strips of 16 rows."""
 
-    STORE_RULES = 6  # rules from this one on depend on how the outputs are stored
     FIXED: ClassVar[Mapping[str, Any]] = {"pingpong": False, "cluster": (1, 1), "split_k": 1}
     group_name, group_warps, max_groups = "warpgroup", 4, MAX_WARPGROUPS
     max_macros = 128  # in one step of one group, all unrolled
@@ -62,21 +53,12 @@ class Plan:
         self.evict_weights: bool = choices["evict_weights"]
         self.matrices = {"x4": 4, "x2": 2, False: 0}[choices["stmatrix"]]
         self.epilogue_swizzle: int = choices["epilogue_swizzle"]
-        parts = (
-            self._modes,
-            self._tiling,
-            self._outputs,
-            self._groups,
-            self._registers,
-            self._operands,
-            self._store,
-            self._memory,
-        )
-        for progress, part in enumerate(parts):
+        before_store = self._modes, self._tiling, self._outputs, self._groups, self._registers, self._operands
+        for progress, part in enumerate((*before_store, self._store, self._memory)):
             try:
                 part()
             except BrokenRule as broken:
-                broken.progress = progress
+                broken.progress, broken.depends_on_store = progress, part not in before_store
                 raise
 
     @property
@@ -374,7 +356,8 @@ class Plan:
             raise BrokenRule(
                 f"{self.stages} stages of {self.stage_bytes} bytes and {whole + layer} bytes of staging exceed the"
                 f" {self.target.smem_bytes} bytes of shared memory on {self.target.arch};"
-                f" use {f'stages={fit}' if fit >= 2 else 'a smaller cta_tile'}"
+                f" use {f'stages={fit}' if fit >= 2 else 'a smaller cta_tile'}",
+                excess_bytes=layer - spare,
             )
         self.depth = min(self.slabs, spare // layer) if layer else self.slabs
         self.epilogue_bytes = whole + layer * self.depth

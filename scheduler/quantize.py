@@ -5,7 +5,7 @@ A warp holds its values until every slab is computed, finds each block's largest
 
 from matweld.codegen.expr import Expr, Registers, Value, ceil_div
 from matweld.codegen.instructions import memory, sync
-from matweld.codegen.instructions.wgmma import FRAGMENT_COLUMN, FRAGMENT_ROW
+from matweld.codegen.instructions.mma import FRAGMENT_COLUMN, FRAGMENT_ROW
 from matweld.codegen.primitives import Maths, as_bits, as_float, choose, permute, shuffle
 from matweld.fusion.dtypes import E4M3_MAX, LEAST_AMAX, SCALE_BLOCK
 from matweld.scheduler.context import ALWAYS, Context

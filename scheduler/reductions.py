@@ -4,7 +4,7 @@ import math
 
 from matweld.codegen.expr import Expr, Registers, Value, ceil_div
 from matweld.codegen.instructions import memory
-from matweld.codegen.instructions.wgmma import FRAGMENT_COLUMN, FRAGMENT_ROW
+from matweld.codegen.instructions.mma import FRAGMENT_COLUMN, FRAGMENT_ROW
 from matweld.codegen.primitives import Maths, apply, as_bits, shuffle
 from matweld.fusion.pointwise import PointwiseOp
 from matweld.scheduler.context import Context

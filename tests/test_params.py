@@ -31,6 +31,7 @@ def program_of(work=None, **params):
             "Hopper_64_192_16",
         ),
         (dict(cta_tile=(128, 256, 64), stages=5), "shared memory on sm_90a; use stages=4"),
+        (dict(warp_tile=(64, 128, 64), stages=12), "use stages=9"),  # with the smallest cta_tile, not the first
         (dict(stages=1), "from 2 to 32"),
         (dict(cta_tile=(64, 64, 32), operand_swizzle=(128, 128)), "try 64"),
         (dict(cluster=(4, 4)), "at most 8 CTAs"),

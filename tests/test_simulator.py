@@ -10,7 +10,7 @@ from matweld import DataType, MatmulParams, SimulationError
 from matweld.analysis.simulator import simulate
 from matweld.codegen.cuda import print_cuda
 from matweld.codegen.expr import THREAD
-from matweld.codegen.instructions import memory, sync, wgmma
+from matweld.codegen.instructions import memory, mma, sync, wgmma
 from matweld.codegen.ir import Issue, walk
 from matweld.runtime import nvrtc
 
@@ -152,7 +152,7 @@ def test_a_wgmma_that_one_warp_skips():
     k = Handmade()
     move(k, ("global", k.x + THREAD * 16), ("shared", k.tile + THREAD * 16), 128)
     k.code.emit(sync.fence_async_proxy(), sync.sync_cta())
-    acc, descriptor = k.code.registers("acc", "float", 4), wgmma.descriptor("describe", 16, 256, 32)(k.tile)
+    acc, descriptor = k.code.registers("acc", "float", 4), mma.descriptor("describe", 16, 256, 32)(k.tile)
     with k.code.when(k.warp < 3):
         k.code.emit(
             wgmma.fence(), wgmma.mma(8, DataType.Half, DataType.Half, True, True)(acc[0], descriptor, descriptor, 0)

@@ -15,7 +15,8 @@ from matweld.analysis.simulator import simulate
 from matweld.codegen.builder import Builder
 from matweld.codegen.cuda import print_cuda
 from matweld.codegen.expr import THREAD, Var, lift
-from matweld.codegen.instructions import memory, sync, tcgen05, tma, wgmma
+from matweld.codegen.instructions import memory, sync, tcgen05, tma
+from matweld.codegen.instructions.mma import pin
 from matweld.codegen.ir import KernelIR, MapParam, Matrix, PointerParam, SharedBuffer
 from matweld.codegen.primitives import as_bits, elect_one, uniform
 from matweld.codegen.target import SM_90A, SM_100A
@@ -144,7 +145,7 @@ class Pipeline:
                 self.emit("load", tcgen05.load(self.width)(values[half * count + j * (self.width // 2)], address))
             self.emit("wait for loads", tcgen05.wait_for_loads())
             with code.unrolled("i", values.size) as i:
-                self.emit("pin", wgmma.pin(values[i]))
+                self.emit("pin", pin(values[i]))
             self.emit("reader's fence before", tcgen05.fence_before_sync())
             self.emit("sync warp", sync.sync_warp())
             with code.when((THREAD % 32).equals(0)):

@@ -1,6 +1,6 @@
 """The MMA of one warp, whose operands are all in registers: 16 x 8 outputs from 32 bytes of K."""
 
-from matweld.codegen.instructions.wgmma import KINDS, macro_k
+from matweld.codegen.instructions.mma import KINDS, macro_k
 from matweld.codegen.ir import Instruction, Operand
 from matweld.fusion.dtypes import FP8_TYPES, DataType
 

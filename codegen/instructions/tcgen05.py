@@ -6,7 +6,8 @@ An address in tensor memory is `lane << 16 | column`.
 from dataclasses import replace
 
 from matweld.codegen.expr import Function
-from matweld.codegen.instructions import wgmma
+from matweld.codegen.instructions.mma import OperandRead, macro_k
+from matweld.codegen.instructions.mma import descriptor as wgmma_descriptor
 from matweld.codegen.instructions.sync import BARRIER
 from matweld.codegen.ir import Instruction, Operand, Touch
 from matweld.fusion.dtypes import DataType
@@ -24,7 +25,7 @@ _KINDS = {
 }
 
 
-class ThreadRead(wgmma.OperandRead):
+class ThreadRead(OperandRead):
     """It happens once for each thread that issues it, where wgmma's happens once for a warpgroup."""
 
 
@@ -74,7 +75,7 @@ def instruction_descriptor(m: int, n: int, a: DataType, b: DataType, a_k_major: 
 
 def descriptor(name: str, leading_bytes: int, stride_bytes: int, swizzle: int) -> Function:
     """wgmma's descriptor, with the version in bit 46. Adding `n` to its result moves it on by `16 n` bytes."""
-    function = wgmma.descriptor(name, leading_bytes, stride_bytes, swizzle)
+    function = wgmma_descriptor(name, leading_bytes, stride_bytes, swizzle)
     return replace(function, result=function.result | 1 << 46)
 
 
@@ -94,7 +95,7 @@ def mma(m: int, n: int, a: DataType, b: DataType, a_k_major: bool, b_k_major: bo
         Operand("accumulate"),
     )
     layout = "" if a_k_major and b_k_major else f"_{'nt'[a_k_major]}{'tn'[b_k_major]}"
-    return _instruction(f"mma_m{m}n{n}k{wgmma.macro_k(a)}{layout}", "mma", ptx, *operands, facts=(kind,))
+    return _instruction(f"mma_m{m}n{n}k{macro_k(a)}{layout}", "mma", ptx, *operands, facts=(kind,))
 
 
 # One arrival, when all of this thread's earlier MMAs have finished. It includes a fence_before_sync.

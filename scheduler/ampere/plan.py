@@ -4,9 +4,10 @@ import itertools
 from collections.abc import Iterator
 
 from matweld.codegen.instructions.mma_sync import A_WORDS, B_WORDS, SUMS
+from matweld.scheduler.broken import BrokenRule
 from matweld.scheduler.ladder import Tiling
 from matweld.scheduler.params import Macro
-from matweld.scheduler.plan import BrokenRule, Plan, macro_depth
+from matweld.scheduler.plan import Plan, macro_depth
 from matweld.scheduler.problem import Signature
 from matweld.scheduler.registers import epilogue_registers, lone_tensors, scale_registers, working_registers
 from matweld.scheduler.tiles import MAX_BOX

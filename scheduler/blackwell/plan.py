@@ -5,9 +5,10 @@ import math
 from collections.abc import Iterator
 
 from matweld.codegen.instructions.tcgen05 import COLUMNS
+from matweld.scheduler.broken import BrokenRule
 from matweld.scheduler.ladder import Tiling
 from matweld.scheduler.params import MACRO_WIDTHS, Macro
-from matweld.scheduler.plan import BrokenRule, Plan, macro_depth
+from matweld.scheduler.plan import Plan, macro_depth
 from matweld.scheduler.problem import Signature
 from matweld.scheduler.registers import epilogue_registers, lone_tensors, scale_registers, working_registers
 from matweld.scheduler.usual import Choices

@@ -3,7 +3,8 @@
 import math
 
 from matweld.codegen.expr import Expr, Registers, Value
-from matweld.codegen.instructions import memory, sync, tcgen05, wgmma
+from matweld.codegen.instructions import memory, sync, tcgen05
+from matweld.codegen.instructions.mma import pin
 from matweld.scheduler.blackwell.plan import BlackwellPlan
 from matweld.scheduler.context import ALWAYS, Context
 from matweld.scheduler.loader import describe
@@ -79,7 +80,7 @@ class TensorSums:
             code.emit(tcgen05.load(piece)(values[i * (piece // 2)], first + (place + i * piece)))
         code.emit(tcgen05.wait_for_loads())
         with code.unrolled("i", values.size) as i:
-            code.emit(wgmma.pin(values[i]))
+            code.emit(pin(values[i]))
         return values
 
     def give_back(self) -> None:

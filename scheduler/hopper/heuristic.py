@@ -11,15 +11,16 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from matweld.codegen.expr import ceil_div, round_up
-from matweld.codegen.instructions.wgmma import MACRO_M, macro_k
+from matweld.codegen.instructions.mma import macro_k
+from matweld.codegen.instructions.wgmma import MACRO_M
 from matweld.codegen.target import Target
 from matweld.fusion.dtypes import SCALE_BLOCK
 from matweld.fusion.errors import ScheduleError
+from matweld.scheduler.broken import BrokenRule, NearestMiss
 from matweld.scheduler.hopper import cost, occupancy
 from matweld.scheduler.hopper.counts import regime
 from matweld.scheduler.hopper.plan import MAX_CLUSTER, HopperPlan
 from matweld.scheduler.params import MACRO_WIDTHS, SWIZZLES, Macro, MatmulParams
-from matweld.scheduler.plan import BrokenRule, Plan
 from matweld.scheduler.problem import Problem
 from matweld.scheduler.usual import LINE_BYTES, Choices, stores, usual
 
@@ -106,7 +107,7 @@ def decide(problem: Problem, forced: MatmulParams, target: Target) -> Decision:
         if ranked := search.rank():
             break
     else:
-        raise ScheduleError(search.nearest)
+        raise ScheduleError(search.nearest.message)
     refined = [*map(search.refine, ranked[:FINALISTS]), *ranked[FINALISTS:]]
     best, *rest = sorted(refined, key=BY_TIME)
     return Decision(problem, forced, best, tuple(rest))
@@ -128,9 +129,7 @@ def _residence(plan: HopperPlan) -> dict[str, Any]:
 class _Search:
     def __init__(self, problem: Problem, given: Choices, target: Target) -> None:
         self.problem, self.given, self.target = problem, given, target
-        # The rule that the nearest candidate broke. The exception itself would keep every caller's frame alive until a
-        # garbage collection, and a CUDA graph that is freed during a capture breaks that capture.
-        self.nearest, self.progress = "", -1
+        self.nearest = NearestMiss()
         signature = problem.signature
         # The steps of K mark where it is split, and so decide the order of a sum.
         is_ordered = signature.batch_invariant and given.get("split_k", 1) > 1
@@ -245,9 +244,8 @@ class _Search:
             try:
                 plan = HopperPlan(signature, {**self.usual, **tiled, **store, **fixed}, self.target)
             except BrokenRule as broken:
-                if broken.progress > self.progress:
-                    self.nearest, self.progress = str(broken), broken.progress
-                if broken.progress < Plan.STORE_RULES:
+                self.nearest.note(broken)
+                if not broken.depends_on_store:
                     return None
             else:
                 if self.accepts_spills or not plan.may_spill():

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from matweld.codegen.expr import Expr, Registers, lift
-from matweld.codegen.instructions import wgmma
+from matweld.codegen.instructions import mma, wgmma
 from matweld.codegen.ir import Instruction
 from matweld.scheduler.accumulators import Accumulators
 from matweld.scheduler.context import Context
@@ -63,7 +63,7 @@ class WarpgroupMma(Accumulators):
     def finish(self, registers: Registers) -> None:
         self.wait(0)
         with self.code.unrolled("i", registers.size) as i:
-            self.code.emit(wgmma.pin(registers[i]))
+            self.code.emit(mma.pin(registers[i]))
 
     def settle(self) -> None:
         self.finish(self.accumulators)
@@ -74,4 +74,4 @@ class WarpgroupMma(Accumulators):
         return wgmma.mma(self.plan.macro_n, *dtypes, None if from_registers else a.k_major, b.k_major)
 
     def _descriptor(self, product: int, side: int, stage: Expr) -> Expr:
-        return describe(self.context, wgmma.descriptor, product, side, stage, self.first_macros[side])
+        return describe(self.context, mma.descriptor, product, side, stage, self.first_macros[side])

@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from matweld.codegen.expr import ceil_div
-from matweld.scheduler.plan import WORKING_REGISTERS, BrokenRule, Plan
+from matweld.scheduler.broken import BrokenRule
+from matweld.scheduler.plan import WORKING_REGISTERS, Plan
 from matweld.scheduler.registers import epilogue_registers, scale_registers, working_registers
 
 MAX_CLUSTER = 8

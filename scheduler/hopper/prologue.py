@@ -5,7 +5,8 @@ from dataclasses import replace
 
 from matweld.codegen.expr import Expr, Registers
 from matweld.codegen.instructions import sync
-from matweld.codegen.instructions.wgmma import FRAGMENT_COLUMN, MACRO_M
+from matweld.codegen.instructions.mma import FRAGMENT_COLUMN
+from matweld.codegen.instructions.wgmma import MACRO_M
 from matweld.codegen.primitives import choose, pack
 from matweld.scheduler.context import Context
 from matweld.scheduler.direct import PrefetchedVector
