@@ -1,6 +1,7 @@
 """The way into the scheduler. The macro, or else the target, selects a family, which has its own plan and kernel."""
 
 import functools
+from typing import NamedTuple
 
 from matweld.codegen.ir import KernelIR
 from matweld.codegen.target import Target
@@ -11,24 +12,30 @@ from matweld.scheduler.ampere.plan import AmperePlan
 from matweld.scheduler.blackwell.kernel import BlackwellKernel
 from matweld.scheduler.blackwell.plan import BlackwellPlan
 from matweld.scheduler.context import Context
+from matweld.scheduler.frame import Frame
 from matweld.scheduler.hopper import heuristic
 from matweld.scheduler.hopper.kernel import HopperKernel
 from matweld.scheduler.hopper.plan import HopperPlan
-from matweld.scheduler.params import Macro, MatmulParams
+from matweld.scheduler.params import NEEDS, Macro, MatmulParams
 from matweld.scheduler.plan import Plan
 from matweld.scheduler.problem import FEW_ROWS, Problem, Signature
 
 Decision = heuristic.Decision | ladder.Ruling
 
-MMAS = {"Hopper": "wgmma", "Blackwell": "tcgen05"}  # every target has Ampere's
-NEEDS = {
-    "warp_specialized": "tma",
-    "smem_inputs": "tma",
-    "evict_outputs": "tma",
-    "evict_weights": "tma",
-    "stmatrix": "stmatrix",
-    "dependent_launch": "dependent_launch",
+
+class Family(NamedTuple):
+    mma: str | None  # the feature that a target must have
+    plan: type[Plan]
+    with_producer: type[Frame]  # builds the kernel
+    without_producer: type[Frame]
+
+
+FAMILIES = {
+    "Hopper": Family("wgmma", HopperPlan, HopperKernel, HopperKernel),
+    "Blackwell": Family("tcgen05", BlackwellPlan, BlackwellKernel, BlackwellKernel),
+    "Ampere": Family(None, AmperePlan, SpecializedKernel, CopyingKernel),
 }
+MMAS = {name: family.mma for name, family in FAMILIES.items() if family.mma}
 
 
 def family_of(params: MatmulParams, target: Target) -> str:
@@ -51,27 +58,17 @@ def swaps(family: str, m: int, batch_invariant: bool) -> bool:
 def decide(problem: Problem, forced: MatmulParams, target: Target) -> Decision:
     """Fills the params that the user left out: a pure function of the problem and the target."""
     _require_features(problem.signature, forced, target)
-    family = family_of(forced, target)
-    if family == "Hopper":
+    kind = FAMILIES[family_of(forced, target)].plan
+    if not issubclass(kind, ladder.RuledPlan):
         return heuristic.decide(problem, forced, target)
-    kind = AmperePlan if family == "Ampere" else BlackwellPlan
-    tilings = kind.tilings(problem.signature, forced.given())
-    return ladder.climb(problem, forced, target, kind, tilings, uses_tma(forced, target))
-
-
-def ranked_by_rules(ruling: ladder.Ruling) -> list[Plan]:
-    kind = AmperePlan if isinstance(ruling.plan, AmperePlan) else BlackwellPlan
-    return ladder.ranked(ruling, kind.tilings(ruling.problem.signature, ruling.forced.given()))
+    return ladder.climb(problem, forced, target, kind, uses_tma(forced, target))
 
 
 def build_kernel(signature: Signature, params: MatmulParams, target: Target, watchdog: bool) -> KernelIR:
     """`params` has every field."""
-    plan, kernel = {
-        "Hopper": (HopperPlan, HopperKernel),
-        "Ampere": (AmperePlan, SpecializedKernel if params.warp_specialized else CopyingKernel),
-        "Blackwell": (BlackwellPlan, BlackwellKernel),
-    }[family_of(params, target)]
-    return kernel(Context(plan(signature, vars(params), target), watchdog)).build()
+    family = FAMILIES[family_of(params, target)]
+    kernel = family.with_producer if params.warp_specialized else family.without_producer
+    return kernel(Context(family.plan(signature, vars(params), target), watchdog)).build()
 
 
 def _require_features(signature: Signature, forced: MatmulParams, target: Target) -> None:

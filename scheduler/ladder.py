@@ -6,7 +6,7 @@ The rules are in order of rank. Where no tile keeps them all, the one that comes
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -16,7 +16,7 @@ from matweld.fusion.errors import ScheduleError, counted
 from matweld.scheduler.broken import BrokenRule, NearestMiss
 from matweld.scheduler.params import Macro, MatmulParams
 from matweld.scheduler.plan import Plan
-from matweld.scheduler.problem import Problem
+from matweld.scheduler.problem import Problem, Signature
 from matweld.scheduler.usual import LINE_BYTES, Choices, stores, usual
 
 LEAST_STAGES = 3
@@ -28,6 +28,15 @@ class Tiling(NamedTuple):
     macro: Macro
     cta: tuple[int, int]
     warp: tuple[int, int]
+
+
+class RuledPlan(Plan):
+    """That of a family whose params the rules choose."""
+
+    @staticmethod
+    def tilings(signature: Signature, given: Choices) -> Iterator[Tiling]:
+        """Those to try, the largest first."""
+        raise NotImplementedError
 
 
 def tiles(problem: Problem, plan: Plan) -> int:
@@ -88,7 +97,7 @@ RULES = (
 class Ruling:
     problem: Problem
     forced: MatmulParams
-    plan: Plan
+    plan: RuledPlan
     passed_over: tuple[Plan, ...]  # the best with each tile that was tried before
 
     def broken(self, plan: Plan) -> list[str]:
@@ -96,12 +105,10 @@ class Ruling:
         return [f'"{x.name}": {x.words(problem, plan)}' for x in RULES if x.miss(problem, plan) > 0]
 
 
-def climb(
-    problem: Problem, forced: MatmulParams, target: Target, kind: type[Plan], tilings: Iterable[Tiling], by_tma: bool
-) -> Ruling:
+def climb(problem: Problem, forced: MatmulParams, target: Target, kind: type[RuledPlan], by_tma: bool) -> Ruling:
     misses = functools.partial(_misses, problem)
-    search, found = _Search(problem, forced.given(), target, kind, by_tma), dict[tuple[int, int], Plan]()
-    for tiling in tilings:
+    search, found = _Search(problem, forced.given(), target, kind, by_tma), dict[tuple[int, int], RuledPlan]()
+    for tiling in kind.tilings(problem.signature, search.given):
         for plan in search.plans(tiling):
             found[tiling.cta] = min(found.get(tiling.cta, plan), plan, key=misses)
         if tiling.cta in found and not any(misses(found[tiling.cta])):
@@ -113,11 +120,11 @@ def climb(
     return Ruling(problem, forced, best, tuple(plans[: plans.index(best)]))
 
 
-def ranked(ruling: Ruling, tilings: Iterable[Tiling]) -> list[Plan]:
+def ranked(ruling: Ruling) -> list[Plan]:
     """The best plan of each tiling, in the order of the rules."""
     problem, first = ruling.problem, ruling.plan
     search = _Search(problem, ruling.forced.given(), first.target, type(first), first.uses_tma)
-    misses = functools.partial(_misses, problem)
+    misses, tilings = functools.partial(_misses, problem), first.tilings(problem.signature, search.given)
     return sorted(filter(None, (min(search.plans(tiling), key=misses, default=None) for tiling in tilings)), key=misses)
 
 
@@ -126,7 +133,7 @@ def _misses(problem: Problem, plan: Plan) -> list[float]:
 
 
 class _Search:
-    def __init__(self, problem: Problem, given: Choices, target: Target, kind: type[Plan], by_tma: bool) -> None:
+    def __init__(self, problem: Problem, given: Choices, target: Target, kind: type[RuledPlan], by_tma: bool) -> None:
         self.signature, self.given, self.target, self.kind, self.by_tma = problem.signature, given, target, kind, by_tma
         self.nearest = NearestMiss()
         self.usual = {**usual(problem, target), "pingpong": False, "split_k": 1}
@@ -136,7 +143,7 @@ class _Search:
         tile = given.get("cta_tile") or given.get("warp_tile")
         self.depths = [tile[2]] if tile else [line, line // 2]
 
-    def plans(self, tiling: Tiling) -> Iterator[Plan]:
+    def plans(self, tiling: Tiling) -> Iterator[RuledPlan]:
         """Stages get shallower before the staging of the outputs gets narrower."""
         width = tiling.warp[1] // self.signature.b_parts
         ways, depths = stores(self.signature, width, width, self.given, self.by_tma), list(self.depths)

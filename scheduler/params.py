@@ -32,12 +32,13 @@ def _tuple_of(length: int, check: Callable[[Any], bool]) -> Callable[[Any], bool
     return lambda value: isinstance(value, tuple) and len(value) == length and all(map(check, value))
 
 
-def _param(doc: str, check: Callable[[Any], bool], legal: str) -> Any:
-    return field(default=None, metadata={"doc": doc, "check": check, "legal": legal})
+def _param(doc: str, check: Callable[[Any], bool], legal: str, needs: str | None = None) -> Any:
+    """`needs` is a feature of the target, without which the param can only be False."""
+    return field(default=None, metadata={"doc": doc, "check": check, "legal": legal, "needs": needs})
 
 
-def _switch(doc: str) -> Any:
-    return _param(doc, lambda value: isinstance(value, bool), "True or False")
+def _switch(doc: str, needs: str | None = None) -> Any:
+    return _param(doc, lambda value: isinstance(value, bool), "True or False", needs)
 
 
 def _count(doc: str) -> Any:
@@ -64,28 +65,31 @@ class MatmulParams:
     operand_swizzle: tuple[int, int] | None = _param(
         "The ring's swizzle in bytes, for A and for B.", _tuple_of(2, _is_swizzle), "a pair out of 32, 64 and 128"
     )
-    warp_specialized: bool | None = _switch("A producer warp issues the loads, by TMA.")
+    warp_specialized: bool | None = _switch("A producer warp issues the loads, by TMA.", needs="tma")
     pingpong: bool | None = _switch("Two warpgroups each own a tile and take turns on the tensor cores.")
     persistent: bool | None = _switch("One CTA an SM loops over the tiles.")
     cluster: tuple[int, int] | None = _param(
         "CTAs along M and N that share their loads by multicast.", _tuple_of(2, _is_count), "two integers (m, n)"
     )
     tile_group: int | None = _count("Rows of tiles that sweep along N together.")
-    dependent_launch: bool | None = _switch("The set-up overlaps the end of the previous kernel.")
+    dependent_launch: bool | None = _switch(
+        "The set-up overlaps the end of the previous kernel.", needs="dependent_launch"
+    )
     smem_epilogue: bool | None = _switch("Outputs leave through shared memory, not straight from registers.")
     stmatrix: Literal["x4", "x2", False] | None = _param(
         "How 16-bit outputs are written to shared memory.",
         lambda value: value is False or value in ("x4", "x2"),
         '"x4", "x2" or False',
+        needs="stmatrix",
     )
     epilogue_swizzle: int | None = _param(
         "The staging buffers' swizzle in bytes.",
         lambda value: type(value) is int and value in (0, *SWIZZLES),
         "0, 32, 64 or 128",
     )
-    smem_inputs: bool | None = _switch("Whole-tensor epilogue inputs arrive by TMA during the main loop.")
-    evict_outputs: bool | None = _switch("What TMA stores is the first to leave L2.")
-    evict_weights: bool | None = _switch("What TMA loads of B is the first to leave L2.")
+    smem_inputs: bool | None = _switch("Whole-tensor epilogue inputs arrive by TMA during the main loop.", needs="tma")
+    evict_outputs: bool | None = _switch("What TMA stores is the first to leave L2.", needs="tma")
+    evict_weights: bool | None = _switch("What TMA loads of B is the first to leave L2.", needs="tma")
     split_k: int | None = _count("CTAs of a cluster that divide K, and add up through shared memory.")
     swap_ab: bool | None = _switch("B lies along the MMA's M, so the kernel computes the transposed product.")
     fuse_prologue: bool | None = _switch("A prologue runs inside the main loop, not in a kernel before it.")
@@ -108,6 +112,7 @@ class MatmulParams:
 
 
 FIELDS = {entry.name: entry for entry in fields(MatmulParams)}
+NEEDS = {name: entry.metadata["needs"] for name, entry in FIELDS.items() if entry.metadata["needs"]}
 
 
 class Macro(NamedTuple):

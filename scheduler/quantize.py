@@ -11,8 +11,8 @@ from matweld.fusion.dtypes import E4M3_MAX, LEAST_AMAX, SCALE_BLOCK
 from matweld.scheduler.context import ALWAYS, Context
 from matweld.scheduler.direct import GlobalTensor
 from matweld.scheduler.fragments import Slab, slabs, words_of_pair
+from matweld.scheduler.main_loop_plan import WARPGROUP
 from matweld.scheduler.order import Tile
-from matweld.scheduler.plan import WARPGROUP
 
 FIRST_GROUP_BARRIER = 3  # after the CTA's and ping-pong's
 LOW_HALVES, HIGH_HALVES, OTHER_WORD = 0x5410, 0x7632, 0x4444  # picks of `permute`; the last swaps its two words

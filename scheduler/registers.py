@@ -1,6 +1,7 @@
 """Estimates of a thread's registers, which each family's `may_spill` adds up. They were read off ptxas's logs."""
 
-from matweld.scheduler.plan import WORKING_REGISTERS, Plan
+from matweld.scheduler.main_loop_plan import WORKING_REGISTERS
+from matweld.scheduler.plan import Plan
 
 
 def epilogue_registers(plan: Plan) -> int:

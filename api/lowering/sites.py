@@ -18,7 +18,7 @@ from matweld.lowering.gemm import Gemm, Variant
 from matweld.lowering.geometry import Placements, Strided, size_of
 from matweld.lowering.plain import Partials
 from matweld.lowering.steps import GemmStep, Options, Step, Tuned
-from matweld.scheduler import families
+from matweld.scheduler import ladder
 from matweld.scheduler.ladder import Ruling
 from matweld.scheduler.params import MatmulParams
 from matweld.scheduler.problem import Access
@@ -98,7 +98,7 @@ class Site:
         """The heuristic's choice, and then others by their rank. The first few tilings come in variations too."""
         gemm = self._gemm()
         if isinstance(first := gemm.chosen().decision, Ruling):
-            plans = families.ranked_by_rules(first)
+            plans = ladder.ranked(first)
         else:
             variants = gemm.by_cost(lambda m, _: _rounded(m))
             tilings = [(x, tiling) for x in variants for tiling in (x.costed.best, *x.costed.runners_up)]

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 
 from matweld.codegen.instructions.mma_sync import A_WORDS, B_WORDS, SUMS
 from matweld.scheduler.broken import BrokenRule
-from matweld.scheduler.ladder import Tiling
-from matweld.scheduler.params import Macro
-from matweld.scheduler.plan import Plan, macro_depth
+from matweld.scheduler.ladder import RuledPlan, Tiling
+from matweld.scheduler.main_loop_plan import macro_depth
+from matweld.scheduler.params import NEEDS, Macro
 from matweld.scheduler.problem import Signature
 from matweld.scheduler.registers import epilogue_registers, lone_tensors, scale_registers, working_registers
 from matweld.scheduler.tiles import MAX_BOX
@@ -15,10 +15,9 @@ from matweld.scheduler.usual import Choices
 
 SCALE_LINE = 16  # bytes of NVFP4's scales in a row of a stage: TMA's narrowest box, which serves 256 of K
 TILES = sorted(itertools.product((128, 64, 32, 16), (256, 128, 64)), key=lambda x: (-x[0] * x[1], x[0] + x[1]))
-NEED_TMA = "stmatrix", "smem_inputs", "evict_outputs", "evict_weights"
 
 
-class AmperePlan(Plan):
+class AmperePlan(RuledPlan):
     group_name, group_warps, max_groups = "warp", 1, 16
     max_macros, held_name = 512, "accumulator and operand"
     ordered_features = 32
@@ -26,8 +25,8 @@ class AmperePlan(Plan):
     def _modes(self) -> None:
         super()._modes()
         self.uses_tma = self.warp_specialized
-        for name in () if self.uses_tma else NEED_TMA:
-            if self.choices[name]:
+        for name, feature in NEEDS.items():
+            if self.choices[name] and feature in ("tma", "stmatrix") and not self.uses_tma:
                 raise BrokenRule(f"{name}={self.choices[name]!r} goes with TMA, so warp_specialized must be True")
         if self.signature.is_nvfp4 and not self.uses_tma:
             raise BrokenRule("TMA loads the scales of NVFP4, so warp_specialized must be True")

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 
 from matweld.codegen.instructions.tcgen05 import COLUMNS
 from matweld.scheduler.broken import BrokenRule
-from matweld.scheduler.ladder import Tiling
+from matweld.scheduler.ladder import RuledPlan, Tiling
+from matweld.scheduler.main_loop_plan import macro_depth
 from matweld.scheduler.params import MACRO_WIDTHS, Macro
-from matweld.scheduler.plan import Plan, macro_depth
 from matweld.scheduler.problem import Signature
 from matweld.scheduler.registers import epilogue_registers, lone_tensors, scale_registers, working_registers
 from matweld.scheduler.usual import Choices
@@ -16,7 +16,7 @@ from matweld.scheduler.usual import Choices
 WIDTHS = 256, 192, 128, 96, 64, 32, 16
 
 
-class BlackwellPlan(Plan):
+class BlackwellPlan(RuledPlan):
     """Tensor memory is a ring of `slots`. One holds a tile's sums, or for FP8 those of one step."""
 
     spare_warps = 2  # the last issues the MMAs

@@ -17,7 +17,7 @@ from matweld.scheduler.hopper.counts import (
 )
 from matweld.scheduler.hopper.plan import HopperPlan
 from matweld.scheduler.hopper.rates import RATES, Rates
-from matweld.scheduler.plan import WARPGROUP
+from matweld.scheduler.main_loop_plan import WARPGROUP
 from matweld.scheduler.problem import Problem
 
 

@@ -7,7 +7,7 @@ from matweld.codegen.expr import ceil_div, round_up
 from matweld.codegen.instructions.wgmma import MACRO_M
 from matweld.scheduler.hopper import occupancy
 from matweld.scheduler.hopper.plan import HopperPlan
-from matweld.scheduler.plan import WARPGROUP
+from matweld.scheduler.main_loop_plan import WARPGROUP
 from matweld.scheduler.problem import Problem, Signature
 from matweld.scheduler.registers import scale_registers
 from matweld.scheduler.tiles import WARP_ROWS

@@ -12,8 +12,8 @@ from matweld.scheduler.hopper.mma import WarpgroupMma
 from matweld.scheduler.hopper.prologue import Prologue
 from matweld.scheduler.hopper.splits import SplitSums
 from matweld.scheduler.hopper.steps import Drained, Overlapped, Promoted, Steps
+from matweld.scheduler.main_loop_plan import WARPGROUP
 from matweld.scheduler.order import Tile
-from matweld.scheduler.plan import WARPGROUP
 from matweld.scheduler.ring import Cursor
 
 FIRST_TURN_BARRIER = 1  # ping-pong's named barriers are 1 and 2; 0 is the CTA's

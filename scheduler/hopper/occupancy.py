@@ -2,7 +2,7 @@
 
 from matweld.codegen.expr import round_up
 from matweld.scheduler.hopper.plan import HopperPlan
-from matweld.scheduler.plan import SM_REGISTERS
+from matweld.scheduler.main_loop_plan import SM_REGISTERS
 from matweld.scheduler.registers import scale_registers
 
 RESERVED_BYTES = 1024  # of shared memory, which the driver adds for each CTA

@@ -5,7 +5,8 @@ from typing import Any, ClassVar
 
 from matweld.codegen.expr import ceil_div
 from matweld.scheduler.broken import BrokenRule
-from matweld.scheduler.plan import WORKING_REGISTERS, Plan
+from matweld.scheduler.main_loop_plan import WORKING_REGISTERS
+from matweld.scheduler.plan import Plan
 from matweld.scheduler.registers import epilogue_registers, scale_registers, working_registers
 
 MAX_CLUSTER = 8
