@@ -2,7 +2,6 @@
 
 import threading
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any, Self
 
 import torch
@@ -245,9 +244,7 @@ class FusionDefinition(Printing):
         compiler = self._compilers.get(request)
         if compiler is None:
             self._check_runs()
-            is_static = not any(ir.DYNAMIC in node.shape for node in self._graph.inputs)
-            whole = replace(request, static_sizes=is_static)
-            compiler = self._compilers[request] = Compiler(self._graph_for, whole, size_inputs(self._graph))
+            compiler = self._compilers[request] = Compiler(self._graph_for, request, size_inputs(self._graph))
         return compiler.program(inputs)
 
     def _check_runs(self) -> None:

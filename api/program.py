@@ -77,7 +77,7 @@ class Program:
         tf32 = allows_tf32() if request.tf32 is None else request.tf32
         invariant = request.batch_invariant or self._graph.batch_invariant
         params = request.params or MatmulParams()
-        options = Options(params, self._target, request.watchdog, tf32, invariant, request.static_sizes)
+        options = Options(params, self._target, request.watchdog, tf32, invariant)
         self._graph = rewritten(self._graph, shapes)
         tuner = request.tuner and functools.partial(request.tuner, self._device)
         self._steps = lower(self._graph, shapes, placements, options, request.is_training, tuner)

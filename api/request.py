@@ -24,7 +24,6 @@ class Request:
     watchdog: bool = False
     tf32: bool | None = None  # None follows PyTorch's setting at each call
     batch_invariant: bool = False
-    static_sizes: bool = False  # M will not change, so a kernel may be chosen for it alone
     is_training: bool = False  # for either pass of a call that needs a gradient; see `fusion.regions.segment`
     tuner: Callable[[torch.device, Site], Tuned | None] | None = None
 
@@ -37,7 +36,6 @@ def checked_request(
     tf32: bool | None = None,
     batch_invariant: bool = False,
     autotune: bool = False,
-    static_sizes: bool = False,
 ) -> Request:
     if not isinstance(arch, str | Target | None):
         raise InputError(f'arch must be a name such as "sm_90a", not {arch!r}')
@@ -48,9 +46,7 @@ def checked_request(
     if not isinstance(autotune, bool):
         raise InputError(f"autotune must be True or False, not {autotune!r}; MATWELD_TUNING_FILE names the file")
     tuner = tuning.tuned if autotune else None
-    return Request(
-        arch, params, bool(strict), bool(watchdog), tf32, bool(batch_invariant), bool(static_sizes), tuner=tuner
-    )
+    return Request(arch, params, bool(strict), bool(watchdog), tf32, bool(batch_invariant), tuner=tuner)
 
 
 def chosen_target(arch: str | Target | None, device: torch.device) -> Target:

@@ -6,12 +6,10 @@ python benchmarks/drawn.py report benchmarks/timings_drawn.csv
 
 import argparse
 import csv
-import dataclasses
 import gc
 import itertools
 import math
 import multiprocessing
-import operator
 import os
 import random
 import statistics
@@ -39,8 +37,7 @@ OPS = {
     "fp8": ["blockwise", "blockwise", "rowwise", "blockwise_swiglu"],
 }
 KINDS = "plain", "fused", "plain", "dual", "plain", "fp8"
-LAYERS, LAYER_OPS = 32, [*OPS["fused"][1:], "bias_gate_residual", "bias_gelu_tanh", "matmul"]
-DEVICE, GPU = torch.device("cuda", 0), multiprocessing.Lock()  # every worker compiles, and one at a time measures
+GPU = multiprocessing.Lock()  # every worker compiles, and one at a time measures
 Row = dict[str, Any]
 
 
@@ -60,79 +57,41 @@ def problems(seed: int) -> list[Workload]:
     return found
 
 
-def layers(seed: int) -> list[Workload]:
-    """Problems for the fit that are like a model's: large, in round sizes, and mostly fused."""
-    draw, found = random.Random(seed), []
-    for number in range(LAYERS):
-        m, n, k = (
-            128 * round(least * spread ** draw.random() / 128) for least, spread in ((4096, 4), (768, 8), (512, 8))
-        )
-        op, layout = (LAYER_OPS)[number % len(LAYER_OPS)], draw.choice(["TN", "TN", "TT"])
-        found.append(Workload(f"{m}x{n}x{k}", op, "bfloat16", layout, m, n, k, "fitted layer"))
-    return found
-
-
-def nearby(work: Workload, count: int) -> list[Workload]:
-    """Each size is within a factor of 1.7, and keeps its alignment."""
-    draw, found = random.Random(work.name), []
-    for _ in range(count):
-        units = ((size, math.gcd(size, 128 if "layer" in work.group else 16)) for size in (work.m, work.n, work.k))
-        m, n, k = (unit * max(1, round(size * 1.7 ** draw.uniform(-1, 1) / unit)) for size, unit in units)
-        found.append(dataclasses.replace(work, name=f"{m}x{n}x{k}", m=m, n=n, k=k, group="fitted nearby"))
-    return found
-
-
-def site_of(work: Workload) -> Site:
-    graph, sites = work.definition()._graph, list[Site]()
-    Compiler(lambda _: graph, Request(tuner=lambda _, site: sites.append(site))).program(work.inputs("meta"))
-    return sites[0]
-
-
-def time_problem(work: Workload, near: int) -> list[Row]:
-    """The heuristic's choice comes first. Sizes nearby reuse the candidates, since compiling takes longest."""
-    schedules = trial.compiled(site := site_of(work), DEVICE, lambda: None)
-    (static,) = dataclasses.replace(site, options=dataclasses.replace(site.options, static_sizes=True)).candidates(1)
-    if static not in (x.params for x in schedules):
-        schedules.append(trial.Schedule(site, static, DEVICE))
-        schedules[-1].compile()
-    rows = timed(work, site, schedules)
-    for row, schedule in zip(rows, schedules, strict=True):
-        row["static"] = "chosen" * (schedule.params == static)
-    for other in nearby(work, near * ("odd" not in work.group)):
-        site = site_of(other)
-        rows += timed(other, site, [trial.Schedule(site, x.params, DEVICE) for x in schedules])
-    return rows
-
-
-def timed(work: Workload, site: Site, schedules: list[trial.Schedule]) -> list[Row]:
-    """A time includes the copies that odd sizes need."""
-    fd = work.definition()
-    torch.zeros(1, device=DEVICE)
+def time_problem(work: Workload) -> list[Row]:
+    """The heuristic's choice comes first. A time includes the copies that odd sizes need."""
+    fd, device, sites = work.definition(), torch.device("cuda", 0), list[Site]()
+    compiler = Compiler(lambda _: fd._graph, Request(tuner=lambda _, site: sites.append(site)))
+    compiler.program(work.inputs("meta"))
+    schedules = trial.compiled(sites[0], device, lambda: None)
+    torch.zeros(1, device=device)
     with GPU:
         inputs = work.inputs("cuda")
-        if not all(check.ok for check in accuracy.compare(fd, inputs, fd.execute(inputs, params=schedules[0].params))):
+        if not all(check.ok for check in accuracy.compare(fd, inputs, fd.execute(inputs))):
             raise SystemExit(f"{work} disagrees with PyTorch")
-        given = trial.telling_inputs(site, schedules[0])
+        given = trial.telling_inputs(sites[0], schedules[0])
         if trial.checked(schedules, given, lambda: None) != schedules:
             raise SystemExit(f"a candidate for {work} is wrong")
         peers = [] if work.dtype == "e4m3" else [Replay(torch.matmul, rotation(work.bare_inputs("cuda")))]
         times = trial.timed(schedules, given, *peers, race=rested_race)
+        shared = {
+            "card": torch.cuda.get_device_name().split()[1],
+            "cublas": f"{times[-1]:.2f}" * len(peers),
+            **vars(work),
+        }
         del inputs, given, peers
         torch.cuda.empty_cache()
-    cublas = f"{times[-1]:.2f}" * (len(times) > len(schedules))
-    shared = {"card": torch.cuda.get_device_name().split()[1], "cublas": cublas, **vars(work)}
     return [shared | vars(x.params) | {"microseconds": f"{us:.2f}"} for x, us in zip(schedules, times, strict=False)]
 
 
-def time_all(works: list[Workload], near: int, output: Path) -> None:
+def time_all(works: list[Workload], output: Path) -> None:
     gc.freeze()  # a collection, which each rotation starts with, then takes no time
     # The workers fork before CUDA starts.
     workers = ProcessPoolExecutor(max(1, os.cpu_count() - 1), multiprocessing.get_context("fork"))
     with workers, output.open("w", newline="") as file:
-        columns = ["card", "group", *COLUMNS, "microseconds", "cublas", *FIELDS, "static"]
+        columns = ["card", "group", *COLUMNS, "microseconds", "cublas", *FIELDS]
         writer = csv.DictWriter(file, columns, extrasaction="ignore", lineterminator="\n")
         writer.writeheader()
-        for rows in workers.map(time_problem, works, itertools.repeat(near)):
+        for rows in workers.map(time_problem, works):
             writer.writerows(rows)
             file.flush()
 
@@ -150,10 +109,8 @@ def report(timings: Path) -> None:
             f"{' '.join(key):72}{chosen:9.2f} us, {best / chosen:.3f} of the best of {len(rows)}, {speed:.3f} of cuBLAS"
         )
         of_best[key[0].split()[0]].append(best / chosen)
-        static = (float(row["microseconds"]) for row in rows if row.get("static"))
-        of_best[f"{key[0].split()[0]} with static_sizes"] += [best / time for time in static]
         of_cublas[key[0]] += [speed] * math.isfinite(speed)
-    for half, speeds in filter(operator.itemgetter(1), of_best.items()):
+    for half, speeds in of_best.items():
         print(f"{half}, over the best candidate: mean {statistics.geometric_mean(speeds):.3f}, least {min(speeds):.3f}")
     for group, speeds in sorted(of_cublas.items()):
         if speeds:
@@ -167,18 +124,16 @@ def main() -> None:
     parser.add_argument("timings", type=Path)
     parser.add_argument("--seeds", default="0", help="one for each 120 problems, separated by commas")
     parser.add_argument("--only", default="", choices=["fitted", "unfitted"], help="one half")
-    parser.add_argument("--layers", action="store_true", help="add large problems in round sizes, for the fit")
-    parser.add_argument("--near", type=int, default=0, help="also time each problem's candidates at so many sizes")
     parser.add_argument("--rows", help="groups of workloads.csv, to time in the place of the drawn problems")
     arguments = parser.parse_args()
     if arguments.action == "time":
-        draws = [layers] * arguments.layers + [problems]
-        drawn = (x for seed in arguments.seeds.split(",") for draw in draws for x in draw(int(seed)))
-        works = [x for x in drawn if x.group.startswith(arguments.only)]
+        works = [
+            x for seed in arguments.seeds.split(",") for x in problems(int(seed)) if x.group.startswith(arguments.only)
+        ]
         if arguments.rows:
             rows = read_workloads(Path(__file__).with_name("workloads.csv"))
             works = [x for x in rows if x.group in arguments.rows.split(",")]
-        time_all(works, arguments.near, arguments.timings)
+        time_all(works, arguments.timings)
     report(arguments.timings)
 
 

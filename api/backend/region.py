@@ -4,12 +4,11 @@ import functools
 import hashlib
 import operator
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import fx
-from torch.fx.experimental.symbolic_shapes import has_free_symbols
 
 from matweld.backend import nodes
 from matweld.fusion import ir
@@ -36,13 +35,12 @@ class Body:
     name: str
     schema: str
     is_tuned: bool  # then it reads the tuning file. It times nothing, since a CUDA graph may be recording
-    is_static: bool  # no size of an input is symbolic
     module: fx.GraphModule = field(compare=False)
     orders: tuple[tuple[int, ...], ...] = field(compare=False)  # of each output's axes in memory
     sizes: tuple[int, ...] = field(compare=False)  # the positions of the inputs that are no tensors
 
     def compiler(self, request: Request) -> Compiler:
-        return Compiler(self._graph, replace(request, static_sizes=self.is_static), self.sizes)
+        return Compiler(self._graph, request, self.sizes)
 
     def _graph(self, inputs: Sequence[Any]) -> ir.Graph:
         return to_graph(self.module, inputs, self.sizes, self.orders)
@@ -112,10 +110,9 @@ class Region:
         schema = f"({', '.join(formals)}) -> {results}"
         # Weights of other sizes get another op, since an op knows only its latest few programs at a glance.
         weights = [str(nodes.operands(product)[1].meta["val"].shape) for product in self.products]
-        is_static = not has_free_symbols([x.meta["val"] for x in self.inputs])
-        digest = hashlib.sha256(repr((module.code, schema, orders, weights, is_tuned, is_static)).encode()).hexdigest()
+        digest = hashlib.sha256(repr((module.code, schema, orders, weights, is_tuned)).encode()).hexdigest()
         names = [*dict.fromkeys(nodes.name(op).strip("_") for op in self.ops)][:NAMED_OPS]
-        return Body("_".join([*names, digest[:12]]), schema, is_tuned, is_static, module, orders, sizes)
+        return Body("_".join([*names, digest[:12]]), schema, is_tuned, module, orders, sizes)
 
     def replace(self, position: dict[fx.Node, int]) -> None:
         """Puts the op into the graph, as early as it can run. That may be after a reader, until the graph is sorted."""

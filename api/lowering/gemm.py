@@ -94,8 +94,6 @@ class Gemm:
         family = families.family_of(self.options.params, self.options.target)
         if family != "Hopper":
             return self._by_rule(family)
-        if self.options.static_sizes:
-            return self.by_cost(lambda m, _: max(m, M_BUCKETS[0]))[0]
         own, m = self.by_cost()[0], size_of(self.m)
         if own.problem.tokens == m or not CLOSE_M < m < M_BUCKETS[-1]:
             return own

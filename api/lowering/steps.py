@@ -29,7 +29,6 @@ class Options:
     watchdog: bool
     tf32: bool
     batch_invariant: bool = False
-    static_sizes: bool = False  # so M needs no bucket
 
 
 class Step:

@@ -46,7 +46,6 @@ def fuse(
     tf32: bool | None = ...,
     batch_invariant: bool = ...,
     autotune: bool = ...,
-    static_sizes: bool = ...,
 ) -> "Fused": ...
 
 
@@ -58,7 +57,6 @@ def fuse(
     tf32: bool | None = ...,
     batch_invariant: bool = ...,
     autotune: bool = ...,
-    static_sizes: bool = ...,
 ) -> Callable[[Callable[..., Any]], "Fused"]: ...
 
 
@@ -71,16 +69,14 @@ def fuse(
     tf32: bool | None = None,
     batch_invariant: bool = False,
     autotune: bool = False,
-    static_sizes: bool = False,
 ) -> Any:
     """Compiles a PyTorch function, method or module. Use it as `@fuse` or as `@fuse(strict=True)`.
 
     With `strict`, an op that would run in PyTorch is an error. `tf32` says whether fp32 products may use TF32, and None
     follows PyTorch's setting. With `batch_invariant`, a row's result does not depend on how many came with it. With
-    `autotune`, each product's schedule comes from the tuning file, or else from a trial on the GPU. With
-    `static_sizes`, each M gets the kernel that suits it best, and so a new M may compile a new one.
+    `autotune`, each product's schedule comes from the tuning file, or else from a trial on the GPU.
     """
-    request = checked_request(None, params, strict, False, tf32, batch_invariant, autotune, static_sizes)
+    request = checked_request(None, params, strict, False, tf32, batch_invariant, autotune)
     return functools.partial(Fused, request=request) if function is None else Fused(function, request)
 
 
@@ -120,7 +116,6 @@ class Fused:
         tf32: bool | None = None,
         batch_invariant: bool | None = None,
         autotune: bool | None = None,
-        static_sizes: bool | None = None,
     ) -> Program:
         """The program for positional arguments like these, which may be CPU or meta tensors.
 
@@ -137,7 +132,6 @@ class Fused:
             own.tf32 if tf32 is None else tf32,
             own.batch_invariant if batch_invariant is None else batch_invariant,
             own.tuner is not None if autotune is None else autotune,
-            own.static_sizes if static_sizes is None else static_sizes,
         )
         try:
             self._replay(_Compile(request), (*self._bound, *inputs), {})
