@@ -1,7 +1,7 @@
 """matweld compiles a matmul and the operations around it into one GPU kernel that a person can read."""
 
 from matweld import analysis
-from matweld.backend.report import backend_report
+from matweld.backend.report import BackendReport, backend_report
 from matweld.conversion import from_nvfuser
 from matweld.definition import FusionDefinition
 from matweld.fp8 import quantize_activations, quantize_nvfp4, quantize_weights, scaled_mm
@@ -16,15 +16,19 @@ from matweld.fusion.errors import (
     SimulationError,
 )
 from matweld.kernel import Kernel
+from matweld.ops.values import Value
 from matweld.program import Program
 from matweld.scheduler.params import MatmulParams
-from matweld.tracing.fused import fuse
+from matweld.tracing.fused import Fused, fuse
+from matweld.version import __version__
 
 __all__ = [
+    "BackendReport",
     "BankConflictWarning",
     "CudaError",
     "DataType",
     "DefinitionError",
+    "Fused",
     "FusionDefinition",
     "InputError",
     "Kernel",
@@ -33,6 +37,8 @@ __all__ = [
     "Program",
     "ScheduleError",
     "SimulationError",
+    "Value",
+    "__version__",
     "analysis",
     "backend_report",
     "from_nvfuser",

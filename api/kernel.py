@@ -1,29 +1,28 @@
 """A generated kernel, at every stage from params to cubin."""
 
 import functools
-import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any
 
 import torch
 
 from matweld.analysis import simulator
 from matweld.analysis.banks import kernel_report
 from matweld.analysis.report import BankReport, Fix
+from matweld.caller import warn
 from matweld.codegen.cuda import print_cuda
 from matweld.codegen.ir import KernelIR, Matrix
 from matweld.codegen.target import Target
 from matweld.fusion.errors import BankConflictWarning, ScheduleError
 from matweld.protocol import check_copies, check_plain, check_protocol
+from matweld.remedies import remedies
 from matweld.runtime import cache, nvrtc
 from matweld.runtime.launch import Launcher
-from matweld.scheduler.families import Decision, build_kernel, decide
-from matweld.scheduler.params import DIRECT_STORE, SWIZZLES, MatmulParams
+from matweld.scheduler.families import Decision, build_kernel
+from matweld.scheduler.params import MatmulParams
 from matweld.scheduler.plain import PlainSignature, build_plain
 from matweld.scheduler.problem import Signature
 from matweld.scheduler.repitch import Repitch, build_repitch
-from matweld.scheduler.usual import LINE_BYTES
 
 
 class _Code:
@@ -69,6 +68,11 @@ class Kernel:
         self._code, self._matrices, self.params = code, tuple(matrices), params
 
     @property
+    def name(self) -> str:
+        """That of its function in the CUDA, and so in a profile."""
+        return self.ir.name
+
+    @property
     def ir(self) -> KernelIR:
         return self._code.ir
 
@@ -109,7 +113,7 @@ class Kernel:
         simulator.simulate(self.ir, self._code.source, self._matrices, [*tensors, *scalars])
 
     def __repr__(self) -> str:
-        return f"<Kernel {self.ir.name} {self.params}>"
+        return f"<Kernel {self.name} {self.params}>"
 
 
 class PlainKernel(Kernel):
@@ -140,17 +144,16 @@ class GemmKernel(Kernel):
         if report.conflicts:
             worst = max(report.conflicts, key=lambda access: access.ways)
             remedy = "".join(f"{fix.description}, or " for fix in report.fixes)
-            warnings.warn(
+            warn(
                 f"{worst.label} has a bank conflict of {worst.ways} ways with {decision.forced};"
                 f" {remedy}see kernel.bank_conflicts()",
                 BankConflictWarning,
-                stacklevel=2,
             )
 
     def bank_conflicts(self) -> BankReport:
         report = super().bank_conflicts()
         if report.conflicts:
-            for fix in self._remedies():
+            for fix in self._fixes():
                 if fix.report.is_clean:
                     return replace(report, fixes=(fix,))
         return report
@@ -158,24 +161,10 @@ class GemmKernel(Kernel):
     def check(self) -> None:
         check_protocol(self._plan, self.ir, self._code.source)
 
-    def _remedies(self) -> Iterator[Fix]:
-        """The epilogue's staging can conflict, and cp.async's narrow lines. A swizzle may widen the slabs, and so cost
-        the ring a stage."""
-        plan = self._plan
-        swizzles: list[dict[str, Any]] = [{"epilogue_swizzle": width} for width in SWIZZLES[::-1]]
-        shorter = [swizzle | {"stages": plan.stages - 1} for swizzle in swizzles]
-        ways: list[dict[str, Any]] = [*swizzles, *shorter, DIRECT_STORE]
-        if not plan.uses_tma:
-            k = LINE_BYTES // plan.a.itemsize
-            lines = {name: (*plan.choices[name][:2], k) for name in ("cta_tile", "warp_tile")}
-            lines |= {"operand_swizzle": (LINE_BYTES, LINE_BYTES)}
-            ways += [lines | {"stages": stages} | way for way in ({}, *swizzles) for stages in (plan.stages, 3, 2)]
-            family = MatmulParams(mma_macro=self.params.mma_macro, warp_specialized=False)
-            ways.append(decide(self._decision.problem, family, plan.target).plan.choices)
-        for changes in ways:
-            changes = {name: value for name, value in changes.items() if value != plan.choices[name]}
+    def _fixes(self) -> Iterator[Fix]:
+        for changes in remedies(self._decision):
             try:
-                code = _gemm_code(plan.signature, replace(self.params, **changes), plan.target, False)
+                code = _gemm_code(self._plan.signature, replace(self.params, **changes), self._plan.target, False)
             except ScheduleError:
                 continue
             settings = (f"{name}={value}{' (bytes)' * (name == 'epilogue_swizzle')}" for name, value in changes.items())

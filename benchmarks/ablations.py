@@ -8,7 +8,8 @@ import torch
 from matweld import BankConflictWarning, MatmulParams, Program, accuracy
 from matweld.bench import bare_gemm
 from matweld.timer import Replay, race, rotation
-from matweld.workloads import Workload, read_workloads
+from matweld.workload_csv import read_workloads
+from matweld.workloads import Workload
 
 ROWS = {row.name: row for row in read_workloads(Path(__file__).with_name("workloads.csv")) if row.group == "plain"}
 TILE = dict(cta_tile=(128, 256, 64), warp_tile=(64, 256, 64), stages=4, cluster=(2, 1), tile_group=8, persistent=True)

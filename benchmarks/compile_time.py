@@ -8,7 +8,8 @@ import tempfile
 import time
 from pathlib import Path
 
-from matweld.workloads import Workload, read_workloads
+from matweld.workload_csv import read_workloads
+from matweld.workloads import Workload
 
 
 def seconds(work: Workload, cache: str) -> float:

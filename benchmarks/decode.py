@@ -16,7 +16,8 @@ import torch
 
 from matweld import MatmulParams, accuracy
 from matweld.timer import Replay, race, rotation
-from matweld.workloads import Workload, read_workloads
+from matweld.workload_csv import read_workloads
+from matweld.workloads import Workload
 
 HERE = Path(__file__).parent
 ROWS = read_workloads(HERE / "workloads.csv")

@@ -27,7 +27,8 @@ from matweld.request import Request
 from matweld.scheduler.params import FIELDS
 from matweld.timer import Replay, rested_race, rotation
 from matweld.tuning import trial
-from matweld.workloads import COLUMNS, LAYOUTS, Workload, read_workloads
+from matweld.workload_csv import COLUMNS, read_workloads
+from matweld.workloads import LAYOUTS, Workload
 
 PROBLEMS, LEAST, MOST = 120, 8, 16384
 OPS = {

@@ -19,7 +19,8 @@ import matweld
 from matweld.accuracy import judge
 from matweld.bench import bare_gemm
 from matweld.timer import Replay, race, rotation
-from matweld.workloads import Workload, read_workloads
+from matweld.workload_csv import read_workloads
+from matweld.workloads import Workload
 
 GROUPS = "fused,dual,gpt2-head,prologue,reduction,lora,batched"
 RACES = 3

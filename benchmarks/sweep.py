@@ -24,7 +24,8 @@ from matweld.codegen.target import SM_90A
 from matweld.scheduler.hopper.heuristic import CLUSTERS, SPLITS, Candidate
 from matweld.scheduler.params import DIRECT_STORE, FIELDS
 from matweld.timer import Replay, rested_race, rotation
-from matweld.workloads import COLUMNS, SCALED, Workload, read_workloads
+from matweld.workload_csv import COLUMNS, read_workloads
+from matweld.workloads import SCALED, Workload
 
 HERE = Path(__file__).parent
 LEAST_REPLAY = 250  # microseconds; a graph goes round its input sets again to last that long

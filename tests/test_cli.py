@@ -9,7 +9,8 @@ import torch
 
 from matweld import InputError, accuracy, cli, kernel
 from matweld.codegen.instructions import wgmma
-from matweld.workloads import Workload, read_workloads
+from matweld.workload_csv import read_workloads
+from matweld.workloads import Workload
 
 EXAMPLE = str(Path(__file__).parents[1] / "examples/linear_gelu.py")
 SMALL = ("--mnk", "72,96,64")

@@ -15,7 +15,7 @@ from helpers import workload
 from matweld import CudaError, MatmulParams
 from matweld.codegen.target import SM_90A
 from matweld.runtime import cache, nvrtc
-from matweld.workloads import read_workloads
+from matweld.workload_csv import read_workloads
 
 ROWS = [row for row in read_workloads(Path(__file__).parents[1] / "benchmarks/workloads.csv") if not row.unsupported]
 OTHERS = [

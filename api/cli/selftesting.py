@@ -1,7 +1,6 @@
 """The command that checks a card."""
 
 import dataclasses
-import importlib.metadata
 import platform
 import time
 import warnings
@@ -18,6 +17,7 @@ from matweld.codegen.target import TARGETS, either
 from matweld.fusion.errors import InputError, counted
 from matweld.runtime import nvrtc
 from matweld.runtime.device import announce, checked
+from matweld.version import __version__
 
 
 def selftest(
@@ -73,11 +73,7 @@ def _selected(cases: list[suite.Case], only: str) -> list[suite.Case]:
 
 
 def _versions(on_gpu: bool) -> dict[str, str]:
-    try:
-        own = importlib.metadata.version("matweld")
-    except importlib.metadata.PackageNotFoundError:
-        own = "(not installed)"
-    versions = {"matweld": own, "torch": str(torch.__version__), "NVRTC": ".".join(map(str, nvrtc.VERSION))}
+    versions = {"matweld": __version__, "torch": str(torch.__version__), "NVRTC": ".".join(map(str, nvrtc.VERSION))}
     if on_gpu:
         major, rest = divmod(checked(driver.cuDriverGetVersion()), 1000)
         versions["CUDA driver"] = f"{major}.{rest // 10}"

@@ -14,7 +14,8 @@ from matweld.bench import Measurement, measure
 from matweld.cli.options import Job, require_gpu, with_job
 from matweld.cli.output import Json, print_json, stderr
 from matweld.fusion.errors import InputError, ScheduleError
-from matweld.workloads import FP8, Workload, read_workloads
+from matweld.workload_csv import read_workloads
+from matweld.workloads import FP8, Workload
 
 Only = Annotated[str, typer.Option(help="Names or groups of the CSV's rows, separated by commas.")]
 

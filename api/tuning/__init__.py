@@ -1,15 +1,15 @@
 """The autotuner: a GEMM's schedule from the tuning file, or else from a trial on the card, which the file keeps."""
 
 import threading
-import warnings
 
 import torch
 
+from matweld.caller import warn
 from matweld.fusion.errors import InputError
 from matweld.lowering.sites import Site
 from matweld.lowering.steps import Tuned
 from matweld.runtime.device import arch_of, is_available
-from matweld.tuning import store, trial
+from matweld.tuning import store
 
 _one_at_a_time = threading.Lock()
 
@@ -33,8 +33,10 @@ def tuned(device: torch.device, site: Site) -> Tuned | None:
     with _one_at_a_time:
         if (found := stored(device, site)) or not (card := card_for(device, site)):
             return found
+        from matweld.tuning import trial  # it imports rich, which `import matweld` should not
+
         try:
             store.append(torch.cuda.get_device_name(card), site.name, trial.fastest(site, card))
         except torch.OutOfMemoryError:
-            warnings.warn(f"the GPU has no room for a trial of {site.name}, so the heuristic chooses", stacklevel=2)
+            warn(f"the GPU has no room for a trial of {site.name}, so the heuristic chooses")
         return stored(device, site)

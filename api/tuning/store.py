@@ -4,17 +4,17 @@ Lines are only ever added, each by one write. So nothing in the file is lost, an
 """
 
 import functools
-import importlib.metadata
 import json
 import os
-import warnings
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
+from matweld.caller import warn
 from matweld.fusion.errors import InputError, ScheduleError
 from matweld.lowering.steps import Tuned
 from matweld.scheduler.params import FIELDS, MatmulParams
+from matweld.version import __version__
 
 VERSION = 1
 MAX_BYTES = 16 << 20
@@ -105,7 +105,7 @@ def append(card: str, problem: str, winner: Tuned) -> None:
     fields = {
         "version": VERSION,
         **dict(zip(_KINDS, values, strict=True)),
-        "release": importlib.metadata.version("matweld"),
+        "release": __version__,
     }
     try:
         path().parent.mkdir(parents=True, exist_ok=True)
@@ -118,6 +118,4 @@ def append(card: str, problem: str, winner: Tuned) -> None:
                 raise OSError("there is no room for the whole line")
     except OSError as error:
         _unsaved[path()][key(card, problem)] = winner
-        warnings.warn(
-            f"{path()} cannot be written, so this winner is not kept: {error}\n{json.dumps(fields)}", stacklevel=2
-        )
+        warn(f"{path()} cannot be written, so this winner is not kept: {error}\n{json.dumps(fields)}")
