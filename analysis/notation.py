@@ -14,7 +14,8 @@ from typing import Any
 from matweld.codegen.layout import Layout, Nested, Swizzle, flatten
 from matweld.fusion.errors import InputError
 
-MAX_TEXT = 600
+MAX_TEXT = 1024
+MAX_DEPTH = 100  # of an expression, whose walks recurse
 MAX_VALUE = 1 << 64
 _OPERATORS: dict[type[ast.AST], Callable[[int, int], int]] = {
     ast.Add: operator.add,
@@ -44,15 +45,21 @@ def _checked(text: str, what: str) -> str:
     if not isinstance(text, str):
         raise InputError(f"{what} must be text, not {type(text).__name__}")
     if len(text) > MAX_TEXT:
-        raise InputError(f"{what} has {len(text):,} characters, and the limit is {MAX_TEXT}")
+        raise InputError(f"{what} has {len(text):,} characters, and the limit is {MAX_TEXT:,}")
     return " ".join(text.split())
 
 
 def _parsed(text: str, problem: str) -> ast.expr:
     try:
-        return ast.parse(text, mode="eval").body
+        tree = ast.parse(text, mode="eval").body
     except (SyntaxError, ValueError) as error:
         raise InputError(f"{text!r} cannot be read ({getattr(error, 'msg', error)}); {problem}") from None
+    level: list[ast.AST] = [tree]
+    for _ in range(MAX_DEPTH):
+        level = [child for node in level for child in ast.iter_child_nodes(node)]
+    if level:
+        raise InputError(f"{text[:40]!r}... nests operators or brackets more than {MAX_DEPTH} deep")
+    return tree
 
 
 def read_addresses(text: str, what: str) -> list[int | None]:

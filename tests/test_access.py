@@ -275,7 +275,9 @@ def test_a_fix_does_what_its_text_says(kind, across, pitch, first):
         ("ld.b32", dict(index="lane & 1 == 0"), "cannot hold"),
         ("ld.b32", dict(index="lane < 4 ? 0 : 1"), "cannot be read"),
         ("ld.b32", dict(index="(" * 250 + "0" + ")" * 250), "cannot be read"),
-        ("ld.b32", dict(index="lane+" * 200 + "1"), "the limit is 600"),
+        ("ld.b32", dict(index="lane+" * 205 + "1"), "the limit is 1,024"),
+        ("ld.b32", dict(index="-" * 1020 + "lane"), "more than 100 deep"),
+        ("ld.b32", dict(layout="4:" + "-" * 500 + "1"), "more than 100 deep"),
         ("ld.b32", dict(index="1 << lane * 9999"), "in lane 1, .* shifts by"),
         ("ld.b32", dict(index="4 / lane"), "in lane 0, .* divides 4 by 0"),
         ("ld.b32", dict(index="(lane - 1) % 32"), "divides -1 by 32"),
@@ -304,3 +306,8 @@ def test_a_wrong_access_gets_a_clear_error(instruction, given, message):
 def test_a_wrong_picture_path(tmp_path, name, message):
     with pytest.raises(InputError, match=message):
         bank_conflicts("ld.b32", index="lane").plot(tmp_path / name)
+
+
+def test_a_list_of_the_longest_sources_fits_the_limit_on_text():
+    sources = [(1 << 62) + 16 * lane for lane in range(32)]
+    assert wavefronts("cp.async.cg.b128", range(0, 512, 16), sources=str(sources)) == 4
