@@ -36,7 +36,7 @@ def kernel_report(kernel: KernelIR, matrices: Sequence[Matrix], lines: dict[Stat
                 continue
             exprs = [address]
             if isinstance(touch, CopyWrite):  # only a source's place within a line counts, or for .ca its alignment
-                exprs.append(launch.without_shifts(issue.args[touch.source], 128 if ".cg" in touch.kind else 16))
+                exprs.append(launch.without_shifts(issue.args[1], 128 if ".cg" in touch.kind else 16))
             try:
                 accesses.append(_access(place, touch, exprs, launch, scope))
             except Unanalysable as reason:

@@ -1,11 +1,15 @@
 """The kernel IR: a tree of statements that the printer, the bank analyzer and the simulator all walk."""
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
 from matweld.codegen.expr import Element, Expr, Registers, Type, Value, Var, lift
 from matweld.fusion.dtypes import DataType
+
+# These name shared memory, or read it through a descriptor.
+_REACHES_SHARED = re.compile(r"\.shared|wgmma\.mma_async|tcgen05\.(mma|cp)\b")
 
 
 @dataclass(frozen=True)
@@ -37,8 +41,9 @@ class Instruction:
     facts: tuple[object, ...] = ()
 
     def __post_init__(self) -> None:
-        if (".shared" in self.ptx or "mma_async" in self.ptx) and not self.ptx.startswith("fence"):
-            assert any(operand.touch for operand in self.operands), f"{self.name} must declare its shared accesses"
+        is_shared = _REACHES_SHARED.search(self.ptx) and not self.ptx.startswith("fence")
+        if is_shared and not any(operand.touch for operand in self.operands):
+            raise ValueError(f"{self.name} reaches shared memory, so one of its operands needs a `touch`")
 
     def __call__(self, *args: Value) -> "Issue":
         return Issue(self, tuple(lift(arg, operand.type) for arg, operand in zip(args, self.operands, strict=True)))

@@ -274,8 +274,6 @@ def plain_arrival(issue):
 
 
 def test_the_card_s_view_of_a_product_comes_from_the_descriptor_s_bits():
-    product, exact = Pipeline(changes={"mma": flipped(3, 1 << 13)}).run()
-    assert torch.equal(product, -exact)
     assert not torch.equal(*Pipeline(changes={"mma": flipped(3, 1 << 7 | 1 << 10)}).run())
 
 
@@ -324,6 +322,7 @@ FAULTS = {
     "Half by BFloat16": ({"mma": flipped(3, 1 << 10)}, "descriptor", "types 0 and 1"),
     "another kind's types": ({"mma": flipped(3, 2 << 7 | 2 << 10)}, "descriptor", "types 2 and 2"),
     "a Half accumulator": ({"mma": flipped(3, 1 << 4)}, "descriptor", "accumulator's type"),
+    "a negated A": ({"mma": flipped(3, 1 << 13)}, "descriptor", "negation"),
     "a reserved bit": ({"mma": flipped(3, 1 << 23)}, "descriptor", "bit 23"),
 }
 

@@ -12,7 +12,7 @@ from matweld.analysis.simulator.evaluation import Evaluator, evaluator
 from matweld.analysis.simulator.faults import Fault
 from matweld.analysis.simulator.loops import is_elementwise, pinned
 from matweld.analysis.simulator.registers import RegisterFile, Span
-from matweld.analysis.simulator.semantics import HANDLERS
+from matweld.analysis.simulator.semantics import handler_of
 from matweld.analysis.simulator.state import Wait, Warp
 from matweld.codegen.expr import Element, Expr, Registers, Values, Var, constant
 from matweld.codegen.ir import Assign, Comment, Declare, For, If, Issue, Let, Operand, Statement
@@ -66,7 +66,7 @@ def _let(var: Var, evaluate: Evaluator) -> Step:
 
 
 def _issue(issue: Issue) -> Step:
-    handler, facts = HANDLERS[issue.instruction.family], issue.instruction.facts
+    handler, facts = handler_of(issue.instruction), issue.instruction.facts
     operands = [_operand(*pair) for pair in zip(issue.instruction.operands, issue.args, strict=True)]
 
     def run(warp: Warp) -> list[Wait] | None:
@@ -114,7 +114,7 @@ def _all_at_once(loop: For, outer: Shape) -> Step:
 
 def _load_in_turn(load: Issue, shape: Shape) -> Step:
     """Within loops that run all at once, each iteration's load is still an access of its own, in the loops' order."""
-    handler, facts = HANDLERS[load.instruction.family], load.instruction.facts
+    handler, facts = handler_of(load.instruction), load.instruction.facts
     span, address = (_operand(*pair) for pair in zip(load.instruction.operands, load.args, strict=True))
     iterations = [iteration[::-1] for iteration in np.ndindex(shape[::-1])]
 

@@ -116,6 +116,11 @@ class TensorMemory:
                 return first
         return None
 
+    def close(self, site: Site, known: Events) -> None:
+        if (last := self.latest) and last.made.warp != site.warp and not contains(known, last.event):
+            raise Fault("allocation", f"could as well come before {last.made}, since nothing orders them", last.made)
+        self.closed = site
+
     def holding(self, first: int, columns: int, known: Events) -> Allocation:
         for allocation in self.allocations:
             if allocation.holds(first, columns):

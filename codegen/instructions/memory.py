@@ -1,16 +1,13 @@
 """Ordinary loads and stores, cp.async, ldmatrix and stmatrix. Data moves as 32-bit words."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from matweld.codegen.instructions.sync import BARRIER
 from matweld.codegen.ir import Instruction, Operand, Touch
 
 
-@dataclass(frozen=True)
 class CopyWrite(Touch):
-    """Its cost depends on the global address in operand number `source` too."""
-
-    source: int = 1
+    """Its cost depends on the global address in the second operand too."""
 
 
 class RemoteWrite(Touch):

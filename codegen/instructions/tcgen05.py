@@ -30,7 +30,7 @@ class ThreadRead(OperandRead):
 
 
 def _instruction(name: str, family: str, ptx: str, *operands: Operand, facts: tuple[object, ...] = ()) -> Instruction:
-    return Instruction(f"tcgen05_{name}", f"tcgen05.{family}", ptx, operands, "tcgen05", facts)
+    return Instruction(f"tcgen05_{name}", family, ptx, operands, "tcgen05", facts)
 
 
 def _require_power_of_two(what: str, columns: int, least: int, most: int) -> None:
@@ -43,16 +43,18 @@ def allocate(columns: int) -> Instruction:
     _require_power_of_two("tcgen05.alloc", columns, 32, COLUMNS)
     ptx = f"tcgen05.alloc.cta_group::1.sync.aligned.shared::cta.b32 [$to], {columns};"
     to = Operand("to", touch=Touch("tcgen05.alloc", write=True))
-    return _instruction(f"allocate_{columns}", "alloc", ptx, to, facts=(columns,))
+    return _instruction(f"allocate_{columns}", "tcgen05.alloc", ptx, to, facts=(columns,))
 
 
 def deallocate(columns: int) -> Instruction:
     _require_power_of_two("tcgen05.dealloc", columns, 32, COLUMNS)
     ptx = f"tcgen05.dealloc.cta_group::1.sync.aligned.b32 $address, {columns};"
-    return _instruction(f"deallocate_{columns}", "dealloc", ptx, Operand("address"), facts=(columns,))
+    return _instruction(f"deallocate_{columns}", "tcgen05.dealloc", ptx, Operand("address"), facts=(columns,))
 
 
-relinquish = _instruction("relinquish", "relinquish", "tcgen05.relinquish_alloc_permit.cta_group::1.sync.aligned;")
+relinquish = _instruction(
+    "relinquish", "tcgen05.relinquish", "tcgen05.relinquish_alloc_permit.cta_group::1.sync.aligned;"
+)
 
 
 def _require_macro(m: int, n: int, a: DataType, b: DataType, a_k_major: bool, b_k_major: bool) -> None:
@@ -95,12 +97,15 @@ def mma(m: int, n: int, a: DataType, b: DataType, a_k_major: bool, b_k_major: bo
         Operand("accumulate"),
     )
     layout = "" if a_k_major and b_k_major else f"_{'nt'[a_k_major]}{'tn'[b_k_major]}"
-    return _instruction(f"mma_m{m}n{n}k{macro_k(a)}{layout}", "mma", ptx, *operands, facts=(kind,))
+    return _instruction(f"mma_m{m}n{n}k{macro_k(a)}{layout}", "tcgen05.mma", ptx, *operands, facts=(kind,))
 
 
 # One arrival, when all of this thread's earlier MMAs have finished. It includes a fence_before_sync.
 commit = _instruction(
-    "commit", "commit", "tcgen05.commit.cta_group::1.mbarrier::arrive::one.shared::cluster.b64 [$barrier];", BARRIER
+    "commit",
+    "tcgen05.commit",
+    "tcgen05.commit.cta_group::1.mbarrier::arrive::one.shared::cluster.b64 [$barrier];",
+    BARRIER,
 )
 
 
@@ -109,9 +114,9 @@ def load(columns: int) -> Instruction:
     _require_power_of_two("tcgen05.ld", columns, 8, 256)
     ptx = f"tcgen05.ld.sync.aligned.16x256b.x{columns // 8}.b32\n$values, [$address];"
     operands = Operand("values", "float", "out", columns // 2), Operand("address")
-    return _instruction(f"load_{columns}", "ld", ptx, *operands, facts=(columns,))
+    return _instruction(f"load_{columns}", "tcgen05.ld", ptx, *operands, facts=(columns,))
 
 
-wait_for_loads = _instruction("wait_for_loads", "wait.ld", "tcgen05.wait::ld.sync.aligned;")
-fence_before_sync = _instruction("fence_before_sync", "fence.before", "tcgen05.fence::before_thread_sync;")
-fence_after_sync = _instruction("fence_after_sync", "fence.after", "tcgen05.fence::after_thread_sync;")
+wait_for_loads = _instruction("wait_for_loads", "tcgen05.wait.ld", "tcgen05.wait::ld.sync.aligned;")
+fence_before_sync = _instruction("fence_before_sync", "tcgen05.fence.before", "tcgen05.fence::before_thread_sync;")
+fence_after_sync = _instruction("fence_after_sync", "tcgen05.fence.after", "tcgen05.fence::after_thread_sync;")

@@ -1,15 +1,11 @@
-"""What each family of instructions does, after the PTX ISA. A handler takes the warp, the facts and the operands."""
+"""What each family of instructions does, after the PTX ISA. Every file here is imported, which lists its handlers."""
 
-from collections.abc import Callable
+import importlib
+import pkgutil
 
-from matweld.analysis.simulator.semantics import memory, mma_sync, sync, tcgen05, tma, wgmma
-from matweld.analysis.simulator.state import Wait
+from matweld.analysis.simulator.semantics.handlers import HANDLERS, handler_of
 
-HANDLERS: dict[str, Callable[..., Wait | None]] = {
-    **memory.HANDLERS,
-    **mma_sync.HANDLERS,
-    **sync.HANDLERS,
-    **tcgen05.HANDLERS,
-    **tma.HANDLERS,
-    **wgmma.HANDLERS,
-}
+__all__ = ["HANDLERS", "handler_of"]
+
+for _module in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_module.name}")

@@ -1,7 +1,7 @@
 """Ordinary loads and stores, st.async, cp.async, ldmatrix and stmatrix."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +10,7 @@ from matweld.analysis.rules import LANES, Integers
 from matweld.analysis.simulator.faults import Fault
 from matweld.analysis.simulator.ordering import Lanes
 from matweld.analysis.simulator.registers import Span
+from matweld.analysis.simulator.semantics.handlers import handles
 from matweld.analysis.simulator.semantics.sync import mbarrier_at
 from matweld.analysis.simulator.shared import Footprint
 from matweld.analysis.simulator.state import Warp
@@ -82,17 +83,20 @@ def _by_word(warp: Warp, words: Sequence[Any]) -> Any:
     return np.array([warp.each(word) for word in words])
 
 
+@handles("ld")
 def _load(warp: Warp, space: str, bits: int, words: Span, address: Any) -> None:
     memory, indices = _bytes_at(warp, space, address, bits // 8, write=False)
     lanes = slice(None) if warp.mask is None else warp.lanes
     words.file[words.indices][:, lanes] = memory.take(indices).view(_WORDS[bits]).T
 
 
+@handles("st")
 def _store(warp: Warp, space: str, bits: int, address: Any, *words: Any) -> None:
     memory, indices = _bytes_at(warp, space, address, bits // 8, write=True)
     memory[indices] = _by_word(warp, words).T.astype(_WORDS[bits], order="C").view(np.uint8)
 
 
+@handles("st.async")
 def _store_in_cluster(warp: Warp, address: Any, *operands: Any) -> None:
     """The data lands when a warp waits on the barrier."""
     *words, barrier = operands
@@ -115,6 +119,7 @@ def _store_in_cluster(warp: Warp, address: Any, *operands: Any) -> None:
     state.in_flight.append((warp.site, land))
 
 
+@handles("cp.async")
 def _copy(warp: Warp, bits: int, unit: int, to: Any, source: Any, units: Any = 1) -> None:
     """A lane reads so many `units` of bytes, and zeros follow them."""
     indices, footprint, owners = _plain_pattern(_offsets(warp, to), bits // 8, warp.active)
@@ -134,12 +139,14 @@ def _copy(warp: Warp, bits: int, unit: int, to: Any, source: Any, units: Any = 1
     access.owners = None  # program order does not cover it until it has landed
 
 
+@handles("cp.async.wait")
 def _wait_for_copies(warp: Warp, pending: int) -> None:
     """Each lane waits only for its own."""
     warp.require_converged()
     warp.knowledge.do(warp.active, warp.copies.wait(pending))
 
 
+@handles("cp.async.commit")
 def _commit_copies(warp: Warp) -> None:
     warp.require_converged()
     warp.copies.commit()
@@ -150,23 +157,13 @@ def _matrices(warp: Warp, count: int, transposed: bool, address: Any, write: boo
     return _shared(warp, _matrix_pattern(_offsets(warp, address), count, transposed), write)
 
 
+@handles("ldmatrix")
 def _ldmatrix(warp: Warp, count: int, transposed: bool, words: Span, address: Any) -> None:
     memory, indices = _matrices(warp, count, transposed, address, write=False)
     words.file[words.indices][...] = memory.take(indices).view(np.uint32)[..., 0]
 
 
+@handles("stmatrix")
 def _stmatrix(warp: Warp, count: int, transposed: bool, address: Any, *words: Any) -> None:
     memory, indices = _matrices(warp, count, transposed, address, write=True)
     memory[indices] = _by_word(warp, words).astype(np.uint32)[..., None].view(np.uint8)
-
-
-HANDLERS: dict[str, Callable[..., None]] = {
-    "ld": _load,
-    "st": _store,
-    "st.async": _store_in_cluster,
-    "cp.async": _copy,
-    "cp.async.commit": _commit_copies,
-    "cp.async.wait": _wait_for_copies,
-    "ldmatrix": _ldmatrix,
-    "stmatrix": _stmatrix,
-}

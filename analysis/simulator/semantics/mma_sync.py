@@ -1,13 +1,13 @@
 """The MMA of one warp. Lane 4g + q holds words q and q + 4 of row g's 32 bytes of K, and for A also of row g + 8."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from matweld.analysis.simulator.faults import Fault
 from matweld.analysis.simulator.registers import Span
-from matweld.analysis.simulator.semantics.wgmma import _floats, _fragment, _matrix
+from matweld.analysis.simulator.semantics.handlers import handles
+from matweld.analysis.simulator.semantics.operands import as_doubles, float_table, fragment
 from matweld.analysis.simulator.state import Warp
 
 E2M1 = np.array([sign * size for sign in (1.0, -1.0) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6)])
@@ -20,15 +20,16 @@ def _rows(registers: Span) -> Any:
 
 
 def _elements(kind: str, registers: Span) -> Any:
-    return _matrix(kind, _rows(registers).view(np.uint16))
+    return as_doubles(kind, _rows(registers).view(np.uint16))
 
 
 def _add(warp: Warp, d: Span, a: Any, b: Any) -> None:
     warp.require_converged()
     sums = d.file[d.indices]
-    sums[...] = sums + np.dot(a, b.T).take(_fragment(8))
+    sums[...] = sums + np.dot(a, b.T).take(fragment(8))
 
 
+@handles("mma.sync")
 def _mma(warp: Warp, kinds: tuple[str, str], d: Span, a: Span, b: Span) -> None:
     _add(warp, d, _elements(kinds[0], a), _elements(kinds[1], b))
 
@@ -39,15 +40,13 @@ def _scaled(registers: Span, scale_words: Any) -> Any:
     values = E2M1[np.stack([pairs & 15, pairs >> 4], -1)].reshape(-1, 4, 16)
     if (scale_words & 0x80808080).any():
         raise Fault("value", "takes scales with no sign, but a_scale or b_scale has one with its top bit set")
-    scales = _floats("e4m3")[scale_words.astype(np.uint32).view(np.uint8)]
+    scales = float_table("e4m3")[scale_words.astype(np.uint32).view(np.uint8)]
     return (values * scales.reshape(-1, 4, 1)).reshape(-1, 64)
 
 
+@handles("mma.sync.nvfp4")
 def _nvfp4_mma(warp: Warp, d: Span, a: Span, b: Span, a_scale: Any, b_scale: Any) -> None:
     """Lane 4g gives the scales of row or column g, and lane 4g + 1 those of row g + 8."""
     warp.require_converged()
     a_words, b_words = warp.each(a_scale), warp.each(b_scale)
     _add(warp, d, _scaled(a, np.concatenate([a_words[0::4], a_words[1::4]])), _scaled(b, b_words[0::4]))
-
-
-HANDLERS: dict[str, Callable[..., None]] = {"mma.sync": _mma, "mma.sync.nvfp4": _nvfp4_mma}

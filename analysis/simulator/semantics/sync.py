@@ -1,16 +1,21 @@
 """Barriers, fences, register hand-over and dependent launch."""
 
-from collections.abc import Callable
 from typing import Any
 
 from matweld.analysis.simulator.barriers import MBarrier, Meeting, Rendezvous
 from matweld.analysis.simulator.faults import Fault
 from matweld.analysis.simulator.ordering import ALL_LANES, contains
+from matweld.analysis.simulator.semantics.handlers import handles
 from matweld.analysis.simulator.shared import SMEM_START
 from matweld.analysis.simulator.state import Cta, Wait, Warp
 from matweld.codegen.ir import SharedBuffer
 
 NAMED_BARRIERS = 16
+
+
+@handles("hint")
+def _hint(warp: Warp, *operands: Any) -> None:
+    """It changes only the speed."""
 
 
 def _barrier_buffer(warp: Warp, cta: Cta, offset: int) -> SharedBuffer:
@@ -36,6 +41,7 @@ def mbarrier_at(warp: Warp, address: int, by_tma: bool = False) -> tuple[Cta, MB
     return cta, barrier
 
 
+@handles("mbarrier.init")
 def _initialise(warp: Warp, address: int, count: int) -> None:
     (cta, offset), history = warp.locate(warp.same(address)), warp.cta.cluster.history
     if not 0 < count < 1 << 20:
@@ -47,6 +53,7 @@ def _initialise(warp: Warp, address: int, count: int) -> None:
     warp.initialised |= 1 << event
 
 
+@handles("mbarrier.arrive")
 def _arrive(warp: Warp, address: Any, bytes_expected: int = 0) -> Wait:
     site, lanes_at = warp.site, dict[int, list[int]]()
     addresses = [address] * len(warp.lanes) if isinstance(address, int) else warp.each(address).tolist()
@@ -62,6 +69,7 @@ def _arrive(warp: Warp, address: Any, bytes_expected: int = 0) -> Wait:
     return Wait()
 
 
+@handles("mbarrier.wait")
 def _wait(warp: Warp, for_cluster: bool, address: int, parity: int) -> Wait:
     (_, barrier), wanted = mbarrier_at(warp, warp.same(address)), warp.same(parity)
 
@@ -90,6 +98,7 @@ def _until(warp: Warp, meeting: Meeting, name: str) -> Wait:
     return Wait(is_over, lambda: (f"{name}, which has {32 * len(meeting.sites)} of {meeting.threads} threads", ()))
 
 
+@handles("bar.sync")
 def _bar_sync(warp: Warp, number: int = 0, threads: int | None = None) -> Wait:
     warp.require_converged()
     number, threads = warp.same(number), warp.cta.cluster.kernel.threads if threads is None else threads
@@ -109,10 +118,12 @@ def _bar_sync(warp: Warp, number: int = 0, threads: int | None = None) -> Wait:
     return _until(warp, meeting, barrier.name)
 
 
+@handles("bar.arrive")
 def _bar_arrive(warp: Warp, number: int, threads: int) -> None:
     _bar_sync(warp, number, threads)
 
 
+@handles("cluster.sync")
 def _cluster_sync(warp: Warp) -> Wait:
     """The arrival is relaxed: it passes on only what a fence has released."""
     warp.require_converged()
@@ -121,23 +132,34 @@ def _cluster_sync(warp: Warp) -> Wait:
     return _until(warp, meeting, cluster.rendezvous.name)
 
 
+@handles("fence.mbarrier_init")
 def _release_initialisations(warp: Warp) -> None:
     warp.released |= warp.knowledge.of_all(warp.active) & (warp.initialised | warp.initialised << 1)
 
 
+@handles("bar.warp.sync")
 def _warp_sync(warp: Warp) -> None:
     warp.require_converged()
     warp.knowledge.share()
 
 
+@handles("fence.proxy.async")
 def _proxy_fence(warp: Warp) -> None:
     warp.knowledge.fence(warp.active, warp.cta.cluster.history.fenced)
 
 
+@handles("griddepcontrol.wait")
 def _wait_for_previous_kernel(warp: Warp) -> None:
     warp.may_touch_global |= warp.active
 
 
+@handles("griddepcontrol.launch_dependents")
+def _allow_next_kernel(warp: Warp) -> None:
+    """No allocation may follow: the next kernel could take the columns, then wait for this one."""
+    warp.cta.tmem.close(warp.site, warp.known)
+
+
+@handles("setmaxnreg")
 def _set_registers(warp: Warp, count: int) -> Wait:
     warp.require_converged()
     cta, wanted = warp.cta, count - warp.registers
@@ -149,19 +171,3 @@ def _set_registers(warp: Warp, count: int) -> Wait:
         return True
 
     return Wait(is_over, lambda: (f"{wanted} more registers a thread, of which {cta.spare_registers} are spare", ()))
-
-
-HANDLERS: dict[str, Callable[..., Wait | None]] = {
-    "hint": lambda warp, *operands: None,
-    "mbarrier.init": _initialise,
-    "mbarrier.arrive": _arrive,
-    "mbarrier.wait": _wait,
-    "bar.sync": _bar_sync,
-    "bar.arrive": _bar_arrive,
-    "bar.warp.sync": _warp_sync,
-    "cluster.sync": _cluster_sync,
-    "fence.mbarrier_init": _release_initialisations,
-    "fence.proxy.async": _proxy_fence,
-    "griddepcontrol.wait": _wait_for_previous_kernel,
-    "setmaxnreg": _set_registers,
-}

@@ -1,7 +1,6 @@
 """Blackwell's MMA, and the allocation, loads and fences of tensor memory."""
 
 import functools
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,10 +8,10 @@ import numpy as np
 from matweld.analysis.descriptors import swizzle_bytes
 from matweld.analysis.rules import Integers
 from matweld.analysis.simulator.faults import Fault
-from matweld.analysis.simulator.ordering import contains
 from matweld.analysis.simulator.registers import Span
+from matweld.analysis.simulator.semantics.handlers import handles
+from matweld.analysis.simulator.semantics.operands import as_doubles, described, fragment
 from matweld.analysis.simulator.semantics.sync import mbarrier_at
-from matweld.analysis.simulator.semantics.wgmma import _fragment, _matrix, _operand
 from matweld.analysis.simulator.shared import Footprint
 from matweld.analysis.simulator.state import Wait, Warp
 from matweld.analysis.simulator.tensor_memory import BAND, TMEM_COLUMNS, Allocation, Order, Use, cells
@@ -26,6 +25,7 @@ _FIXED_IN_FORM: Fixed = (
     (0, 4, 0, "sparsity and saturation"),
     (4, 2, 1, "the accumulator's type"),
     (6, 1, 0, "reserved"),
+    (13, 2, 0, "the operands' negation"),
     (23, 1, 0, "reserved"),
     (29, 1, 0, "reserved"),
     (30, 2, 0, "the weight-stationary shift"),
@@ -48,7 +48,6 @@ class Form(NamedTuple):
     n: int
     types: tuple[str, str]
     k_major: tuple[bool, bool]
-    negates: bool  # the product
 
 
 def _field(bits: int, lowest: int, width: int) -> int:
@@ -75,7 +74,7 @@ def _form(kind: str, bits: int) -> Form:
         raise Fault("descriptor", f"has the types {a} and {b} in {what}; with kind::{kind} they are {legal}")
     if kind != "f16" and not all(k_major):
         raise Fault("descriptor", f"has an MN-major operand in {what}, which is simulated only for kind::f16")
-    return Form(m, n, (types[a], types[b]), k_major, _field(bits, 13, 1) != _field(bits, 14, 1))
+    return Form(m, n, (types[a], types[b]), k_major)
 
 
 @functools.lru_cache(maxsize=2048)
@@ -86,13 +85,14 @@ def _tile(name: str, descriptor: int, rows: int, k_major: bool) -> tuple[Integer
     if width > 16 and start % (8 * width) + (32 if k_major else width) > width:
         text = f"{name} starts {start % (8 * width)} bytes into a swizzle pattern, and must fit in its first line"
         raise Fault("alignment", f"is misaligned: {text} of {width}")
-    return _operand(descriptor, 0, rows, k_major)
+    return described(descriptor, 0, rows, k_major)
 
 
 def _order(warp: Warp) -> Order:
     return Order(warp.site, warp.known, warp.acquired.of_each(warp.active))
 
 
+@handles("tcgen05.alloc")
 def _allocate(warp: Warp, columns: int, address: Any) -> Wait:
     warp.require_converged()
     (cta, offset), tmem, site = warp.locate(warp.same(address)), warp.cta.tmem, warp.site
@@ -123,19 +123,13 @@ def _allocate(warp: Warp, columns: int, address: Any) -> Wait:
     return Wait(is_over, lambda: (f"{columns} free columns of tensor memory", tuple(a.made for a in tmem.allocations)))
 
 
-def _end_allocations(warp: Warp) -> None:
-    """launch_dependents ends them too: the next kernel could take the columns, then wait for this one."""
-    tmem = warp.cta.tmem
-    if (last := tmem.latest) and last.made.warp != warp.index and not contains(warp.known, last.event):
-        raise Fault("allocation", f"could as well come before {last.made}, since nothing orders them", last.made)
-    tmem.closed = warp.site
-
-
+@handles("tcgen05.relinquish")
 def _relinquish(warp: Warp) -> None:
     warp.require_converged()
-    _end_allocations(warp)
+    warp.cta.tmem.close(warp.site, warp.known)
 
 
+@handles("tcgen05.dealloc")
 def _deallocate(warp: Warp, columns: int, address: Any) -> None:
     warp.require_converged()
     tmem, first, order = warp.cta.tmem, int(warp.same(address)), _order(warp)
@@ -148,10 +142,11 @@ def _deallocate(warp: Warp, columns: int, address: Any) -> None:
     tmem.allocations.remove(allocation)
 
 
+@handles("tcgen05.mma")
 def _mma(warp: Warp, kind: str, *operands: Any) -> None:
     warp.require_one_thread()
     d, a, b, bits, adds = (int(warp.same(operand)) for operand in operands)
-    (m, n, types, k_major, negates), (lane, column), order = _form(kind, bits), divmod(d, 1 << 16), _order(warp)
+    (m, n, types, k_major), (lane, column), order = _form(kind, bits), divmod(d, 1 << 16), _order(warp)
     tiles, halves = (_tile("A", a, m, k_major[0]), _tile("B", b, n, k_major[1])), warp.cta.smem.halves
     if lane and (m, lane) != (64, BAND):
         text = f"its accumulator starts in lane {lane}, and with M = {m} must start in lane 0{' or 16' * (m == 64)}"
@@ -162,9 +157,9 @@ def _mma(warp: Warp, kind: str, *operands: Any) -> None:
     accumulator = allocation.values.reshape(4, 32, -1)[:, lane : lane + m // 4, start : start + n]
 
     def multiply() -> None:
-        left, right = (_matrix(each, halves.take(tile[0])) for each, tile in zip(types, tiles, strict=True))
+        left, right = (as_doubles(each, halves.take(tile[0])) for each, tile in zip(types, tiles, strict=True))
         # BLAS would hand a larger product than one of 16 rows to its threads, which costs far more than it saves.
-        total = ((-left if negates else left).reshape(m // 16, 16, -1) @ right.T.copy()).reshape(accumulator.shape)
+        total = (left.reshape(m // 16, 16, -1) @ right.T.copy()).reshape(accumulator.shape)
         if adds:
             total += accumulator
         accumulator[...] = total
@@ -178,6 +173,7 @@ def _mma(warp: Warp, kind: str, *operands: Any) -> None:
     allocation.write(Use(order.site, written, event, pipeline), order, bool(adds))
 
 
+@handles("tcgen05.commit")
 def _commit(warp: Warp, address: Any) -> Wait:
     """The barrier counts the arrival at once, but the MMAs happen only when a wait passes on it.
 
@@ -194,6 +190,7 @@ def _commit(warp: Warp, address: Any) -> Wait:
     return Wait()
 
 
+@handles("tcgen05.ld")
 def _load(warp: Warp, columns: int, registers: Span, address: Any) -> None:
     warp.require_converged()
     (lane, column), (file, own), order = divmod(int(warp.same(address)), 1 << 16), registers, _order(warp)
@@ -207,7 +204,7 @@ def _load(warp: Warp, columns: int, registers: Span, address: Any) -> None:
     start = column - allocation.first
 
     def land() -> None:
-        file.values[own] = allocation.values[lane : lane + BAND, start : start + columns].take(_fragment(columns))
+        file.values[own] = allocation.values[lane : lane + BAND, start : start + columns].take(fragment(columns))
         file.give_back(own, needs_pin=True)
         use.is_waited_for = True
 
@@ -216,6 +213,7 @@ def _load(warp: Warp, columns: int, registers: Span, address: Any) -> None:
     allocation.read(use, order)
 
 
+@handles("tcgen05.wait.ld")
 def _wait_for_loads(warp: Warp) -> None:
     """Each lane waits only for its own."""
     warp.require_converged()
@@ -225,24 +223,12 @@ def _wait_for_loads(warp: Warp) -> None:
     warp.knowledge.do(warp.active, done)
 
 
+@handles("tcgen05.fence.before")
 def _fence_before(warp: Warp) -> None:
     if warp.loaded:
         warp.knowledge.fence(warp.active, lambda events: events | (events & warp.loaded) << 1)
 
 
+@handles("tcgen05.fence.after")
 def _fence_after(warp: Warp) -> None:
     warp.acquired.learn_from(warp.active, warp.knowledge)
-
-
-HANDLERS: dict[str, Callable[..., Wait | None]] = {
-    "griddepcontrol.launch_dependents": _end_allocations,
-    "tcgen05.alloc": _allocate,
-    "tcgen05.relinquish": _relinquish,
-    "tcgen05.dealloc": _deallocate,
-    "tcgen05.mma": _mma,
-    "tcgen05.commit": _commit,
-    "tcgen05.ld": _load,
-    "tcgen05.wait.ld": _wait_for_loads,
-    "tcgen05.fence.before": _fence_before,
-    "tcgen05.fence.after": _fence_after,
-}

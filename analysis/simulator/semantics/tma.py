@@ -1,7 +1,6 @@
 """The tensor memory accelerator."""
 
 import functools
-from collections.abc import Callable
 
 import numpy as np
 
@@ -9,6 +8,7 @@ from matweld.analysis.descriptors import swizzle
 from matweld.analysis.rules import Integers
 from matweld.analysis.simulator.barriers import MBarrier
 from matweld.analysis.simulator.faults import Fault
+from matweld.analysis.simulator.semantics.handlers import handles
 from matweld.analysis.simulator.semantics.sync import mbarrier_at
 from matweld.analysis.simulator.shared import Footprint
 from matweld.analysis.simulator.state import Cta, Warp
@@ -37,6 +37,7 @@ def _round_to_tf32(box: Bytes) -> None:
     bits[...] = np.where(np.isnan(box.view(np.float32)), 0x7FFFE000, rounded)
 
 
+@handles("tma.load")
 def _load(warp: Warp, to: int, bound: BoundMap, *operands: int) -> None:
     """`operands` are the coordinates, the barrier and, for a multicast, the CTAs."""
     _require_issuer(warp)
@@ -61,6 +62,7 @@ def _load(warp: Warp, to: int, bound: BoundMap, *operands: int) -> None:
             state.in_flight.append((warp.site, functools.partial(land, cta, state, event)))
 
 
+@handles("tma.store")
 def _store(warp: Warp, bound: BoundMap, *operands: int) -> None:
     _require_issuer(warp)
     *coordinates, source = map(warp.same, operands)
@@ -74,9 +76,11 @@ def _store(warp: Warp, bound: BoundMap, *operands: int) -> None:
     warp.access(cta, footprint, False, warp.stores[warp.active].add(leave, warp), is_async=True)
 
 
-HANDLERS: dict[str, Callable[..., None]] = {
-    "tma.load": _load,
-    "tma.store": _store,
-    "tma.commit": lambda warp: warp.stores[warp.active].commit(),
-    "tma.wait": lambda warp, pending: warp.knowledge.learn(warp.active, warp.stores[warp.active].wait(pending)),
-}
+@handles("tma.commit")
+def _commit(warp: Warp) -> None:
+    warp.stores[warp.active].commit()
+
+
+@handles("tma.wait")
+def _wait(warp: Warp, pending: int) -> None:
+    warp.knowledge.learn(warp.active, warp.stores[warp.active].wait(pending))

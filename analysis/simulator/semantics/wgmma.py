@@ -1,69 +1,30 @@
 """The warpgroup MMA, as each of its four warps takes part."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import torch
 
-from matweld.analysis.descriptors import unit_addresses
-from matweld.analysis.rules import LANES, Integers
+from matweld.analysis.rules import Integers
 from matweld.analysis.simulator.faults import Fault, Site
 from matweld.analysis.simulator.registers import RegisterFile, Span
-from matweld.analysis.simulator.shared import Footprint
+from matweld.analysis.simulator.semantics.handlers import handles
+from matweld.analysis.simulator.semantics.operands import FP8, as_floats, described, float_table, fragment
 from matweld.analysis.simulator.state import Warp
 
-# Each FP8 kind with the exponent of its subnormals.
-FP8 = {"e4m3": (torch.float8_e4m3fn, -6), "e5m2": (torch.float8_e5m2, -14)}
 FP8_SUM_BITS = 13  # below the leading one
-
-
-@functools.lru_cache(maxsize=2048)
-def _operand(descriptor: int, first_row: int, end_row: int, k_major: bool) -> tuple[Integers, Footprint]:
-    """Those rows by 16 of K, as indices of 16-bit elements in shared memory."""
-    units = unit_addresses(descriptor, end_row, k_major)[first_row // 8 :]
-    elements = (units[..., None] // 2 + np.arange(8)).transpose((0, 2, 1, 3) if k_major else (0, 3, 1, 2))
-    return elements.reshape(-1, 16), Footprint.of(units, 16)
-
-
-@functools.cache
-def _fragment(n: int) -> Integers:
-    """Where each (register, lane) lies within a warp's row-major 16 x `n`."""
-    register = np.arange(n // 2)[:, None]
-    row, column = LANES // 4 + 8 * (register // 2 % 2), 8 * (register // 4) + 2 * (LANES % 4) + register % 2
-    return row * n + column
 
 
 @functools.cache
 def _places(n: int) -> Integers:
     """The inverse: where each element of the 16 x `n` lies among the (register, lane) pairs."""
-    return _fragment(n).argsort(None).reshape(16, n)
-
-
-@functools.cache
-def _floats(kind: str) -> Any:
-    """The value of each pattern of 16 bits, or of 8."""
-    if kind in FP8:
-        return torch.arange(256, device="cpu").byte().view(FP8[kind][0]).float().numpy()
-    bits = np.arange(1 << 16, dtype=np.uint32)
-    return bits.astype(np.uint16).view(np.float16).astype(np.float32) if kind == "f16" else (bits << 16).view("f4")
-
-
-def _values(kind: str, halves: Any) -> Any:
-    """Rows of 16 halves as floats. TF32 takes two for a value, and ignores its last 13 bits."""
-    return (halves.view(np.uint32) & 0xFFFFE000).view(np.float32) if kind == "tf32" else _floats(kind).take(halves)
-
-
-def _matrix(kind: str, halves: Any) -> Any:
-    """Rows of 16 halves as doubles. FP8 has two values in each."""
-    return _values(kind, halves.view(np.uint8) if kind in FP8 else halves).astype(np.float64)
+    return fragment(n).argsort(None).reshape(16, n)
 
 
 @functools.lru_cache(maxsize=1024)
 def _fp8(kind: str, rows: bytes) -> tuple[Any, Any]:
     """Rows of 32 with K first: their values, and 64 to the power of each one's exponent, or 0 for a zero."""
-    values = _floats(kind).take(np.frombuffer(rows, np.uint8).reshape(-1, 32).T)
+    values = float_table(kind).take(np.frombuffer(rows, np.uint8).reshape(-1, 32).T)
     return values, np.ldexp((values != 0).astype("f8"), 6 * np.maximum(np.frexp(values)[1] - 1, FP8[kind][1]))
 
 
@@ -98,17 +59,18 @@ def _halves_in(registers: Span) -> Any:
     return halves.take(_places(16))
 
 
+@handles("wgmma")
 def _mma(
     warp: Warp, n: int, kinds: tuple[str, str], a_k_major: bool, b_k_major: bool, d: Span, a: Any, b: int, add: Any
 ) -> None:
     warp.require_converged()
     (file, own), first_row, add, halves = d, warp.index % 4 * 16, warp.same(add), warp.cta.smem.halves
-    shared, site = [_operand(warp.same(b), 0, n, b_k_major)], warp.site
+    shared, site = [described(warp.same(b), 0, n, b_k_major)], warp.site
     _take(d, site)
     if isinstance(a, Span):
         _take(a, site)
     else:
-        shared.insert(0, _operand(warp.same(a), first_row, first_row + 16, a_k_major))
+        shared.insert(0, described(warp.same(a), first_row, first_row + 16, a_k_major))
 
     def multiply() -> None:
         rows = _halves_in(a) if isinstance(a, Span) else halves.take(shared[0][0])
@@ -118,8 +80,8 @@ def _mma(
             total = _narrow_sum(kinds, rows, columns, before)
         else:
             # In float64 the order of a sum hardly ever shows, and so neither does the macro's shape.
-            total = np.dot(_values(kinds[0], rows).astype("f8"), _values(kinds[1], columns).T) + before
-        file.values[own] = total.take(_fragment(n))
+            total = np.dot(as_floats(kinds[0], rows).astype("f8"), as_floats(kinds[1], columns).T) + before
+        file.values[own] = total.take(fragment(n))
         file.give_back(own, needs_pin=True)
 
     event = warp.mmas.add(multiply, warp)
@@ -130,6 +92,7 @@ def _mma(
     warp.cta.wgmmas[key][1][warp.index % 4] += 1
 
 
+@handles("wgmma.fence")
 def _fence(warp: Warp) -> None:
     warp.require_converged()
     for value in warp.values.values():
@@ -137,24 +100,18 @@ def _fence(warp: Warp) -> None:
             value.is_fenced = True
 
 
+@handles("wgmma.commit")
 def _commit(warp: Warp) -> None:
     warp.require_converged()
     warp.mmas.commit()
 
 
+@handles("wgmma.wait")
 def _wait(warp: Warp, pending: int) -> None:
     warp.require_converged()
     warp.knowledge.learn(warp.active, warp.mmas.wait(pending))
 
 
+@handles("pin")
 def _pin(warp: Warp, register: Span) -> None:
     register.file.pin(register.indices)
-
-
-HANDLERS: dict[str, Callable[..., None]] = {
-    "wgmma": _mma,
-    "wgmma.fence": _fence,
-    "wgmma.commit": _commit,
-    "wgmma.wait": _wait,
-    "pin": _pin,
-}

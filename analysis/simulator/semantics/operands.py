@@ -1,0 +1,49 @@
+"""How the three MMAs read their operands, and where their sums lie among a warp's registers."""
+
+import functools
+from typing import Any
+
+import numpy as np
+import torch
+
+from matweld.analysis.descriptors import unit_addresses
+from matweld.analysis.rules import LANES, Integers
+from matweld.analysis.simulator.shared import Footprint
+
+# Each FP8 kind with the exponent of its subnormals.
+FP8 = {"e4m3": (torch.float8_e4m3fn, -6), "e5m2": (torch.float8_e5m2, -14)}
+
+
+@functools.lru_cache(maxsize=2048)
+def described(descriptor: int, first_row: int, end_row: int, k_major: bool) -> tuple[Integers, Footprint]:
+    """Those rows by 16 of K, as indices of 16-bit elements in shared memory."""
+    units = unit_addresses(descriptor, end_row, k_major)[first_row // 8 :]
+    elements = (units[..., None] // 2 + np.arange(8)).transpose((0, 2, 1, 3) if k_major else (0, 3, 1, 2))
+    return elements.reshape(-1, 16), Footprint.of(units, 16)
+
+
+@functools.cache
+def fragment(n: int) -> Integers:
+    """Where each (register, lane) lies within a warp's row-major 16 x `n`."""
+    register = np.arange(n // 2)[:, None]
+    row, column = LANES // 4 + 8 * (register // 2 % 2), 8 * (register // 4) + 2 * (LANES % 4) + register % 2
+    return row * n + column
+
+
+@functools.cache
+def float_table(kind: str) -> Any:
+    """The value of each pattern of 16 bits, or of 8."""
+    if kind in FP8:
+        return torch.arange(256, device="cpu").byte().view(FP8[kind][0]).float().numpy()
+    bits = np.arange(1 << 16, dtype=np.uint32)
+    return bits.astype(np.uint16).view(np.float16).astype(np.float32) if kind == "f16" else (bits << 16).view("f4")
+
+
+def as_floats(kind: str, halves: Any) -> Any:
+    """Rows of 16 halves as floats. TF32 takes two for a value, and ignores its last 13 bits."""
+    return (halves.view(np.uint32) & 0xFFFFE000).view(np.float32) if kind == "tf32" else float_table(kind).take(halves)
+
+
+def as_doubles(kind: str, halves: Any) -> Any:
+    """Rows of 16 halves as doubles. FP8 has two values in each."""
+    return as_floats(kind, halves.view(np.uint8) if kind in FP8 else halves).astype(np.float64)
