@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from matweld.fusion.errors import DefinitionError, InputError
-from matweld.fusion.ir import Alias, Graph, Node
+from matweld.fusion.ir import Graph, Node, viewed
 from matweld.inputs import require_count
 
 # These choose how nvFuser schedules a product, and do not bear on what a fusion computes.
@@ -58,9 +58,9 @@ def write_back(
     overwritten = {graph.inputs[position]: inputs[position] for position in targets.values()}
     returned = [(node, results[index]) for index, node in enumerate(graph.outputs) if index not in targets]
     for node, _ in returned:
-        if node not in homes and node not in overwritten and _viewed(node) in overwritten:
+        if node not in homes and node not in overwritten and viewed(node) in overwritten:
             raise DefinitionError(
-                f"the output {node.name} is a view of {_viewed(node).name}, which alias_input overwrites, so it could"
+                f"the output {node.name} is a view of {viewed(node).name}, which alias_input overwrites, so it could"
                 " mean the old values or the new; return that input itself, or a view of the new value"
             )
     for index, position in targets.items():
@@ -72,13 +72,7 @@ def write_back(
                 f" and no expanded axis; it has shape {list(target.shape)} and strides {list(target.stride())}"
             )
     # A view of an input is read before any input changes.
-    sources = [results[i].clone() if _viewed(graph.outputs[i]) in graph.inputs else results[i] for i in targets]
+    sources = [results[i].clone() if viewed(graph.outputs[i]) in graph.inputs else results[i] for i in targets]
     for source, position in zip(sources, targets.values(), strict=True):
         inputs[position].copy_(source)
     return [(homes | overwritten).get(node, result) for node, result in returned]
-
-
-def _viewed(node: Node) -> Node:
-    while isinstance(node, Alias):
-        node = node.args[0]
-    return node

@@ -1,8 +1,8 @@
 """FP8 and NVFP4 from PyTorch: the scaled product, and helpers that quantise its operands. A tracer sees custom ops."""
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch.compiler import is_dynamo_compiling
@@ -19,6 +19,7 @@ from matweld.fusion.scaled import (
     unquantizable,
     wrong_dtypes,
 )
+from matweld.library import define_op
 from matweld.program import Compiler
 from matweld.request import Request
 
@@ -148,18 +149,6 @@ def _empty_product(a: Any, b: Any, a_scale: Any, b_scale: Any, out_dtype: torch.
     if min(a.ndim, b.ndim) < 2:
         raise InputError(f"scaled_mm: a must be [..., M, K] and b [..., K, N], not of rank {a.ndim} and {b.ndim}")
     return a.new_empty(*torch.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1], dtype=out_dtype)
-
-
-def define_op(name: str, schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> None:
-    """With no formula at all, autograd would only warn, and go on without the gradient."""
-
-    def refuse(*_: Any) -> NoReturn:
-        raise InputError(f"{name} has no gradient, and an input requires one; pass x.detach(), or use torch.no_grad()")
-
-    torch.library.define(f"matweld::{name}", schema)
-    torch.library.impl(f"matweld::{name}", "default", real)
-    torch.library.register_fake(f"matweld::{name}", fake)
-    torch.library.register_autograd(f"matweld::{name}", refuse)
 
 
 define_op(

@@ -12,7 +12,7 @@ from matweld.calls import Runner, geometry, recogniser, runner
 from matweld.explain import explain
 from matweld.fusion.dtypes import DataType
 from matweld.fusion.errors import InputError, ScheduleError
-from matweld.fusion.ir import Foreign, Graph, Matmul, Reduction, Sum
+from matweld.fusion.ir import Foreign, Graph, Matmul, Reduction
 from matweld.fusion.rewrite import rewritten
 from matweld.inputs import Inputs, checked_shapes, common_device, require_cpu
 from matweld.kernel import Kernel
@@ -72,7 +72,7 @@ class Program:
         self._device = common_device(tensors)
         self._target = chosen_target(request.arch, self._device)
         placements = {node: Placement(node, x.stride(), 0, x.data_ptr() % ALIGNMENT) for node, x in tensors.items()}
-        operands = (arg for node in shapes if isinstance(node, Matmul | Sum) for arg in node.args[:2])
+        operands = (arg for node in shapes if node.is_product for arg in node.args[:2])
         self._follows_tf32 = request.tf32 is None and any(arg.dtype is DataType.Float for arg in operands)
         tf32 = allows_tf32() if request.tf32 is None else request.tf32
         invariant = request.batch_invariant or self._graph.batch_invariant

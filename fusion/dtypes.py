@@ -66,6 +66,10 @@ def moved(x: torch.Tensor, move: Callable[[torch.Tensor], torch.Tensor]) -> torc
     return move(copyable(x)).view(x.dtype) if x.dtype is FP4.value else move(x)
 
 
+def number_type(number: float) -> DataType:
+    return DataType.Bool if isinstance(number, bool) else DataType.Int if isinstance(number, int) else DataType.Double
+
+
 def data_type(dtype: torch.dtype) -> DataType:
     try:
         return DataType(dtype)

@@ -7,7 +7,7 @@ shapes of a call.
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from itertools import zip_longest
+from itertools import count, zip_longest
 from typing import Any, ClassVar
 
 import torch
@@ -67,6 +67,11 @@ class Node:
     def __post_init__(self) -> None:
         of_scalars = isinstance(self, Pointwise | Cast) and all(arg.is_scalar for arg in self.args)
         self.is_scalar = of_scalars or isinstance(self, ScalarInput | Constant)
+
+    @property
+    def is_product(self) -> bool:
+        """Whether it is a matmul, however that is spelled."""
+        return isinstance(self, Matmul) or (isinstance(self, Sum) and len(self.args) == 2)
 
     def infer(self, *shapes: Shape) -> Shape:
         return broadcast_shapes(shapes)
@@ -356,6 +361,19 @@ class Sum(Reduction):
 
     def maths(self) -> str:
         return f"sum({' * '.join(arg.name for arg in self.args)}, axes={list(self.axes)})"
+
+
+def unsqueezed(node: Node, axes: tuple[int, ...]) -> View:
+    """With a new axis of size 1 at each of `axes`, as `keepdim` asks for."""
+    rank, rest = len(node.shape) + len(axes), count()
+    return View(node.dtype, (node,), tuple(None if i in axes else next(rest) for i in range(rank)), (DYNAMIC,) * rank)
+
+
+def viewed(node: Node) -> Node:
+    """What it is a view of, or itself."""
+    while isinstance(node, Alias):
+        node = node.args[0]
+    return node
 
 
 def in_order(nodes: Iterable[Node]) -> list[Node]:

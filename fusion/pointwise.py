@@ -1,11 +1,12 @@
 """One definition per pointwise op: its dtype rule, its meaning in PyTorch and its device expression.
 
 A device expression is written in fp32 over `m`, the primitives of `codegen.primitives`, with Python's arithmetic
-operators. An entry here is all that `fd.ops`, the printer, the simulator and the cost model need.
+operators. An entry here is all that `fd.ops`, `fuse`, the backend, the printer, the simulator and the cost model need.
 """
 
 import inspect
 import math
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
@@ -28,16 +29,32 @@ LOG2_NORMAL_TAIL = (
 @dataclass(frozen=True, eq=False)
 class PointwiseOp:
     """`result` is nvFuser's dtype rule: `keep` the operand's, `widen` halves to float, `float` for integers too, or
-    `bool`. `meaning` gets its operands in the result's dtype, or for a `bool` op with halves widened."""
+    `bool`. `meaning` gets its operands in the result's dtype, or for a `bool` op with halves widened.
+
+    `aten` names the ATen ops that are traced as this one, such as "mul.Tensor mul.Scalar", and "exp" for `exp.default`.
+    They take just its operands; one with further arguments also needs a rule in `tracing.rules`. `whole` keeps Inductor
+    from taking them apart before the backend has seen them.
+    """
 
     name: str
     result: Literal["keep", "widen", "float", "bool"]
     meaning: Callable[..., torch.Tensor]
     device: Callable[..., Any]
+    aten: str = ""
+    whole: bool = False
 
     @cached_property
     def arity(self) -> int:
         return len(inspect.signature(self.device).parameters) - 1
+
+    @property
+    def overloads(self) -> list[Any]:
+        return overloads(self.aten)
+
+
+def overloads(names: str) -> list[Any]:
+    """ATen's are named one by one, since those of one op may mean different things."""
+    return [operator.attrgetter(name if "." in name else f"{name}.default")(torch.ops.aten) for name in names.split()]
 
 
 def _sigmoid(m: Any, x: Any) -> Any:
@@ -134,39 +151,43 @@ POINTWISE = {
     for op in (
         PointwiseOp("add", "widen", torch.add, lambda m, x, y: x + y),
         PointwiseOp("sub", "widen", torch.sub, lambda m, x, y: x - y),
-        PointwiseOp("mul", "widen", torch.mul, lambda m, x, y: x * y),
+        PointwiseOp("mul", "widen", torch.mul, lambda m, x, y: x * y, "mul.Tensor mul.Scalar"),
         PointwiseOp("div", "widen", _divide, lambda m, x, y: m.divide(x, y)),
         PointwiseOp("truediv", "float", torch.true_divide, lambda m, x, y: m.divide(x, y)),
-        PointwiseOp("pow", "widen", torch.pow, lambda m, x, y: m.pow(x, y)),
-        PointwiseOp("maximum", "widen", torch.maximum, lambda m, x, y: m.max(x, y)),
-        PointwiseOp("minimum", "widen", torch.minimum, lambda m, x, y: m.min(x, y)),
-        PointwiseOp("neg", "widen", torch.neg, lambda m, x: x * -1.0),
-        PointwiseOp("abs", "keep", torch.abs, lambda m, x: m.abs(x)),
-        PointwiseOp("reciprocal", "float", torch.reciprocal, lambda m, x: m.divide(1.0, x)),
-        PointwiseOp("sqrt", "float", torch.sqrt, lambda m, x: m.sqrt(x)),
-        PointwiseOp("rsqrt", "float", torch.rsqrt, lambda m, x: m.rsqrt(x)),
-        PointwiseOp("exp", "float", torch.exp, lambda m, x: m.exp(x)),
-        PointwiseOp("log", "float", torch.log, lambda m, x: m.log(x)),
-        PointwiseOp("log1p", "float", torch.log1p, lambda m, x: m.log1p(x)),
-        PointwiseOp("erf", "float", torch.erf, lambda m, x: m.erf(x)),
-        PointwiseOp("tanh", "float", torch.tanh, _tanh),
-        PointwiseOp("sigmoid", "float", torch.sigmoid, _sigmoid),
+        PointwiseOp("pow", "widen", torch.pow, lambda m, x, y: m.pow(x, y), "pow.Tensor_Tensor pow.Scalar"),
+        PointwiseOp(
+            "maximum", "widen", torch.maximum, lambda m, x, y: m.max(x, y), "maximum clamp_min clamp_min.Tensor"
+        ),
+        PointwiseOp(
+            "minimum", "widen", torch.minimum, lambda m, x, y: m.min(x, y), "minimum clamp_max clamp_max.Tensor"
+        ),
+        PointwiseOp("neg", "widen", torch.neg, lambda m, x: x * -1.0, "neg"),
+        PointwiseOp("abs", "keep", torch.abs, lambda m, x: m.abs(x), "abs"),
+        PointwiseOp("reciprocal", "float", torch.reciprocal, lambda m, x: m.divide(1.0, x), "reciprocal"),
+        PointwiseOp("sqrt", "float", torch.sqrt, lambda m, x: m.sqrt(x), "sqrt"),
+        PointwiseOp("rsqrt", "float", torch.rsqrt, lambda m, x: m.rsqrt(x), "rsqrt"),
+        PointwiseOp("exp", "float", torch.exp, lambda m, x: m.exp(x), "exp"),
+        PointwiseOp("log", "float", torch.log, lambda m, x: m.log(x), "log"),
+        PointwiseOp("log1p", "float", torch.log1p, lambda m, x: m.log1p(x), "log1p"),
+        PointwiseOp("erf", "float", torch.erf, lambda m, x: m.erf(x), "erf"),
+        PointwiseOp("tanh", "float", torch.tanh, _tanh, "tanh"),
+        PointwiseOp("sigmoid", "float", torch.sigmoid, _sigmoid, "sigmoid"),
         PointwiseOp("square", "widen", torch.square, lambda m, x: x * x),
-        PointwiseOp("exp2", "float", torch.exp2, lambda m, x: m.ex2(x)),
-        PointwiseOp("expm1", "float", torch.expm1, _expm1),
-        PointwiseOp("log2", "float", torch.log2, lambda m, x: m.log(x) * LOG2_E),
-        PointwiseOp("sign", "keep", torch.sign, lambda m, x: m.select(x < 0.0, -1.0, _flag(m, x > 0.0))),
-        PointwiseOp("floor", "keep", torch.floor, lambda m, x: m.floor(x)),
-        PointwiseOp("ceil", "keep", torch.ceil, lambda m, x: m.ceil(x)),
-        PointwiseOp("round", "keep", torch.round, lambda m, x: m.round(x)),
-        PointwiseOp("trunc", "keep", torch.trunc, lambda m, x: m.trunc(x)),
+        PointwiseOp("exp2", "float", torch.exp2, lambda m, x: m.ex2(x), "exp2"),
+        PointwiseOp("expm1", "float", torch.expm1, _expm1, "expm1"),
+        PointwiseOp("log2", "float", torch.log2, lambda m, x: m.log(x) * LOG2_E, "log2"),
+        PointwiseOp("sign", "keep", torch.sign, lambda m, x: m.select(x < 0.0, -1.0, _flag(m, x > 0.0)), "sign sgn"),
+        PointwiseOp("floor", "keep", torch.floor, lambda m, x: m.floor(x), "floor"),
+        PointwiseOp("ceil", "keep", torch.ceil, lambda m, x: m.ceil(x), "ceil"),
+        PointwiseOp("round", "keep", torch.round, lambda m, x: m.round(x), "round"),
+        PointwiseOp("trunc", "keep", torch.trunc, lambda m, x: m.trunc(x), "trunc"),
         PointwiseOp("eq", "bool", torch.eq, lambda m, x, y: _flag(m, x.equals(y))),
         PointwiseOp("ne", "bool", torch.ne, lambda m, x, y: _flag(m, x.equals(y), 0.0)),
         PointwiseOp("lt", "bool", torch.lt, lambda m, x, y: _flag(m, x < y)),
         PointwiseOp("le", "bool", torch.le, lambda m, x, y: _flag(m, _at_most(x, y))),
         PointwiseOp("gt", "bool", torch.gt, lambda m, x, y: _flag(m, x > y)),
         PointwiseOp("ge", "bool", torch.ge, lambda m, x, y: _flag(m, _at_most(y, x))),
-        PointwiseOp("logical_not", "bool", torch.logical_not, lambda m, x: _flag(m, x.equals(0.0))),
+        PointwiseOp("logical_not", "bool", torch.logical_not, lambda m, x: _flag(m, x.equals(0.0)), "logical_not"),
         PointwiseOp(
             "logical_and",
             "bool",
@@ -181,23 +202,39 @@ POINTWISE = {
         ),
         PointwiseOp("clamp", "keep", _clamp, lambda m, x, low, high: m.min(m.max(x, low), high)),
         PointwiseOp("where", "keep", lambda c, x, y: x.where(c != 0, y), lambda m, c, x, y: m.select(c > 0.0, x, y)),
-        PointwiseOp("relu", "keep", torch.relu, lambda m, x: m.max(x, 0.0)),
-        PointwiseOp("silu", "keep", F.silu, lambda m, x: x * _sigmoid(m, x)),
+        PointwiseOp("relu", "keep", torch.relu, lambda m, x: m.max(x, 0.0), "relu"),
+        PointwiseOp("silu", "keep", F.silu, lambda m, x: x * _sigmoid(m, x), "silu", whole=True),
         PointwiseOp(
             "leaky_relu", "keep", lambda x, y: x.where(x > 0, x * y), lambda m, x, y: m.select(x > 0.0, x, x * y)
         ),
-        PointwiseOp("hardswish", "float", F.hardswish, lambda m, x: x * (m.min(m.max(x + 3.0, 0.0), 6.0) * (1 / 6))),
-        PointwiseOp("mish", "float", F.mish, _mish),
-        PointwiseOp("gelu", "float", F.gelu, lambda m, x: x * _normal_cdf(m, x)),
+        PointwiseOp(
+            "hardswish", "float", F.hardswish, lambda m, x: x * (m.min(m.max(x + 3.0, 0.0), 6.0) * (1 / 6)), "hardswish"
+        ),
+        PointwiseOp("mish", "float", F.mish, _mish, "mish", whole=True),
+        PointwiseOp("gelu", "float", F.gelu, lambda m, x: x * _normal_cdf(m, x), "gelu", whole=True),
         PointwiseOp("tanh_gelu", "float", lambda x: F.gelu(x, approximate="tanh"), lambda m, x: x * _tanh_cdf(m, x)),
-        PointwiseOp("gelu_backward", "float", _backward(aten.gelu_backward), _gelu_backward),
+        PointwiseOp(
+            "gelu_backward", "float", _backward(aten.gelu_backward), _gelu_backward, "gelu_backward", whole=True
+        ),
         PointwiseOp(
             "tanh_gelu_backward", "float", _backward(aten.gelu_backward, approximate="tanh"), _tanh_gelu_backward
         ),
-        PointwiseOp("silu_backward", "float", _backward(aten.silu_backward), _silu_backward),
-        PointwiseOp("mish_backward", "float", _backward(aten.mish_backward), _mish_backward),
-        PointwiseOp("sigmoid_backward", "float", _backward(aten.sigmoid_backward), lambda m, g, y: g * (1.0 - y) * y),
-        PointwiseOp("tanh_backward", "float", _backward(aten.tanh_backward), lambda m, g, y: g * (1.0 - y * y)),
+        PointwiseOp(
+            "silu_backward", "float", _backward(aten.silu_backward), _silu_backward, "silu_backward", whole=True
+        ),
+        PointwiseOp(
+            "mish_backward", "float", _backward(aten.mish_backward), _mish_backward, "mish_backward", whole=True
+        ),
+        PointwiseOp(
+            "sigmoid_backward",
+            "float",
+            _backward(aten.sigmoid_backward),
+            lambda m, g, y: g * (1.0 - y) * y,
+            "sigmoid_backward",
+        ),
+        PointwiseOp(
+            "tanh_backward", "float", _backward(aten.tanh_backward), lambda m, g, y: g * (1.0 - y * y), "tanh_backward"
+        ),
         PointwiseOp(
             "threshold_backward",
             "keep",
@@ -206,3 +243,8 @@ POINTWISE = {
         ),
     )
 }
+
+
+def gelu_named(name: str, approximate: str) -> str | None:
+    """The entry for "gelu" or "gelu_backward" with PyTorch's `approximate`, if that is known."""
+    return name if approximate == "none" else f"tanh_{name}" if approximate == "tanh" else None

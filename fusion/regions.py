@@ -262,7 +262,7 @@ class _Segmenter:
         region: Region
         if 0 in self.shapes[node]:
             raise Unfusable("its result is empty")
-        if isinstance(node, Matmul) or (isinstance(node, Sum) and len(node.args) == 2 and len(node.axes) == 1):
+        if node.is_product and not (isinstance(node, Sum) and len(node.axes) != 1):
             space, product, axes = place_product(node, self.shapes, self._is_stored, self.tf32)
             region = GemmRegion(space, {node: axes}, [product])
         elif isinstance(node, Reduction):

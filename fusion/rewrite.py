@@ -109,12 +109,12 @@ class _Rewriter(_Copier):
 
     def _rewrite(self, node: Node) -> Node:
         shapes = self.shapes
-        if isinstance(node, Sum) and len(node.args) == 2:
+        if isinstance(node, Sum) and node.is_product:
             space = broadcast_shapes(shapes[arg] for arg in node.args)
             if node.dtype in FLOAT_TYPES and any(arg in self.product and shapes[arg] == space for arg in node.args):
                 terms = Pointwise(DataType.Float, tuple(self.new[arg] for arg in node.args), POINTWISE["mul"])
                 return self._like(node, (self._add(terms, f"{node.name}_terms", space),))
-        if isinstance(node, Matmul) or (isinstance(node, Sum) and len(node.args) == 2):
+        if node.is_product:
             self.product[node] = node
         elif isinstance(node, Pointwise | Cast) or is_transparent(node):
             size = math.prod(shapes[node])

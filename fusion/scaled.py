@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -251,6 +251,12 @@ class Quantize(Node):
 
     def maths(self) -> str:
         return f"quantize({self._names()})"
+
+
+def quantization(x: Node, add: Callable[[Node], Node]) -> list[Node]:
+    """The values and the scales that `quantize_activations` gives. `add` puts a node into its graph."""
+    scales = add(BlockScales(DataType.Float, (x,)))
+    return [add(Quantize(DataType.Float8_e4m3fn, (x, scales))), scales]
 
 
 def _working(dtype: torch.dtype) -> torch.dtype:

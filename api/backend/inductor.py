@@ -4,7 +4,6 @@ So the partitioner, attention's patterns, CUDA graphs and Inductor's options all
 """
 
 import functools
-import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -21,11 +20,14 @@ from torch.utils._pytree import tree_leaves
 from matweld.backend.report import GRAPHS, GraphReport
 from matweld.backend.rewrite import Rewriter
 from matweld.fusion.errors import InputError
+from matweld.fusion.pointwise import POINTWISE
+from matweld.tracing.aten import EXTREMES
 from matweld.tracing.idioms import restore_ops
 
 # Inductor would take these apart, with casts between the parts. A kernel has a faster form of each as a whole.
-_WHOLE = [getattr(torch.ops.aten, name + end).default for name in ("gelu", "silu", "mish") for end in ("", "_backward")]
-_EXTREME = re.compile(r"a?min|a?max|aminmax|(nan)?median|(linalg_(vector_|matrix_)?)?norm|normalize")
+_WHOLE = [overload for op in POINTWISE.values() if op.whole for overload in op.overloads]
+# Dynamo's graph has these by name, and also the functions that lead to them.
+_EXTREMES = {op.__name__ for op in EXTREMES} | {"norm", "linalg_norm", "linalg_matrix_norm", "normalize"}
 _take_apart = PatternMatcherPass()
 
 
@@ -64,7 +66,7 @@ def compile_graph(
 def _learns_through_an_extreme(module: fx.GraphModule) -> bool:
     graphs = (part.graph for part in module.modules() if isinstance(part, fx.GraphModule))
     return any(
-        _EXTREME.fullmatch(getattr(node.target, "__name__", str(node.target)))
+        getattr(node.target, "__name__", str(node.target)) in _EXTREMES
         and any(getattr(x, "requires_grad", False) for x in tree_leaves(node.meta.get("example_value")))
         for graph in graphs
         for node in graph.nodes

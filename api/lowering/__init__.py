@@ -6,7 +6,7 @@ import torch
 
 from matweld.codegen.ir import Matrix
 from matweld.fusion.dtypes import DataType
-from matweld.fusion.ir import Alias, Graph, Matmul, Node, Sum, contiguous_strides
+from matweld.fusion.ir import Alias, Graph, Node, contiguous_strides
 from matweld.fusion.regions import GemmRegion, Leftover, ReductionRegion, segment
 from matweld.fusion.space import Shapes
 from matweld.lowering.geometry import ALIGNMENT, Placement, Placements
@@ -39,8 +39,7 @@ def _leftover(leftover: Leftover, shapes: Shapes, placements: Placements, tf32: 
     if 0 in shape:
         return EmptyStep(node, shape)
     if not isinstance(node, Alias) or node.args[0].is_scalar:
-        is_product = isinstance(node, Matmul | Sum) and len(node.args) == 2
-        return TorchStep(node, leftover.reason, is_product and node.dtype is DataType.Float and not tf32)
+        return TorchStep(node, leftover.reason, node.is_product and node.dtype is DataType.Float and not tf32)
     base, strides, offset, misalignment = placements[node.args[0]]
     operand = torch.empty_strided(shapes[node.args[0]], strides, dtype=node.dtype.value, device="meta")
     result = node.evaluate(node.dtype.value, operand)

@@ -14,10 +14,11 @@ from matweld.fusion.formula import Apply
 from matweld.fusion.products import Operand
 from matweld.fusion.regions import GemmRegion
 from matweld.fusion.space import Shapes
-from matweld.lowering.gemm import Gemm, Variant
+from matweld.lowering.gemm import Gemm
 from matweld.lowering.geometry import Placements, Strided, size_of
 from matweld.lowering.plain import Partials
 from matweld.lowering.steps import GemmStep, Options, Step, Tuned
+from matweld.lowering.variant import Variant
 from matweld.scheduler import ladder
 from matweld.scheduler.ladder import Ruling
 from matweld.scheduler.params import MatmulParams

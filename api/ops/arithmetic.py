@@ -5,7 +5,7 @@ from typing import Any, Never
 from matweld.fusion import ir, scaled
 from matweld.fusion.dtypes import HALF_TYPES, DataType
 from matweld.fusion.errors import DefinitionError, counted
-from matweld.fusion.pointwise import POINTWISE, PointwiseOp
+from matweld.fusion.pointwise import POINTWISE, PointwiseOp, gelu_named
 from matweld.ops.arguments import checked_dtype
 from matweld.ops.promotion import promoted, refuse_narrow, result_of
 from matweld.ops.values import OpGroup, Value
@@ -80,8 +80,7 @@ class Arithmetic(OpGroup):
         node = self._tensor(arg)
         if problem := scaled.unquantizable(node.dtype.value):
             raise DefinitionError(f"quantize_activations {problem}")
-        scales = self._recorder.add(scaled.BlockScales(DataType.Float, (node,)))
-        values = self._recorder.add(scaled.Quantize(DataType.Float8_e4m3fn, (node, scales)))
+        values, scales = scaled.quantization(node, self._recorder.add)
         self._recorder.record([values, scales], "ops.quantize_activations", node)
         return Value(self, values), Value(self, scales)
 
@@ -118,6 +117,6 @@ class Arithmetic(OpGroup):
 
 
 def _gelu(name: str, approximate: str) -> PointwiseOp:
-    if approximate not in ("none", "tanh"):
+    if (entry := gelu_named(name, approximate)) is None:
         raise DefinitionError(f'{name}\'s approximate must be "none" or "tanh", not {approximate!r}')
-    return POINTWISE[name if approximate == "none" else f"tanh_{name}"]
+    return POINTWISE[entry]

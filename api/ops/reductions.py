@@ -1,6 +1,5 @@
 """Sums and extremes, which a product's kernel can take, and variances, which PyTorch computes."""
 
-import itertools
 import math
 from collections.abc import Callable, Sequence
 
@@ -73,13 +72,8 @@ class Reductions(Arithmetic):
 
     def _reduction(self, reduction: ir.Reduction, name: str, arg: ir.Node, keepdim: bool, **keywords: object) -> Value:
         refuse_narrow(name, [arg])
-        result = self._with_axes(reduction, reduction.axes, len(arg.shape)) if keepdim else reduction
+        result = ir.unsqueezed(self._recorder.add(reduction), reduction.axes) if keepdim else reduction
         return self._define(result, name, arg, dims=list(reduction.axes), keepdim=bool(keepdim), **keywords)
-
-    def _with_axes(self, reduced: ir.Node, axes: tuple[int, ...], rank: int) -> ir.Node:
-        rest = itertools.count()
-        sources = tuple(None if axis in axes else next(rest) for axis in range(rank))
-        return ir.View(reduced.dtype, (self._recorder.add(reduced),), sources, (ir.DYNAMIC,) * rank)
 
     def _moments(self, name: str, arg: Value, dims: Dims, correction: int, keepdim: bool) -> tuple[Value, ...]:
         node, axes = self._floats(name, arg, dims)
@@ -88,7 +82,7 @@ class Reductions(Arithmetic):
         dtype = promoted(name, "widen", [node])
         parts = [self._statistic("var", dtype, node, axes, lambda x, axes: _var(x, axes, correction))]
         parts += [self._statistic("mean", dtype, node, axes, torch.mean)] * (name == "var_mean")
-        parts = [self._with_axes(part, axes, len(node.shape)) if keepdim else part for part in parts]
+        parts = [ir.unsqueezed(self._recorder.add(part), axes) if keepdim else part for part in parts]
         return self._define_all(parts, name, node, dims=list(axes), correction=correction, keepdim=bool(keepdim))
 
     def _floats(self, name: str, arg: Value, dims: Dims) -> tuple[ir.Node, tuple[int, ...]]:

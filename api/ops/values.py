@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from matweld.fusion import ir
-from matweld.fusion.dtypes import DataType
+from matweld.fusion.dtypes import DataType, number_type
 from matweld.fusion.errors import DefinitionError
 from matweld.ops.arguments import checked_dtype
 from matweld.ops.sizes import Numbers, Size, is_integer, number_of
@@ -113,10 +113,7 @@ class Recorder:
                 f"expected a number or a value of this definition, not {type(value).__name__};"
                 " a torch tensor enters through fd.from_pytorch"
             )
-        natural = (
-            DataType.Bool if isinstance(value, bool) else DataType.Int if isinstance(value, int) else DataType.Double
-        )
-        dtype = checked_dtype(dtype or natural)
+        dtype = checked_dtype(dtype or number_type(value))
         try:
             number = dtype.rounded(value)
         except ValueError as error:

@@ -9,7 +9,7 @@ from torch._prims_common import is_non_overlapping_and_dense_or_false
 from torch.fx.node import map_aggregate
 
 from matweld.fusion import ir
-from matweld.fusion.dtypes import HALF_TYPES, DataType, data_type
+from matweld.fusion.dtypes import HALF_TYPES, DataType, data_type, number_type
 from matweld.fusion.pointwise import POINTWISE
 
 
@@ -34,10 +34,6 @@ Operand = Value | Derived | ir.Node | ir.Number
 
 def examples(args: Any) -> Any:
     return map_aggregate(args, lambda arg: arg.example if isinstance(arg, Value | Derived) else arg)
-
-
-def number_type(number: ir.Number) -> DataType:
-    return DataType.Bool if isinstance(number, bool) else DataType.Int if isinstance(number, int) else DataType.Double
 
 
 def memory_order(tensor: torch.Tensor) -> tuple[int, ...]:

@@ -12,11 +12,11 @@ from torch._subclasses import FakeTensorMode
 from torch.utils._pytree import tree_leaves
 
 from matweld.fusion import ir
-from matweld.fusion.dtypes import SCALED_TYPES, DataType, data_type
+from matweld.fusion.dtypes import SCALED_TYPES, DataType, data_type, number_type
 from matweld.fusion.errors import DefinitionError, InputError
 from matweld.tracing import rules
 from matweld.tracing.aten import storage
-from matweld.tracing.builder import Builder, Derived, Value, examples, number_type
+from matweld.tracing.builder import Builder, Derived, Value, examples
 
 aten = torch.ops.aten
 _KEEP_FILL = aten.clone.default, aten.detach.default, aten.lift_fresh_copy.default, aten._to_copy.default

@@ -6,7 +6,6 @@ PyTorch. Only a plain Python number has a value that a rule may branch on freely
 
 import itertools
 import math
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,6 +14,7 @@ import torch
 from matweld.fusion import ir
 from matweld.fusion.dtypes import DataType, data_type
 from matweld.fusion.errors import InputError
+from matweld.fusion.pointwise import POINTWISE, gelu_named, overloads
 from matweld.tracing import scaled
 from matweld.tracing.aten import matmul
 from matweld.tracing.builder import Builder, Derived, Operand, Value, examples, memory_order
@@ -29,11 +29,8 @@ FILLS: dict[Any, Rule] = {}  # the number that fills the result
 
 
 def _rule(table: dict[Any, Rule], names: str) -> Callable[[Rule], Rule]:
-    """Overloads are named one by one, since those of one op may mean different things."""
-
     def register(rule: Rule) -> Rule:
-        for name in names.split():
-            table[operator.attrgetter(name if "." in name else f"{name}.default")(torch.ops.aten)] = rule
+        table.update(dict.fromkeys(overloads(names), rule))
         return rule
 
     return register
@@ -43,19 +40,11 @@ def _same(name: str) -> Rule:
     return lambda b, *args: b.op(name, *args)
 
 
-# Arithmetic
+for _op in POINTWISE.values():  # a rule below takes the place of one of these
+    _rule(LOGIC if _op.result == "bool" else ARITHMETIC, _op.aten)(_same(_op.name))
 
-for _name in (
-    *("neg", "abs", "reciprocal", "sqrt", "rsqrt", "exp", "exp2", "expm1", "log", "log2", "log1p", "erf", "sign"),
-    *("floor", "ceil", "round", "trunc", "maximum", "minimum", "tanh", "sigmoid", "relu", "silu", "mish", "hardswish"),
-    *("silu_backward", "mish_backward", "sigmoid_backward", "tanh_backward"),
-):
-    _rule(ARITHMETIC, _name)(_same(_name))
-_rule(ARITHMETIC, "mul.Tensor mul.Scalar")(_same("mul"))
-_rule(ARITHMETIC, "sgn")(_same("sign"))
-_rule(ARITHMETIC, "pow.Tensor_Tensor pow.Scalar")(_same("pow"))
-_rule(ARITHMETIC, "clamp_min clamp_min.Tensor")(_same("maximum"))
-_rule(ARITHMETIC, "clamp_max clamp_max.Tensor")(_same("minimum"))
+
+# Arithmetic
 
 
 @_rule(ARITHMETIC, "add.Tensor add.Scalar")
@@ -123,13 +112,13 @@ def _clamp(b: Builder, x: Value, min: Operand | None = None, max: Operand | None
 
 @_rule(ARITHMETIC, "gelu")
 def _gelu(b: Builder, x: Value, approximate: str = "none") -> ir.Node | None:
-    name = {"none": "gelu", "tanh": "tanh_gelu"}.get(approximate)
+    name = gelu_named("gelu", approximate)
     return b.op(name, x) if name else None
 
 
 @_rule(ARITHMETIC, "gelu_backward")
 def _gelu_backward(b: Builder, grad: Value, x: Value, approximate: str = "none") -> ir.Node | None:
-    name = {"none": "gelu_backward", "tanh": "tanh_gelu_backward"}.get(approximate)
+    name = gelu_named("gelu_backward", approximate)
     return b.op(name, grad, x) if name else None
 
 
@@ -247,7 +236,7 @@ for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
     _rule(LOGIC, f"{_name}.Tensor {_name}.Scalar")(_comparison(_name))
 _rule(LOGIC, "logical_and bitwise_and.Tensor mul.Tensor")(_bitwise("logical_and"))
 _rule(LOGIC, "logical_or bitwise_or.Tensor")(_bitwise("logical_or"))
-_rule(LOGIC, "logical_not bitwise_not")(_bitwise("logical_not"))
+_rule(LOGIC, "bitwise_not")(_bitwise("logical_not"))
 _rule(LOGIC, "isnan")(lambda b, x: b.op("ne", x, x))
 
 
@@ -309,9 +298,7 @@ def _axes(x: Value, dims: Sequence[int] | None) -> tuple[int, ...]:
 
 
 def _kept(b: Builder, node: ir.Node, axes: tuple[int, ...], keepdim: bool) -> ir.Node:
-    rest = iter(range(len(node.shape)))
-    every = range(len(node.shape) + len(axes))
-    return b.view(node, [None if axis in axes else next(rest) for axis in every]) if keepdim else node
+    return b.graph.add(ir.unsqueezed(node, axes)) if keepdim and axes else node
 
 
 def _is_matmul(node: ir.Node, axes: tuple[int, ...]) -> bool:

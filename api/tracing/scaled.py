@@ -11,11 +11,12 @@ import torch
 from torch import fx
 from torch.nn.functional import ScalingType
 
-from matweld.fp8 import add_product, define_op
+from matweld.fp8 import add_product
 from matweld.fusion import ir
-from matweld.fusion.dtypes import FP4, FP8_TYPES, DataType
+from matweld.fusion.dtypes import FP4, FP8_TYPES
 from matweld.fusion.errors import InputError
-from matweld.fusion.scaled import BlockScales, Quantize, blocks
+from matweld.fusion.scaled import blocks, quantization
+from matweld.library import define_op
 from matweld.tracing.builder import Builder, Value
 
 aten, own = torch.ops.aten, torch.ops.matweld
@@ -54,11 +55,6 @@ def _stand_in(name: str) -> Any:
 def _product(b: Builder, x: Value, y: Value, x_scale: Value, y_scale: Value, out: torch.dtype, invariant: bool) -> Any:
     b.graph.batch_invariant |= invariant
     return add_product(b.graph, [x.node, y.node, x_scale.node, y_scale.node], out)
-
-
-def _quantize(b: Builder, x: Value) -> list[ir.Node]:
-    scales = b.graph.add(BlockScales(DataType.Float, (x.node,)))
-    return [b.graph.add(Quantize(DataType.Float8_e4m3fn, (x.node, scales))), scales]
 
 
 def _with_bias(b: Builder, args: list[ir.Node], bias: Value | None) -> ir.Node | None:
@@ -106,7 +102,7 @@ def _by_recipes(b: Builder, x: Value, y: Value, *rest: Any) -> ir.Node | None:
 
 RULES: dict[Any, Callable[..., Any]] = {
     own.scaled_mm.default: _product,
-    own.quantize_activations.default: _quantize,
+    own.quantize_activations.default: lambda b, x: quantization(x.node, b.graph.add),
     _stand_in("_scaled_mm"): _by_shapes,
     _stand_in("_scaled_mm_v2"): _by_recipes,
 }
