@@ -94,7 +94,7 @@ class Result:
     problem: str
     ok: bool
     detail: str
-    params: str  # all of them, as the scheduler completed them
+    params: MatmulParams  # all of them, as the scheduler completed them
     seconds: float
     is_fatal: bool  # the CUDA context is lost, so no other case can run
 
@@ -149,7 +149,7 @@ def _attempt(case: Case, target: Target, device: str) -> Result:
     except Exception as error:  # whatever it is, it belongs in the report
         ok, detail = False, f"{type(error).__name__}: {str(error).strip()}"
         is_fatal = device == "cuda" and not _context_lives()
-    return Result(case.name, case.problem, ok, detail, repr(params), round(time.perf_counter() - began, 2), is_fatal)
+    return Result(case.name, case.problem, ok, detail, params, round(time.perf_counter() - began, 2), is_fatal)
 
 
 def _verdict(work: Workload, program: Program, inputs: list[torch.Tensor]) -> tuple[bool, str]:

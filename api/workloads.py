@@ -125,6 +125,8 @@ class Workload:
 
     @property
     def unsupported(self) -> str | None:
+        if self.dtype in OUTPUT_DTYPES.keys() - DTYPES.keys():
+            return f"kernels multiply {self.dtype} operands as TF32, so give the dtype 'tf32'"
         for what, value, known in (
             ("epilogue", self.op, OPS),
             ("dtype", self.dtype, DTYPES | SCALED_DTYPES),

@@ -54,6 +54,8 @@ def either(names: Iterable[str]) -> str:
 
 
 def target_named(arch: str) -> Target:
-    if arch not in TARGETS:
+    """The letter at the end may be left out, as in sm_90."""
+    target = TARGETS.get(arch) or TARGETS.get(f"{arch}a")
+    if target is None:
         raise ScheduleError(f"there is no scheduler for arch {arch!r}; use {either(TARGETS)}")
-    return TARGETS[arch]
+    return target

@@ -61,7 +61,7 @@ class MatmulParams:
     )
     cta_tile: tuple[int, int, int] | None = _tile("What one CTA computes, and the K of one stage.")
     warp_tile: tuple[int, int, int] | None = _tile("What one warpgroup computes, or under mma.sync one warp.")
-    stages: int | None = _count("The depth of the ring.")
+    stages: int | None = _param("The depth of the ring.", _is_count, "an integer from 2 to 32")
     operand_swizzle: tuple[int, int] | None = _param(
         "The ring's swizzle in bytes, for A and for B.", _tuple_of(2, _is_swizzle), "a pair out of 32, 64 and 128"
     )
@@ -90,7 +90,9 @@ class MatmulParams:
     smem_inputs: bool | None = _switch("Whole-tensor epilogue inputs arrive by TMA during the main loop.", needs="tma")
     evict_outputs: bool | None = _switch("What TMA stores is the first to leave L2.", needs="tma")
     evict_weights: bool | None = _switch("What TMA loads of B is the first to leave L2.", needs="tma")
-    split_k: int | None = _count("CTAs of a cluster that divide K, and add up through shared memory.")
+    split_k: int | None = _param(
+        "CTAs of a cluster that divide K, and add up through shared memory.", _is_count, "an integer from 1 to 8"
+    )
     swap_ab: bool | None = _switch("B lies along the MMA's M, so the kernel computes the transposed product.")
     fuse_prologue: bool | None = _switch("A prologue runs inside the main loop, not in a kernel before it.")
 

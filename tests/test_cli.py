@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from matweld import InputError, accuracy, cli, kernel
+from matweld import InputError, __version__, accuracy, cli, kernel
 from matweld.codegen.instructions import wgmma
 from matweld.workload_csv import read_workloads
 from matweld.workloads import Workload
@@ -25,6 +25,11 @@ def matweld(monkeypatch, capsys):
         return stop.value.code, *capsys.readouterr()
 
     return call
+
+
+def test_help_and_version(matweld):
+    assert matweld("--version")[:2] == (0, f"matweld {__version__}\n")
+    assert matweld("run", "-h") == matweld("run", "--help") and matweld("-h")[0] == 0
 
 
 def test_demo(matweld):
@@ -51,6 +56,14 @@ def test_run_fails_when_the_result_is_wrong(matweld, monkeypatch):
     monkeypatch.setattr(accuracy, "compare", lambda fd, inputs, outputs: real(fd, inputs, [y * 1.01 for y in outputs]))
     status, out, _ = matweld("run", *SMALL)
     assert status == 1 and "DIFFERS" in out
+
+
+def test_json_has_null_for_an_infinite_error(matweld, monkeypatch):
+    real = accuracy.compare
+    monkeypatch.setattr(accuracy, "compare", lambda fd, inputs, outputs: real(fd, inputs, [y / 0 for y in outputs]))
+    status, out, _ = matweld("run", *SMALL, "--json")
+    report = json.loads(out)
+    assert (status, report["ok"], report["outputs"][0]["error"]) == (1, False, None)
 
 
 @pytest.mark.parametrize("wrong", [torch.nan, torch.inf, 1e3])
@@ -109,6 +122,12 @@ def test_a_file_runs_once(matweld, tmp_path, command):
     assert status == 0 and out.count("the file ran") == 1
 
 
+def test_a_file_that_fails_is_no_wrong_result(matweld, tmp_path):
+    (tmp_path / "fusion.py").write_text("\n1 / 0")
+    status, _, err = matweld("run", tmp_path / "fusion.py")
+    assert status == 2 and 'fusion.py", line 2' in err and "ZeroDivisionError" in err
+
+
 def test_access(matweld, tmp_path):
     assert matweld("access", "ld.b32", "--addresses", ",".join(["0"] + ["-"] * 31))[0] == 0
     flags = "--layout", "(32,32):(32,1)", "--json", "--plot", tmp_path / "column.PNG"
@@ -147,7 +166,11 @@ def test_check_finds_a_race_that_the_given_size_would_hide(matweld, monkeypatch,
         (["run", *SMALL, "--dtype", "e4m3", "--epilogue", "bias"], "its epilogue is one of blockwise"),
         (["run", *SMALL, "--layout", "XY"], "TN, TT, NT, NN"),
         (["run", EXAMPLE, *SMALL], "give one of them"),
-        (["run", "missing.py"], "not a Python file"),
+        (["run", "missing.py"], "missing.py does not exist"),
+        (["run", Path(__file__).parent], "not a Python file"),
+        (["run", *SMALL, "--dtype", "float32"], "give the dtype 'tf32'"),
+        (["bench", *SMALL, "--only", "plain"], "--only chooses among the rows of a CSV file"),
+        (["tune", EXAMPLE, "--only", "plain"], "--only chooses among the rows of a CSV file"),
         (["run", __file__], "must define `fd`"),
         (["banks", *SMALL, "--stages", "99"], "ScheduleError: stages must be"),
         (["check", "--mnk", "99999,99999,99999"], "--protocol"),

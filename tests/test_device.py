@@ -1,5 +1,6 @@
 """Cards that the tests do not have: PyTorch's answers about the device are mocked, for the runtime and the commands."""
 
+import itertools
 import json
 import runpy
 import types
@@ -9,17 +10,18 @@ from pathlib import Path
 import pytest
 import torch
 from helpers import workload
-from test_cli import SMALL, matweld  # noqa: F401
+from test_cli import EXAMPLE, SMALL, matweld  # noqa: F401
 
-from matweld import InputError, selftest
-from matweld.bench import Measurement
-from matweld.cli import selftesting, timing
+from matweld import InputError, accuracy, bench, selftest
+from matweld.cli import selftesting
+from matweld.cli.options import Job
 from matweld.codegen.target import TARGETS
 from matweld.runtime import device, launch
 from matweld.workloads import Workload
 
 CARDS = {(8, 0): "sm_80", (8, 6): "sm_86", (8, 9): "sm_89", (9, 0): "sm_90a", (10, 0): "sm_100a", (12, 0): "sm_120a"}
 ALL_TARGETS = "sm_80, sm_86, sm_89, sm_90a, sm_100a or sm_120a"
+ON_CPU = {"cuda": "cpu", "cpu": "cpu", "meta": "meta"}
 FIRST_GEMM = Path(__file__).parents[1] / "examples/first_gemm.py"
 
 
@@ -92,7 +94,7 @@ def test_the_first_launch_gives_the_notice_except_on_hopper(card, monkeypatch, c
 def test_selftest_gives_no_notice_and_says_what_a_cuda_error_kept_from_running(card, matweld, monkeypatch):
     def trap(case, target, where):
         device.announce(target.arch)
-        return selftest.Result(case.name, case.problem, False, "CUDA error: a trap", "", 0, is_fatal=True)
+        return selftest.Result(case.name, case.problem, False, "CUDA error: a trap", case.params, 0, is_fatal=True)
 
     card(8, 6)
     monkeypatch.setattr(selftest, "_attempt", trap)
@@ -127,6 +129,8 @@ def test_another_arch_than_the_gpus_is_simulated_or_refused(card, matweld):
         ((8, 9), [], "sm_89 with 77 SMs"),
         ((8, 9), ["--arch", "SM_89"], "sm_89 with 77 SMs"),
         ((8, 9), ["--arch", "sm_80"], "sm_80 with 108 SMs"),
+        ((9, 0), ["--arch", "sm_90"], "sm_90a with 77 SMs"),
+        ((), ["--arch", "sm_120"], "sm_120a with 170 SMs"),
     ],
 )
 def test_the_default_target_is_the_gpus(card, matweld, capability, flags, expected):
@@ -155,20 +159,43 @@ def test_rules_predict_no_time(matweld, macro):
     assert step["predicted_microseconds"] is None and step["choices"][0]["value"] == "Ampere_16_8_16"
 
 
-def test_bench_falls_back_to_bf16_where_pytorch_refuses_the_scales(card, matweld, monkeypatch):
+@pytest.fixture
+def bench_on_the_cpu(card, monkeypatch):
+    """Kernels run in the simulator. Each takes 2 microseconds, and its peer 3."""
+    card(9, 0)
+    monkeypatch.setattr(Workload, "inputs", lambda self, where, real=Workload.inputs: real(self, ON_CPU[where]))
+    monkeypatch.setattr(Job, "load", lambda self, where, real=Job.load: real(self, ON_CPU[where]))
+    monkeypatch.setattr(bench, "rotation", lambda inputs: [inputs])
+    monkeypatch.setattr(bench, "Replay", lambda function, sets: function(*sets[0]))
+    monkeypatch.setattr(bench, "race", lambda replays: [2.0, 3.0])
+
+
+def test_bench_goes_on_past_a_row_that_is_skipped_or_wrong(bench_on_the_cpu, matweld, monkeypatch, tmp_path):
+    rows = [f"some,{name},{op},bf16,TN,72,96,64" for name, op in [("a", "bias"), ("b", "softmax"), ("c", "bias")]]
+    (tmp_path / "rows.csv").write_text("\n".join(["group,name,op,dtype,layout,m,n,k", *rows]))
+    real, factors = accuracy.compare, itertools.cycle([1.01, 1])
+    monkeypatch.setattr(accuracy, "compare", lambda fd, xs, ys: real(fd, xs, [ys[0] * next(factors)]))
+    status, out, _ = matweld("bench", tmp_path / "rows.csv", "--json")
+    report = json.loads(out)
+    assert (status, report["ok"], report["card"]) == (1, False, "Mock")
+    assert [(row["name"], row["speedup"], row["peer"]) for row in report["rows"]] == [("c", 1.5, "cuBLAS")]
+    assert (list(report["failed"]), list(report["skipped"])) == (["some/a"], ["some/b"])
+    status, out, _ = matweld("bench", tmp_path / "rows.csv", "--only", "A, some/c")
+    assert status == 1 and "FAILED some/a: output 0 DIFFERS" in out and "1.500" in out and "Skipped" not in out
+
+
+def test_bench_times_a_file_beside_eager(bench_on_the_cpu, matweld):
+    status, out, _ = matweld("bench", EXAMPLE)
+    assert status == 0 and out.rstrip().endswith("eager")
+
+
+def test_bench_falls_back_to_bf16_where_pytorch_refuses_the_scales(bench_on_the_cpu, monkeypatch):
     def refuse(*_, **__):
         raise NotImplementedError("these scales need another card")
 
-    def measure(name, group, fd, inputs, params, peer, peer_inputs, batch_invariant):
-        assert peer(*peer_inputs).shape == (72, 2 * 96) and peer_inputs[0].dtype is torch.bfloat16
-        return Measurement(name, group, 1, 1, 1, 0, 0, 0, 1, "")
-
-    card(8, 9)
-    monkeypatch.setattr(Workload, "inputs", lambda self, _, inputs=Workload.inputs: inputs(self, "meta"))
     monkeypatch.setattr(torch, "_scaled_mm", refuse)
-    monkeypatch.setattr(timing, "measure", measure)
-    status, out, _ = matweld("bench", *SMALL, "--dtype", "e4m3", "--epilogue", "blockwise_swiglu")
-    assert status == 0 and "Timed beside a bf16 GEMM" in out
+    name, function, inputs = bench.bare_peer(Workload("dual", "blockwise_swiglu", "e4m3", "TN", 72, 96, 64))
+    assert (name, function(*inputs).shape, inputs[0].dtype) == ("cuBLAS in bf16", (72, 2 * 96), torch.bfloat16)
 
 
 def test_the_first_example_copies_nothing_and_says_what_to_change_on_a_smaller_card(card, capsys):

@@ -43,7 +43,7 @@ def test_each_family_runs_its_own_kernel(matweld):
     report = json.loads(out)
     assert (status, report["ok"], report["arch"], report["not_run"]) == (0, True, "sm_100a", []) and "3/3" in err
     params = [case["params"] for case in report["cases"]]
-    kinds = [("Blackwell" in x, "warp_specialized=True" in x) for x in params]
+    kinds = [("Blackwell" in x["mma_macro"], x["warp_specialized"]) for x in params]
     assert kinds == [(True, True), (False, True), (False, False)]
 
 

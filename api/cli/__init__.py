@@ -2,6 +2,7 @@
 
 import sys
 import warnings
+from typing import Annotated
 
 import typer
 
@@ -12,15 +13,31 @@ from matweld.cli.showing import explain, print_
 from matweld.cli.timing import bench
 from matweld.cli.tuning import tune
 from matweld.fusion.errors import MatweldError
+from matweld.version import __version__
 
 app = typer.Typer(
-    help="Compile a matmul and its epilogue into one GPU kernel.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
 )
 for _command in (run, print_, explain, banks, access, check, bench, tune, selftest, demo):
     app.command(_command.__name__.rstrip("_"))(_command)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"matweld {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _common(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version and exit.")
+    ] = False,
+) -> None:
+    """Compile a matmul and the operations around it into one GPU kernel."""
 
 
 def main() -> None:

@@ -27,10 +27,11 @@ def banks(job: Job, as_json: Json = False, plot: Plot = None) -> None:
     """Report a fusion's bank conflicts. Exits with 1 if there are any, and with 3 if a part was not analysed."""
     with warnings.catch_warnings(action="ignore", category=BankConflictWarning):
         _, program = job.compile()
-    named = [(kernel.ir.name, kernel.bank_conflicts()) for kernel in kernels_of(program)]
+    named = [(kernel.name, kernel.bank_conflicts()) for kernel in kernels_of(program)]
     if as_json:
-        kernels = [{"name": name} | report.to_dict() for name, report in named]
-        print_json({"kernels": kernels, "unfused": program.unfused})
+        kernels = [{"kernel": name} | report.to_dict() for name, report in named]
+        ok = all(report.is_clean for _, report in named) and not program.unfused
+        print_json(ok, arch=job.target.arch, kernels=kernels, unfused=program.unfused)
     else:
         print("\n\n".join(f"{name}\n{report}" for name, report in named))
         for op in program.unfused:
@@ -55,7 +56,7 @@ def access(
         instruction, addresses, index=index, layout=layout, element_bytes=element_bytes, sources=sources
     )
     if as_json:
-        print_json(report.to_dict())
+        print_json(report.is_clean, **report.to_dict())
     else:
         print(report)
     _finish([report], plot, is_partial=False)

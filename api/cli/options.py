@@ -5,6 +5,7 @@ import inspect
 import re
 import runpy
 import sys
+import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,7 +17,7 @@ import typer
 from matweld.codegen.target import SM_90A, TARGETS, Target, either, target_named
 from matweld.definition import FusionDefinition
 from matweld.fusion.dtypes import FP4, copyable
-from matweld.fusion.errors import InputError
+from matweld.fusion.errors import InputError, MatweldError
 from matweld.program import Program
 from matweld.runtime.device import arch_of, is_available, target_of
 from matweld.scheduler.params import FIELDS, MatmulParams
@@ -57,6 +58,10 @@ class Job:
     batch_invariant: bool
     autotune: bool
 
+    @property
+    def label(self) -> str:
+        return self.workload.label if self.workload else str(self.file)
+
     def load(self, device: str) -> tuple[FusionDefinition, list[Any]]:
         """The fusion, and its inputs on `device`."""
         if self.workload is not None:
@@ -70,10 +75,17 @@ class Job:
     def _defined(self) -> tuple[FusionDefinition, Sequence[Any]]:
         """The file runs once, however often its fusion is loaded."""
         assert self.file is not None
+        if not self.file.exists():
+            raise InputError(f"{self.file} does not exist")
         if not self.file.is_file() or self.file.suffix.lower() != ".py":
             raise InputError(f"{self.file} is not a Python file; give a .py file that defines `fd` and `inputs`")
         sys.path.insert(0, str(self.file.resolve().parent))  # as for `python FILE`
-        names = runpy.run_path(str(self.file))
+        try:
+            names = runpy.run_path(str(self.file))
+        except MatweldError:
+            raise
+        except Exception:  # Python would exit with 1, which stands for a wrong result
+            raise InputError(f"{self.file} failed:\n{traceback.format_exc().rstrip()}") from None
         if not isinstance(names.get("fd"), FusionDefinition) or not isinstance(names.get("inputs"), list | tuple):
             raise InputError(
                 f"{self.file} must define `fd`, a FusionDefinition, and `inputs`, a list of example inputs"

@@ -20,5 +20,7 @@ def kernels_of(program: Program) -> list[Kernel]:
     return program.kernels + program.copy_kernels
 
 
-def print_json(report: dict[str, Any]) -> None:
-    print(json.dumps(report, indent=2))
+def print_json(ok: bool, **fields: Any) -> None:
+    """`ok` says whether the command exits with 0. JSON has no infinity and no NaN, so they become null."""
+    finite = json.loads(json.dumps({"ok": ok} | fields), parse_constant=lambda _: None)
+    print(json.dumps(finite, indent=2))

@@ -47,7 +47,7 @@ def check(
         fault = {"kind": error.kind, "lines": error.lines, "message": str(error)}
     ok = fault is None and all(check.ok for check in checks)
     if as_json:
-        print_json({"ok": ok, "fault": fault, "unfused": program.unfused, "outputs": _results(checks)})
+        print_json(ok, arch=job.target.arch, fault=fault, unfused=program.unfused, outputs=_results(checks))
     else:
         launches = "small launches that exercise the protocol" + ", nor in the launch at these sizes" * (not protocol)
         print(fault["message"] if fault else f"No fault in {launches}.")
@@ -74,20 +74,21 @@ def _results(checks: list[accuracy.Accuracy]) -> list[dict[str, Any]]:
 
 
 def _run_and_compare(fd: FusionDefinition, program: Program, inputs: list[Any], device: str, as_json: bool) -> None:
-    where = torch.cuda.get_device_name() if device == "cuda" else "the simulator"
-    arch = program._target.arch
+    card = torch.cuda.get_device_name() if device == "cuda" else None
+    arch, where = program._target.arch, card or "the simulator"
     with stderr.status(f"Running on {where}"):
         outputs = program(*inputs)
         checks = accuracy.compare(fd, inputs, outputs)
+    ok = all(check.ok for check in checks)
     if as_json:
-        print_json({"device": where, "arch": arch, "unfused": program.unfused, "outputs": _results(checks)})
+        print_json(ok, arch=arch, card=card, unfused=program.unfused, outputs=_results(checks))
     else:
         print(f"Ran {counted(len(program.kernels + program.copy_kernels), 'kernel')} for {arch} on {where}.")
         for op in program.unfused:
             print(f"Left to PyTorch: {op}")
         for index, (output, check) in enumerate(zip(outputs, checks, strict=True)):
             print(f"Output {index}, {output.dtype} {list(output.shape)}, {check}")
-    if not all(check.ok for check in checks):
+    if not ok:
         raise typer.Exit(1)
 
 

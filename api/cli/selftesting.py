@@ -1,6 +1,5 @@
 """The command that checks a card."""
 
-import dataclasses
 import platform
 import time
 import warnings
@@ -11,10 +10,11 @@ import typer
 from cuda.bindings import driver
 
 from matweld import selftest as suite
+from matweld.cli.only import selected
 from matweld.cli.options import chosen_target, require_gpu
 from matweld.cli.output import Json, Simulate, print_json, stderr
 from matweld.codegen.target import TARGETS, either
-from matweld.fusion.errors import InputError, counted
+from matweld.fusion.errors import counted
 from matweld.runtime import nvrtc
 from matweld.runtime.device import announce, checked
 from matweld.version import __version__
@@ -34,8 +34,9 @@ def selftest(
         require_gpu("selftest", target, "add --simulate to run small cases in the simulator")
         with warnings.catch_warnings(action="ignore"):
             announce(target.arch)  # it shows only once, and all that it asks for is this command
-    cases = _selected(list(suite.cases(target)), only)
-    card = "the simulator" if simulate else f"{torch.cuda.get_device_name()} with {target.sm_count} SMs"
+    cases = selected(list(suite.cases(target)), only, lambda case: (case.family, case.work.name))
+    card = None if simulate else torch.cuda.get_device_name()
+    where = f"{card} with {target.sm_count} SMs" if card else "the simulator"
     versions, width = _versions(on_gpu=not simulate), max(len(case.name) for case in cases)
     results = []
     for number, result in enumerate(suite.run(cases, target, "cpu" if simulate else "cuda"), start=1):
@@ -46,11 +47,13 @@ def selftest(
     failed = [result.name for result in results if not result.ok]
     not_run, seconds = [case.name for case in cases[len(results) :]], round(time.perf_counter() - began, 1)
     if as_json:
-        summary = {"ok": not failed, "card": card, "arch": target.arch, "versions": versions, "seconds": seconds}
-        print_json(summary | {"cases": list(map(dataclasses.asdict, results)), "not_run": not_run})
+        listed = [vars(result) | {"params": result.params.given()} for result in results]
+        print_json(
+            not failed, arch=target.arch, card=card, versions=versions, seconds=seconds, cases=listed, not_run=not_run
+        )
     else:
         passed = len(results) - len(failed)
-        print(f"\n{passed} of {counted(len(cases), 'case')} passed for {target.arch} on {card}, in {seconds:.0f} s.")
+        print(f"\n{passed} of {counted(len(cases), 'case')} passed for {target.arch} on {where}, in {seconds:.0f} s.")
         if failed:
             print(f"Failed: {', '.join(failed)}.")
         if not_run:
@@ -61,15 +64,6 @@ def selftest(
         print(", ".join(f"{name} {version}" for name, version in versions.items()))
     if failed:
         raise typer.Exit(1)
-
-
-def _selected(cases: list[suite.Case], only: str) -> list[suite.Case]:
-    wanted = {name.strip().lower() for name in only.split(",")} - {""}
-    labels = [{case.family, case.work.name, case.name} for case in cases]
-    if unknown := wanted.difference(*labels):
-        known = dict.fromkeys([*(case.family for case in cases), *(case.work.name for case in cases)])
-        raise InputError(f"--only names {min(unknown)!r}, and this target's families and cases are {', '.join(known)}")
-    return [case for case, own in zip(cases, labels, strict=True) if not wanted or wanted & own]
 
 
 def _versions(on_gpu: bool) -> dict[str, str]:

@@ -36,6 +36,6 @@ def explain(job: Job, as_json: Json = False) -> None:
     """Say what fused and what did not, and why each param has its value."""
     _, program = job.compile()
     if as_json:
-        print_json({"steps": describe(program._steps)})
+        print_json(True, arch=job.target.arch, steps=describe(program._steps))
     else:
         print(program.explain())
