@@ -51,7 +51,9 @@ def checked_request(
 
 def chosen_target(arch: str | Target | None, device: torch.device) -> Target:
     """What `arch` means for tensors on `device`. A GPU's own target has its count of SMs."""
-    wanted = target_named(arch) if isinstance(arch, str) else arch
-    if device.type == "cuda" and (arch is None or arch == arch_of(device.index)):
+    if isinstance(arch, Target):
+        return arch
+    named = None if arch is None else target_named(arch)
+    if device.type == "cuda" and (named is None or named.arch == arch_of(device.index)):
         return target_of(device.index)
-    return wanted or SM_90A
+    return named or SM_90A

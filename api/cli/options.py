@@ -14,11 +14,12 @@ from typing import Annotated, Any
 import torch
 import typer
 
-from matweld.codegen.target import SM_90A, TARGETS, Target, either, target_named
+from matweld.codegen.target import TARGETS, Target, either
 from matweld.definition import FusionDefinition
 from matweld.fusion.dtypes import FP4, copyable
 from matweld.fusion.errors import InputError, MatweldError
 from matweld.program import Program
+from matweld.request import chosen_target
 from matweld.runtime.device import arch_of, is_available, target_of
 from matweld.scheduler.params import FIELDS, MatmulParams
 from matweld.workloads import LAYOUTS, OPS, SCALED_DTYPES, Workload
@@ -29,13 +30,10 @@ def gpu_target() -> Target | None:
     return target_of(torch.cuda.current_device()) if is_available() else None
 
 
-def chosen_target(arch: str | None) -> Target:
-    """What `--arch` means. The GPU's own target has its count of SMs, so all commands see the kernel that it runs."""
-    own = gpu_target()
-    if arch is None:
-        return own or SM_90A
-    named = target_named(arch.lower())
-    return own if own and own.arch == named.arch else named
+def flagged_target(arch: str | None) -> Target:
+    """What `--arch` means. All commands see the kernel that the GPU would run, even those that launch nothing."""
+    device = torch.device("cuda", torch.cuda.current_device()) if is_available() else torch.device("cpu")
+    return chosen_target(arch and arch.lower(), device)
 
 
 def require_gpu(command: str, target: Target, otherwise: str) -> None:
@@ -175,7 +173,7 @@ _PARAMS = [
 def _job(flags: dict[str, Any]) -> Job:
     file, problem = flags.pop("file"), {flag.name: flags.pop(flag.name) for flag in _PROBLEM}
     params = MatmulParams(**{name: _param_value(name, flags.pop(name)) for name in FIELDS})
-    options = chosen_target(flags.pop("arch")), params, bool(flags.pop("batch_invariant")), bool(flags.pop("autotune"))
+    options = flagged_target(flags.pop("arch")), params, bool(flags.pop("batch_invariant")), bool(flags.pop("autotune"))
     if file is not None:
         if str(file).lower() in ("true", "false"):
             raise InputError(f"a switch takes no value such as {str(file)!r}; write --pingpong or --no-pingpong, say")

@@ -11,7 +11,7 @@ from cuda.bindings import driver
 
 from matweld import selftest as suite
 from matweld.cli.only import selected
-from matweld.cli.options import chosen_target, require_gpu
+from matweld.cli.options import flagged_target, require_gpu
 from matweld.cli.output import Json, Simulate, print_json, stderr
 from matweld.codegen.target import TARGETS, either
 from matweld.fusion.errors import counted
@@ -29,7 +29,7 @@ def selftest(
     as_json: Json = False,
 ) -> None:
     """Check each kernel family of your GPU against PyTorch, in about a minute. Exits with 1 if a case fails."""
-    began, target = time.perf_counter(), chosen_target(arch)
+    began, target = time.perf_counter(), flagged_target(arch)
     if not simulate:
         require_gpu("selftest", target, "add --simulate to run small cases in the simulator")
         with warnings.catch_warnings(action="ignore"):
