@@ -1,4 +1,4 @@
-"""The accuracy rule: outputs against float64, judged beside eager PyTorch. docs/fusions.md states it."""
+"""The accuracy rule: outputs against float64, judged beside eager PyTorch. docs/accuracy.md states it."""
 
 import math
 from collections.abc import Iterator, Sequence

@@ -73,7 +73,7 @@ def _refuse_fp4(*operands: Value) -> None:
     if any(x.node.dtype is FP4 for x in operands):
         raise InputError(
             "PyTorch's scaled products take the scales of FP4 in cuBLAS's 128x4 blocked order, which a fusion does not;"
-            " call matweld.scaled_mm with scales in plain order, as docs/fp8.md shows"
+            " call matweld.scaled_mm with scales in plain order, as docs/nvfp4.md shows"
         )
 
 
