@@ -9,7 +9,7 @@ import pytest
 from helpers import SMALL_CARD, Handmade, measured, workload
 
 import matweld
-from matweld import BankConflictWarning, MatmulParams
+from matweld import BankConflictWarning, MatmulParams, fuse
 from matweld.analysis.simulator import semantics
 from matweld.codegen.expr import BLOCK, GRID, THREAD, lift
 from matweld.codegen.instructions import memory, wgmma
@@ -68,6 +68,15 @@ def test_wgmma_at_every_swizzle_equals_ncu(card):
         report = k.report(warps=4)
         assert (report.wavefronts, report.ideal_wavefronts) == (case["wavefronts"], case["ideal"])
     assert {case["descriptors"][1] >> 62 for case in cases} == {0, 1, 2, 3}
+
+
+@pytest.mark.parametrize("is_traced", [False, True])
+def test_the_warning_points_at_the_users_line(is_traced):
+    work, params = workload(512, 512, 512), MatmulParams(**COOPERATIVE, stmatrix="x4", epilogue_swizzle=0)
+    fusion = fuse(lambda a, b: a @ b) if is_traced else work.definition()
+    with pytest.warns(BankConflictWarning) as caught:
+        fusion.compile(work.inputs("meta"), params=params)
+    assert {x.filename for x in caught if x.category is BankConflictWarning} == {__file__}
 
 
 def test_a_forced_conflict_warns_before_nvrtc_runs(monkeypatch):
