@@ -8,8 +8,6 @@ import sys
 import torch
 
 from matweld import DataType, FusionDefinition, MatmulParams, ScheduleError
-from matweld.runtime.device import is_available
-from matweld.timer import Replay, race, rotation
 
 M, N, K = 5120, 4096, 4096
 ALPHA, BETA = 1.5, 0.5  # arguments of the kernel, so other values compile nothing
@@ -41,17 +39,28 @@ def check(d, inputs, where):
     print(f"{where}, the column-major {list(d.shape)} result matches PyTorch, with a relative error of {error:.1e}.")
 
 
+def time_of(function, inputs, calls=20):
+    """In microseconds. The first call keeps the GPU busy while the others are queued."""
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    function(*inputs)
+    start.record()
+    for _ in range(calls):
+        function(*inputs)
+    end.record()
+    end.synchronize()
+    return 1000 * start.elapsed_time(end) / calls
+
+
 def time_beside_pytorch(program, inputs):
     before, torch.backends.cuda.matmul.allow_tf32 = torch.backends.cuda.matmul.allow_tf32, True
-    sets = rotation(inputs)
-    times = race([Replay(program, sets), Replay(addmm, sets)])
+    times = [time_of(program, inputs), time_of(addmm, inputs)]
     torch.backends.cuda.matmul.allow_tf32 = before
     for name, microseconds in zip(["This kernel", "torch.addmm in TF32"], times, strict=True):
         print(f"{name}: {microseconds:,.0f} microseconds, {2 * M * N * K / microseconds / 1e6:.1f} TFLOP/s")
 
 
 def main():
-    has_gpu = is_available()
+    has_gpu = torch.cuda.is_available()
     inputs = make_inputs(M, N, K, "cuda" if has_gpu else "meta")  # meta tensors have sizes and no data
     try:
         params = MatmulParams(
