@@ -15,6 +15,8 @@ def read_workloads(path: Path) -> list[Workload]:
         with path.open(encoding="utf-8-sig", newline="") as file:
             reader = csv.reader(file, skipinitialspace=True)
             rows = [(reader.line_num, [cell.strip() for cell in row]) for row in reader if "".join(row).strip()]
+    except FileNotFoundError:
+        raise InputError(f"{path} does not exist") from None
     except (OSError, UnicodeError, csv.Error) as error:
         raise InputError(f"{path} cannot be read as a CSV file in UTF-8: {error}") from None
     if len(rows) < 2:

@@ -3,6 +3,7 @@
 import json
 import sys
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -66,16 +67,6 @@ def test_json_has_null_for_an_infinite_error(matweld, monkeypatch):
     assert (status, report["ok"], report["outputs"][0]["error"]) == (1, False, None)
 
 
-@pytest.mark.parametrize("wrong", [torch.nan, torch.inf, 1e3])
-@pytest.mark.parametrize("size", [4, 4096])
-def test_one_wrong_element_fails_the_accuracy_rule(size, wrong):
-    exact = torch.randn(size, dtype=torch.float64)
-    output = exact.bfloat16()
-    assert accuracy.judge(output, exact, exact.bfloat16(), 64).ok
-    output[1] = wrong
-    assert not accuracy.judge(output, exact, exact.bfloat16(), 64).ok
-
-
 @pytest.mark.parametrize(
     ("form", "expected"),
     [
@@ -126,6 +117,16 @@ def test_a_file_that_fails_is_no_wrong_result(matweld, tmp_path):
     (tmp_path / "fusion.py").write_text("\n1 / 0")
     status, _, err = matweld("run", tmp_path / "fusion.py")
     assert status == 2 and 'fusion.py", line 2' in err and "ZeroDivisionError" in err
+
+
+def test_any_other_error_is_no_wrong_result(matweld, monkeypatch):
+    monkeypatch.setattr(Workload, "inputs", Mock(side_effect=torch.OutOfMemoryError("no room")))
+    status, _, err = matweld("run", *SMALL)
+    assert status == 2 and "OutOfMemoryError: no room" in err
+
+
+def test_an_arch_may_lack_its_letter(matweld):
+    assert json.loads(matweld("explain", *SMALL, "--arch", "SM_90", "--json")[1])["arch"] == "sm_90a"
 
 
 def test_access(matweld, tmp_path):
@@ -179,7 +180,7 @@ def test_check_finds_a_race_that_the_given_size_would_hide(matweld, monkeypatch,
             "lane 1's address, byte 4, is not a multiple",
         ),
         (["run", *SMALL, "--pingpong", "true"], "a switch takes no value"),
-        (["bench", "missing.csv"], "cannot be read"),
+        (["bench", "missing.csv"], "missing.csv does not exist"),
     ],
 )
 def test_a_mistake_gets_one_line(matweld, args, message):

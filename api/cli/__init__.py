@@ -1,6 +1,7 @@
 """The `matweld` command."""
 
 import sys
+import traceback
 import warnings
 from typing import Annotated
 
@@ -46,4 +47,7 @@ def main() -> None:
         app()
     except MatweldError as error:
         print(f"{type(error).__name__}: {error}", file=sys.stderr)
+        sys.exit(2)
+    except Exception:  # such as running out of memory; Python would exit with 1, which stands for a wrong result
+        traceback.print_exc()
         sys.exit(2)
