@@ -38,8 +38,9 @@ def command(line, monkeypatch, folder=ROOT):
     return stop.value.code
 
 
-@pytest.mark.parametrize("block", blocks("python"))
+@pytest.mark.parametrize("block", [block for block in blocks("python") if not block.id.startswith("extending.md")])
 def test_python(block, capsys):
+    """test_extending.py runs the blocks that change matweld."""
     exec(block, {})
     assert "assert " in block or capsys.readouterr().out
 
