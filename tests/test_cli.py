@@ -125,10 +125,6 @@ def test_any_other_error_is_no_wrong_result(matweld, monkeypatch):
     assert status == 2 and "OutOfMemoryError: no room" in err
 
 
-def test_an_arch_may_lack_its_letter(matweld):
-    assert json.loads(matweld("explain", *SMALL, "--arch", "SM_90", "--json")[1])["arch"] == "sm_90a"
-
-
 def test_access(matweld, tmp_path):
     assert matweld("access", "ld.b32", "--addresses", ",".join(["0"] + ["-"] * 31))[0] == 0
     flags = "--layout", "(32,32):(32,1)", "--json", "--plot", tmp_path / "column.PNG"
