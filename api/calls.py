@@ -1,6 +1,6 @@
 """What a warm call runs on the host: a check that its inputs fit a program, and then the program's steps."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
@@ -25,7 +25,7 @@ def geometry(inputs: Inputs, static: tuple[int, ...]) -> tuple[Any, ...]:
         return type(x), x.shape, x.stride(), x.dtype, x.device, x.data_ptr() % ALIGNMENT, x.is_neg(), x.requires_grad
 
     try:
-        return allows_tf32(), *map(of, inputs), *(inputs[position] for position in static)
+        return allows_tf32(), *map(of, inputs), *(inputs[i] for i in static if isinstance(inputs[i], Hashable))
     except RuntimeError as error:
         raise InputError(f"inputs must be dense tensors with storage of their own: {error}") from None
 

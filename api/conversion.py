@@ -53,15 +53,14 @@ def _maths(fd: Any) -> str:
 
 def _constants(maths: str) -> Constants:
     """nvFuser's Python has six digits of a constant, and its maths have all of them."""
-    exact: dict[tuple[str, float], set[float]] = defaultdict(set)
+    exact: dict[tuple[str, str], set[float]] = defaultdict(set)  # by text, which keeps the sign of a zero
     for kind, digits in re.findall(r"\b(double|float)\((-?\d[\d.e+-]*)\)", maths):
-        exact[kind, float(f"{float(digits):.6g}")].add(float(digits))
-    precision = DataType.Double if "_double[" in maths else DataType.Float
+        exact[kind, f"{float(digits):.6g}"].add(float(digits))
 
     def constant(printed: float, dtype: DataType | None) -> float:
-        kinds = ("float", "double") if dtype is DataType.Float else ("double", "float")
-        found = sorted(exact[kinds[0], printed] or exact[kinds[1], printed] or [printed])
-        if len(set(map(precision.rounded, found))) > 1:
+        kinds, text = ("float", "double") if dtype is DataType.Float else ("double", "float"), f"{printed:.6g}"
+        found = sorted(exact[kinds[0], text] or exact[kinds[1], text] or [printed])
+        if len(set(map((dtype or DataType.Double).rounded, found))) > 1:
             raise DefinitionError(
                 f"nvFuser prints the constants {found} alike; make one an input, or run your definition's own code on"
                 " a matweld.FusionDefinition"

@@ -2,26 +2,27 @@
 
 import threading
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any, Never, Self
 
 import torch
 
 from matweld.codegen.target import Target
-from matweld.execution import check_keywords, program_inputs, write_back
+from matweld.execution import AdaptedProgram, check_keywords, program_inputs, write_back
 from matweld.fusion import ir
 from matweld.fusion.dtypes import DataType, data_type
-from matweld.fusion.errors import DefinitionError, InputError
-from matweld.inputs import checked_shapes
+from matweld.fusion.errors import DefinitionError
+from matweld.inputs import checked_shapes, require_list
 from matweld.ops import Ops
 from matweld.ops.arguments import checked_dtype, checked_stride_order, integers
 from matweld.ops.sizes import bound, needs_binding, size_inputs
-from matweld.ops.values import Recorder, Sizes, Value, Vector
+from matweld.ops.values import Recorder, Sizes, Value, Vector, source
 from matweld.printing import Printing
 from matweld.program import Compiler, Program
 from matweld.request import Request, checked_request
 from matweld.scheduler.params import MatmulParams
 
 _DEFAULT, _BATCH_INVARIANT = Request(), Request(batch_invariant=True)
+_LISTS = list, tuple  # a union would be built anew on each call
 _DEFINING = threading.RLock()  # while a subclass's `definition` runs
 
 
@@ -32,6 +33,9 @@ class FusionDefinition(Printing):
     """
 
     def __init__(self) -> None:
+        self._clear()
+
+    def _clear(self) -> None:
         self._recorder = Recorder()
         self._graph = self._recorder.graph
         self._compilers: dict[Request, Compiler] = {}
@@ -122,7 +126,9 @@ class FusionDefinition(Printing):
         given = size if values is None else values
         if type(given) is int and given >= 0:
             self._takes_lists = True
-            return Vector(self.define_scalar(DataType.Int) for _ in range(given))
+            nodes = [self._recorder.add(ir.ScalarInput(DataType.Int, ())) for _ in range(given)]
+            self._recorder.lines.append(f"{source(nodes)} = fd.define_vector({given})")
+            return Vector(Value(self.ops, node) for node in nodes)
         self.ops._sizes("a vector's values", given)
         assert isinstance(given, Sequence)
         return Vector(x if isinstance(x, Value) else self.define_scalar(x) for x in given)
@@ -148,19 +154,24 @@ class FusionDefinition(Printing):
     def execute(
         self,
         inputs: Sequence[Any],
-        *,
+        *others: Never,
         params: MatmulParams | None = None,
+        strict: bool = False,
         tf32: bool | None = None,
         batch_invariant: bool = False,
         autotune: bool = False,
         **keywords: Any,
     ) -> list[torch.Tensor]:
-        """CUDA tensors run on their device, and CPU tensors in the simulator. `keywords` are nvFuser's."""
-        if params is None and tf32 is None and autotune is False:
+        """CUDA tensors run on their device, and CPU tensors in the simulator.
+
+        The options are those of `compile`, and `keywords` are nvFuser's.
+        """
+        if params is None and tf32 is None and autotune is False and not strict:
             request = _BATCH_INVARIANT if batch_invariant else _DEFAULT
         else:
-            request = checked_request(params=params, tf32=tf32, batch_invariant=batch_invariant, autotune=autotune)
-        if keywords or not self._is_plain:
+            request = checked_request(None, params, strict, False, tf32, batch_invariant, autotune)
+        if keywords or others or not self._is_plain or not isinstance(inputs, _LISTS):
+            require_list(inputs, others)
             return self._execute(inputs, request, keywords)
         self._last = program = self._program(inputs, request)
         return program._run(inputs)
@@ -168,7 +179,7 @@ class FusionDefinition(Printing):
     def compile(
         self,
         inputs: Sequence[Any],
-        *,
+        *others: Never,
         arch: str | Target | None = None,
         params: MatmulParams | None = None,
         strict: bool = False,
@@ -184,13 +195,15 @@ class FusionDefinition(Printing):
         None follows PyTorch's setting. With `batch_invariant`, a row's result does not depend on how many came with it.
         With `autotune`, each product's schedule comes from the tuning file, or else from a trial on the GPU.
         """
+        require_list(inputs, others)
         request = checked_request(arch, params, strict, watchdog, tf32, batch_invariant, autotune)
         inputs = self._inputs(inputs)
         if self._overwritten:
             raise DefinitionError(
                 "an output overwrites an input, which a Program never does; call fd.execute, or leave alias_input out"
             )
-        return self._program(inputs, request)
+        program = self._program(inputs, request)
+        return program if self._is_plain else AdaptedProgram(program, self._inputs)
 
     def _overwrite(self, target: ir.Node, output: ir.Node, stride_order: object) -> None:
         inputs = self._graph.inputs
@@ -212,19 +225,29 @@ class FusionDefinition(Printing):
         inputs = self._inputs(given)
         check_keywords(keywords, inputs)
         if keywords.get("print_repro"):
-            print(self.repro_script_for(given))
+            print(self._script(given, request))
         if keywords.get("save_repro_inputs"):
-            self._saved_script = self.repro_script_for(given)
+            self._saved_script = self._script(given, request)
         self._last = program = self._program(inputs, request)
         results = program._run(inputs)
         return write_back(program._graph, results, inputs, self._overwritten) if self._overwritten else results
 
+    def _define_lazily(self) -> None:
+        """Runs a subclass's `definition`. One that fails leaves nothing behind, and so fails alike at the next use."""
+        if self._is_complete or not hasattr(self, "definition"):
+            return
+        with _DEFINING:
+            if self._graph.nodes or self._recorder.is_open:
+                return
+            try:
+                with self:
+                    self.definition()
+            except BaseException:
+                self._clear()
+                raise
+
     def _defined(self) -> ir.Graph:
-        if not self._is_complete and hasattr(self, "definition"):
-            with _DEFINING:
-                if not self._graph.nodes:
-                    with self:
-                        self.definition()
+        self._define_lazily()
         if not self._is_complete:
             raise DefinitionError("the fusion's `with FusionDefinition() as fd:` block has not been completed")
         return self._graph
@@ -232,15 +255,13 @@ class FusionDefinition(Printing):
     def _inputs(self, given: Sequence[Any]) -> Sequence[Any]:
         """As a program takes them."""
         defined = self._defined().inputs
-        adapts = (self._takes_lists or self._on_cpu) and isinstance(given, list | tuple)
-        return program_inputs(defined, given, self._on_cpu) if adapts else given
+        return program_inputs(defined, given, self._on_cpu) if self._takes_lists or self._on_cpu else given
 
     def _program_for(self, inputs: Sequence[Any]) -> Program:
+        require_list(inputs)
         return self._program(self._inputs(inputs), _DEFAULT)
 
     def _program(self, inputs: Sequence[Any], request: Request) -> Program:
-        if not isinstance(inputs, list | tuple):
-            raise InputError(f"inputs must be a list, such as [x, w], not {type(inputs).__name__}")
         compiler = self._compilers.get(request)
         if compiler is None:
             self._check_runs()
@@ -268,8 +289,10 @@ class FusionDefinition(Printing):
         return self
 
     def __str__(self) -> str:
+        self._define_lazily()
         return str(self._graph)
 
     def __repr__(self) -> str:
+        self._define_lazily()
         body = "\n    ".join(self._recorder.lines or ["pass"])
         return f"from matweld import DataType, FusionDefinition\n\nwith FusionDefinition() as fd:\n    {body}\n"

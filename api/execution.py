@@ -1,19 +1,20 @@
 """What nvFuser's `execute` does beyond running a program: its keywords, its forms of input, and writes to inputs."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from matweld.fusion.errors import DefinitionError, InputError
 from matweld.fusion.ir import Graph, Node, viewed
-from matweld.inputs import require_count
+from matweld.inputs import Inputs, require_count
+from matweld.program import Program
 
 # These choose how nvFuser schedules a product, and do not bear on what a fusion computes.
 SCHEDULING_OPTIONS = ("fuse_matmul", "fuse_multiple_matmuls", "matmul_expr_eval", "id_model", "kernel_reuse")
 _LACKING = {"profile": "time it with torch.profiler", "capture_debug_output": "see fd.compile(inputs).explain()"}
 _KEYWORDS = (
-    *("params", "tf32", "batch_invariant", "autotune", "device", "print_repro", "save_repro_inputs"),
+    *("params", "strict", "tf32", "batch_invariant", "autotune", "device", "print_repro", "save_repro_inputs"),
     *("override_user_schedule", "_enable_options", "_disable_options"),
 )
 
@@ -24,7 +25,11 @@ def check_keywords(keywords: Mapping[str, Any], inputs: Sequence[Any]) -> None:
             raise InputError(f"execute does not support {name}={value!r}; {_LACKING[name]}")
         if name not in _LACKING and name not in _KEYWORDS:
             raise InputError(f"execute has no keyword {name}; its keywords are {', '.join(_KEYWORDS)}")
-        if name.endswith("_options") and (others := [x for x in value if x not in SCHEDULING_OPTIONS]):
+        if not name.endswith("_options") or value is None:
+            continue
+        if isinstance(value, str) or not isinstance(value, Collection):
+            raise InputError(f"{name} must be a list of names, not {value!r}")
+        if others := [x for x in value if x not in SCHEDULING_OPTIONS]:
             raise InputError(f"{name} may hold only {', '.join(SCHEDULING_OPTIONS)}, not {others}")
     if (given := keywords.get("device")) is not None:
         try:
@@ -45,6 +50,20 @@ def program_inputs(defined: Sequence[Node], given: Sequence[Any], on_cpu: Collec
         if device and node in on_cpu and isinstance(x, torch.Tensor) and x.is_cpu and not x.ndim:
             inputs[position] = x.new_full((), x.item(), device=device)
     return inputs
+
+
+class AdaptedProgram(Program):
+    """Takes its inputs in the forms that `execute` does."""
+
+    def __init__(self, program: Program, adapt: Callable[[Inputs], Inputs]) -> None:
+        self.__dict__.update(vars(program))
+        self._adapt = adapt
+
+    def __call__(self, *inputs: Any) -> list[torch.Tensor]:
+        return super().__call__(*self._adapt(inputs))
+
+    def simulate(self, *inputs: Any) -> list[torch.Tensor]:
+        return super().simulate(*self._adapt(inputs))
 
 
 def write_back(

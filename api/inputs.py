@@ -15,6 +15,17 @@ Inputs = Sequence[Any]
 _PLAIN_DISPATCH = torch.Tensor.__torch_dispatch__
 
 
+def require_list(inputs: object, others: Inputs = ()) -> None:
+    """`others` are the positional arguments that came after `inputs`."""
+    if others:
+        raise InputError(
+            f"inputs must be one list, such as [x, w], and options go by keyword; {1 + len(others)} positional"
+            " arguments were given"
+        )
+    if not isinstance(inputs, list | tuple):
+        raise InputError(f"inputs must be a list, such as [x, w], not {type(inputs).__name__}")
+
+
 def require_count(defined: Sequence[Node], inputs: Inputs) -> None:
     if len(inputs) != len(defined):
         names = ", ".join(node.name for node in defined)

@@ -4,13 +4,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
-
 from matweld.fusion.errors import InputError
 from matweld.fusion.ir import Graph
 from matweld.kernel import Kernel
-from matweld.ops.values import source
 from matweld.program import Program
+from matweld.repro import call_source
+from matweld.request import Request
 
 
 class Printing(ABC):
@@ -37,9 +36,7 @@ class Printing(ABC):
 
     def repro_script_for(self, inputs: Sequence[Any] | None = None) -> str:
         """Python that defines the fusion, and executes it on random inputs of the same geometry."""
-        self._defined()
-        lines = "".join(f"    {_input_source(x)},\n" for x in inputs or ())
-        return f"import torch\n{self!r}" + f"\ninputs = [\n{lines}]\nfd.execute(inputs)\n" * (inputs is not None)
+        return self._script(inputs, Request())
 
     def last_repro_script(self) -> str:
         if self._saved_script is None:
@@ -53,6 +50,10 @@ class Printing(ABC):
     @property
     def fec(self) -> "_ExecutorCache":
         return _ExecutorCache(self)
+
+    def _script(self, inputs: Sequence[Any] | None, request: Request) -> str:
+        self._defined()
+        return f"import torch\n{self!r}" + ("" if inputs is None else f"\n{call_source(inputs, request)}")
 
     def _last_program(self) -> Program:
         if self._last is None:
@@ -87,12 +88,3 @@ def _each_kernel(program: Program, text: Callable[[Kernel], str]) -> str:
     if not program.kernels:
         raise InputError(f"the fusion has no kernel to print for these inputs.\n{program.explain()}")
     return "\n".join(map(text, program.kernels))
-
-
-def _input_source(x: Any) -> str:
-    if not isinstance(x, torch.Tensor):
-        return source(x)
-    shape, strides = tuple(x.shape), x.stride()
-    span = x.numel() and 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
-    made = f"torch.testing.make_tensor({shape if x.is_contiguous() else span}, dtype={x.dtype}, device='{x.device}')"
-    return made if x.is_contiguous() else f"{made}.as_strided({shape}, {strides})"

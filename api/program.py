@@ -1,18 +1,19 @@
 """A program is a fusion lowered for one geometry of inputs. A call with another geometry gets a program that fits."""
 
 import functools
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, Self
 
 import torch
 
+from matweld.caller import warn
 from matweld.calls import Runner, geometry, recogniser, runner
 from matweld.explain import explain
 from matweld.fusion.dtypes import DataType
 from matweld.fusion.errors import InputError, ScheduleError
 from matweld.fusion.ir import Foreign, Graph, Matmul, Reduction
+from matweld.fusion.products import TF32_IS_OFF
 from matweld.fusion.rewrite import rewritten
 from matweld.inputs import Inputs, checked_shapes, common_device, require_cpu
 from matweld.kernel import Kernel
@@ -86,14 +87,12 @@ class Program:
         self._gpu = self._device.index if self._device.type == "cuda" else None
         self._runner: Runner | None = None
         if request.strict and self._left:
-            step = self._left[0]
+            # The ops around a product that is left are left because of it.
+            step = next((step for step in self._left if step.node.is_product), self._left[0])
             raise ScheduleError(f"strict=True, but {step.node} would run in PyTorch: {step.reason}")
         sums = [step for step in self._left if isinstance(step.node, Matmul | Reduction | Foreign)]
         if options.batch_invariant and sums:
-            warnings.warn(
-                f"batch_invariant=True does not cover {sums[0].node}, which runs in PyTorch: {sums[0].reason}",
-                stacklevel=2,
-            )
+            warn(f"batch_invariant=True does not cover {sums[0].node}, which runs in PyTorch: {sums[0].reason}")
         if self._gpu is not None and self._target.arch == arch_of(self._gpu):
             self._prepare()
 
@@ -109,8 +108,8 @@ class Program:
 
     @property
     def unfused(self) -> list[str]:
-        """The ops that are left to PyTorch."""
-        return [repr(step.node) for step in self._left]
+        """The ops that are left to PyTorch. A product that lacks only TF32 says so."""
+        return [repr(step.node) + " (needs tf32=True)" * (step.reason == TF32_IS_OFF) for step in self._left]
 
     def explain(self) -> str:
         """What fused, what did not and why, and each scheduling choice with its reason."""

@@ -125,12 +125,7 @@ class Pointwise(Node):
     op: PointwiseOp
 
     def evaluate(self, dtype: torch.dtype, *args: torch.Tensor) -> torch.Tensor:
-        if self.op.result == "bool":
-            return self.op.meaning(*(arg.float() if arg.dtype in (torch.half, torch.bfloat16) else arg for arg in args))
-        # As in a kernel, a wider operand is not rounded to 16 bits on its way in.
-        widens = dtype.is_floating_point and any(arg.itemsize > dtype.itemsize for arg in args)
-        working = torch.promote_types(dtype, torch.float32) if widens else dtype
-        return self.op.meaning(*(arg.to(working) for arg in args)).to(dtype)
+        return self.op.evaluate(dtype, *args)
 
     def maths(self) -> str:
         return f"{self.op.name}({self._names()})"
@@ -367,6 +362,18 @@ def unsqueezed(node: Node, axes: tuple[int, ...]) -> View:
     """With a new axis of size 1 at each of `axes`, as `keepdim` asks for."""
     rank, rest = len(node.shape) + len(axes), count()
     return View(node.dtype, (node,), tuple(None if i in axes else next(rest) for i in range(rank)), (DYNAMIC,) * rank)
+
+
+def is_copy(node: Node) -> bool:
+    """Whether it is a cast that changes no value. One to 16 bits always rounds."""
+    return isinstance(node, Cast) and node.dtype is node.args[0].dtype and node.dtype not in HALF_TYPES
+
+
+def original(node: Node) -> Node:
+    """What it is a copy of, or itself."""
+    while is_copy(node):
+        node = node.args[0]
+    return node
 
 
 def viewed(node: Node) -> Node:

@@ -7,7 +7,7 @@ operators. An entry here is all that `fd.ops`, `fuse`, the backend, the printer,
 import inspect
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
@@ -34,6 +34,8 @@ class PointwiseOp:
     `aten` names the ATen ops that are traced as this one, such as "mul.Tensor mul.Scalar", and "exp" for `exp.default`.
     They take just its operands; one with further arguments also needs a rule in `tracing.rules`. `whole` keeps Inductor
     from taking them apart before the backend has seen them.
+
+    With `saturates`, an operand beyond the range of an integer result goes to the nearer end, and does not wrap round.
     """
 
     name: str
@@ -42,6 +44,7 @@ class PointwiseOp:
     device: Callable[..., Any]
     aten: str = ""
     whole: bool = False
+    saturates: bool = False
 
     @cached_property
     def arity(self) -> int:
@@ -50,6 +53,31 @@ class PointwiseOp:
     @property
     def overloads(self) -> list[Any]:
         return overloads(self.aten)
+
+    def evaluate(self, dtype: torch.dtype, *args: torch.Tensor) -> torch.Tensor:
+        """`meaning` on operands of any dtypes, with a result of `dtype`."""
+        if self.result == "bool":
+            return self.meaning(*_comparable(args))
+        if self.saturates and not dtype.is_floating_point and dtype is not torch.bool:
+            return self.meaning(*(_saturated(arg, dtype) for arg in args))
+        # As in a kernel, a wider operand is not rounded to 16 bits on its way in.
+        widens = dtype.is_floating_point and any(arg.itemsize > dtype.itemsize for arg in args)
+        working = torch.promote_types(dtype, torch.float32) if widens else dtype
+        return self.meaning(*(arg.to(working) for arg in args)).to(dtype)
+
+
+def _comparable(args: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """PyTorch would give a scalar the tensor's dtype, in which an integer may wrap round."""
+    if len({x.dtype for x in args}) > 1 and not any(x.is_floating_point() for x in args):
+        return [x.long() for x in args]
+    return [x.float() if x.dtype in (torch.half, torch.bfloat16) else x for x in args]
+
+
+def _saturated(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    if torch.promote_types(x.dtype, dtype) is dtype:
+        return x.to(dtype)
+    wide, ends = x.double(), torch.iinfo(dtype)
+    return x.to(dtype).masked_fill(wide >= ends.max, ends.max).masked_fill(wide <= ends.min, ends.min)
 
 
 def overloads(names: str) -> list[Any]:
@@ -156,10 +184,20 @@ POINTWISE = {
         PointwiseOp("truediv", "float", torch.true_divide, lambda m, x, y: m.divide(x, y)),
         PointwiseOp("pow", "widen", torch.pow, lambda m, x, y: m.pow(x, y), "pow.Tensor_Tensor pow.Scalar"),
         PointwiseOp(
-            "maximum", "widen", torch.maximum, lambda m, x, y: m.max(x, y), "maximum clamp_min clamp_min.Tensor"
+            "maximum",
+            "widen",
+            torch.maximum,
+            lambda m, x, y: m.max(x, y),
+            "maximum clamp_min clamp_min.Tensor",
+            saturates=True,
         ),
         PointwiseOp(
-            "minimum", "widen", torch.minimum, lambda m, x, y: m.min(x, y), "minimum clamp_max clamp_max.Tensor"
+            "minimum",
+            "widen",
+            torch.minimum,
+            lambda m, x, y: m.min(x, y),
+            "minimum clamp_max clamp_max.Tensor",
+            saturates=True,
         ),
         PointwiseOp("neg", "widen", torch.neg, lambda m, x: x * -1.0, "neg"),
         PointwiseOp("abs", "keep", torch.abs, lambda m, x: m.abs(x), "abs"),
@@ -200,8 +238,14 @@ POINTWISE = {
             lambda x, y: x.bool() | y.bool(),
             lambda m, x, y: _flag(m, x.equals(0.0) & y.equals(0.0), 0.0),
         ),
-        PointwiseOp("clamp", "keep", _clamp, lambda m, x, low, high: m.min(m.max(x, low), high)),
-        PointwiseOp("where", "keep", lambda c, x, y: x.where(c != 0, y), lambda m, c, x, y: m.select(c > 0.0, x, y)),
+        PointwiseOp("clamp", "keep", _clamp, lambda m, x, low, high: m.min(m.max(x, low), high), saturates=True),
+        PointwiseOp(
+            "where",
+            "keep",
+            lambda c, x, y: x.where(c != 0, y),
+            lambda m, c, x, y: m.select(c > 0.0, x, y),
+            saturates=True,
+        ),
         PointwiseOp("relu", "keep", torch.relu, lambda m, x: m.max(x, 0.0), "relu"),
         PointwiseOp("silu", "keep", F.silu, lambda m, x: x * _sigmoid(m, x), "silu", whole=True),
         PointwiseOp(

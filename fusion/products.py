@@ -9,6 +9,8 @@ from matweld.fusion.scaled import ScaledMatmul
 from matweld.fusion.space import Axes, Role, Shapes, Space, Use, aligned, arguments, is_transparent
 from matweld.fusion.writer import Computation, Writer, obstacle
 
+TF32_IS_OFF = "the operands are Float, and TF32 is off; pass tf32=True, or leave it unset and allow TF32 in PyTorch"
+
 
 class Unfusable(Exception):
     """Its text completes the sentence "not fused, because"."""
@@ -138,6 +140,4 @@ def _check_dtypes(a: DataType, b: DataType, result: DataType, tf32: bool) -> Non
             f" Float tensors{'; FP8 takes scaled_mm' * (a in FP8_TYPES)}"
         )
     if a not in HALF_TYPES and not tf32:
-        raise Unfusable(
-            "the operands are Float, and TF32 is off; pass tf32=True, or leave it unset and allow TF32 in PyTorch"
-        )
+        raise Unfusable(TF32_IS_OFF)

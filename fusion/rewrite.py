@@ -2,11 +2,12 @@
 
 import copy
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 
 from matweld.fusion.dtypes import FLOAT_TYPES, SCALE_BLOCK, DataType
 from matweld.fusion.ir import (
     DYNAMIC,
+    Alias,
     Arrange,
     Cast,
     Graph,
@@ -20,6 +21,8 @@ from matweld.fusion.ir import (
     View,
     broadcast_shapes,
     in_order,
+    is_copy,
+    viewed,
 )
 from matweld.fusion.pointwise import POINTWISE
 from matweld.fusion.scaled import ScaledMatmul, blocks, is_blockwise
@@ -49,13 +52,26 @@ def _has_blocks_along_n(product: Node) -> bool:
     return isinstance(product, ScaledMatmul) and 1 in product.sides and not product.is_nvfp4
 
 
+def _needed_copies(graph: Graph) -> set[Node]:
+    """Those without which an output would share its memory with an input or with another output."""
+
+    def root(node: Node) -> Node:
+        while isinstance(node, Alias) or is_copy(node):
+            node = node.args[0]
+        return node
+
+    owners = Counter(map(root, (*graph.inputs, *graph.outputs)))
+    return {viewed(node) for node in graph.outputs if owners[root(node)] > 1}
+
+
 class _Copier:
-    """Leaves out slices that take a whole axis, which `fd.ops.slice` makes for each axis that it does not cut."""
+    """Leaves out needless copies, and the whole slices that `fd.ops.slice` makes for each axis that it does not cut."""
 
     def __init__(self, old: Graph, shapes: Shapes) -> None:
         self.old, self.shapes, self.graph = old, shapes, Graph()
         self.graph.inputs, self.graph.nodes = old.inputs, list(old.inputs)
         self.new = {node: node for node in old.inputs}
+        self.needed_copies = _needed_copies(old)
 
     def copy(self) -> Graph:
         for node in self.old.ops():
@@ -66,7 +82,8 @@ class _Copier:
     def _rewrite(self, node: Node) -> Node:
         args = tuple(self.new[arg] for arg in node.args)
         is_whole = isinstance(node, Slice) and self.shapes[node] == self.shapes[args[0]]
-        return args[0] if is_whole else self._like(node, args)
+        is_needless = is_copy(node) and node not in self.needed_copies
+        return args[0] if is_whole or is_needless else self._like(node, args)
 
     def _like(self, node: Node, args: tuple[Node, ...]) -> Node:
         twin = copy.copy(node)

@@ -196,7 +196,7 @@ def test_a_fused_function_inside_a_model_is_part_of_its_graph(backend, device):
     ("dtype", "k", "options", "reason"),
     [
         (torch.bfloat16, K, None, "on the CPU"),
-        (torch.float32, K, {"simulate": True}, "does not allow TF32"),
+        (torch.float32, K, {"simulate": True}, "set_float32_matmul_precision"),
         (torch.float64, K, {"simulate": True}, "Double"),
         (torch.bfloat16, 1, {"simulate": True}, "K under 2"),
     ],

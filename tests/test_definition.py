@@ -1,11 +1,12 @@
 """The front end: dtypes, printing and errors."""
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from helpers import assert_right, define, normal
 
-from matweld import DataType, DefinitionError, FusionDefinition, InputError
+from matweld import DataType, DefinitionError, FusionDefinition, InputError, MatmulParams, ScheduleError, quantize_nvfp4
 
 BF16, HALF, FLOAT, DOUBLE, INT = DataType.BFloat16, DataType.Half, DataType.Float, DataType.Double, DataType.Int
 BOOL = DataType.Bool
@@ -193,8 +194,12 @@ def test_a_vector_input_is_one_list():
         x = fd.define_tensor([-1])
         fd.add_output(fd.ops.reshape(x, fd.define_vector(2)))
     x = torch.randn(12)
+    program = fd.compile([x, [3, 4]])
     for shape in [3, 4], [4, 3], [-1, 2]:
-        assert torch.equal(fd.execute([x, shape])[0], x.view(shape))
+        for (result,) in fd.execute([x, shape]), program(x, shape), program.simulate(x, shape):
+            assert torch.equal(result, x.view(shape))
+    with pytest.raises(InputError, match=r"takes 3 inputs .* but 1"):
+        program(x)
     with pytest.raises(InputError, match=r"takes 3 inputs .* but 4"):
         fd.execute([x, [1, 3, 4]])
 
@@ -279,7 +284,7 @@ def test_a_subclass_defines_itself_and_may_not_schedule():
 
 
 def test_execute_takes_the_keywords_that_change_no_result(device):
-    options = {"_enable_options": ["fuse_matmul"], "_disable_options": ["matmul_expr_eval"], "profile": False}
+    options = {"_enable_options": ["fuse_matmul"], "_disable_options": None, "profile": False}
     assert Negation().execute([torch.ones(1, device=device)], device=device, **options)[0].item() == -1
 
 
@@ -288,6 +293,9 @@ def test_execute_takes_the_keywords_that_change_no_result(device):
     [
         (lambda fd, xs: fd.execute(xs, profile=True), "does not support profile=True"),
         (lambda fd, xs: fd.execute(xs, _disable_options=["fma"]), r"may hold only .* not \['fma'\]"),
+        (lambda fd, xs: fd.execute(xs, _enable_options=True), "must be a list of names"),
+        (lambda fd, xs: fd.execute(*xs, *xs), "must be one list"),
+        (lambda fd, xs: fd.compile(*xs, *xs), "must be one list"),
         (lambda fd, xs: fd.execute(xs, device=0), "device is cuda:0, but an input is on cpu"),
         (lambda fd, xs: fd.execute(xs, param=None), "no keyword param;"),
         (lambda fd, xs: fd.last_cuda_code(), "has not run"),
@@ -298,3 +306,84 @@ def test_execute_takes_the_keywords_that_change_no_result(device):
 def test_a_call_of_nvfuser_s_that_cannot_be_met_says_why(call, message):
     with pytest.raises(InputError, match=message):
         call(Negation(), [torch.ones(1)])
+
+
+@pytest.mark.parametrize(
+    ("fusion", "expected"),
+    [
+        (lambda ops, x: x < 300, [True, True, True]),
+        (lambda ops, x: x == 300, [False, False, False]),
+        (lambda ops, x: ops.clamp(x, -300, 300), [-100, 44, 100]),
+        (lambda ops, x: ops.clamp(x, 0.0, 1e30), [0, 44, 100]),
+        (lambda ops, x: ops.maximum(x, -200), [-100, 44, 100]),
+        (lambda ops, x: ops.minimum(x, 200), [-100, 44, 100]),
+        (lambda ops, x: ops.threshold(x, 300, 1), [1, 1, 1]),
+        (lambda ops, x: ops.threshold(x, float("inf"), 1), [1, 1, 1]),
+        (lambda ops, x: ops.threshold(x, 44.5, 300), [127, 127, 100]),
+    ],
+)
+def test_a_number_beyond_an_integer_s_range_does_not_wrap_round(fusion, expected, device):
+    x = torch.tensor([-100, 44, 100], dtype=torch.int8, device=device)
+    assert define(fusion, x).execute([x])[0].tolist() == expected
+
+
+def test_a_copy_that_is_an_output_has_memory_of_its_own():
+    def fusion(ops, x, y):
+        p = ops.matmul(x, x) * ops.set(y)
+        return ops.set(y), ops.permute(ops.cast(y, FLOAT), [1, 0]), ops.set(x), p, ops.set(p)
+
+    x, y = normal("cpu", 16, 16), torch.randn(16, 16)
+    fd = define(fusion, x, y)
+    outputs = fd.execute([x, y])
+    assert len({tensor.data_ptr() for tensor in (x, y, *outputs)}) == 7
+    assert all(map(torch.equal, outputs, [y, y.T, x, outputs[4], outputs[3]]))
+    assert len(fd.compile([x, y]).kernels) == 1
+
+
+def test_a_subclass_prints_before_it_runs_and_survives_a_failure():
+    class Failing(Negation):
+        fails = True
+
+        def definition(self):
+            super().definition()
+            assert "neg" in str(self)
+            if self.fails:
+                raise KeyError("mine")
+
+    assert "neg(T0)" in str(Negation()) and "fd.ops.neg(T0)" in repr(Negation())
+    fd = Failing()
+    for _ in range(2):
+        with pytest.raises(KeyError, match="mine"):
+            fd.execute([torch.ones(1)])
+    fd.fails = False
+    assert fd.execute([torch.ones(1)]) == [-1]
+
+
+def test_a_step_that_pytorch_rejects_is_named():
+    x, index = torch.ones(3), torch.tensor([3])
+    with pytest.raises(InputError, match=r"T2 = index_select.* rejects these inputs: index out of range"):
+        define(lambda ops, x, index: ops.index_select(x, index, 0), x, index).execute([x, index])
+
+
+def test_a_product_that_lacks_tf32_says_so_everywhere():
+    fd = define(lambda ops, x: ops.matmul(ops.relu(x), x), x := torch.ones(8, 8))
+    program = fd.compile([x])
+    assert "tf32=True" in program.explain() and "tf32=True" in program.unfused[-1]
+    with pytest.raises(ScheduleError, match=r"matmul.* pass tf32=True"):
+        fd.execute([x], strict=True)
+
+
+def test_a_repro_script_keeps_what_the_call_depends_on():
+    with FusionDefinition() as fd:
+        x, index = fd.define_tensor([-1, -1]), fd.define_tensor([-1], dtype=INT)
+        fd.add_output(fd.ops.index_select(x, index, 0) * fd.define_vector(1).at(0))
+        fd.define_tensor([-1, -1], dtype=DataType.Float4_e2m1fn_x2)
+        fd.define_tensor([-1, -1], dtype=DataType.Float8_e4m3fn)
+    inputs = [torch.ones(13)[1:].view(3, 4), torch.arange(50) % 3, [np.int64(2)], *quantize_nvfp4(torch.ones(8, 64))]
+    options = {"params": MatmulParams(cta_tile=(128, 128, 64), mma_macro="Hopper_64_128_16"), "tf32": True}
+    fd.execute(inputs, save_repro_inputs=True, **options)
+    exec(fd.last_repro_script(), names := {})
+    made = names["inputs"]
+    assert names["fd"]._compilers.keys() == fd._compilers.keys()
+    assert (made[0].data_ptr() % 16, made[2], made[3].dtype) == (4, [2], torch.float4_e2m1fn_x2)
+    assert made[4].float().min() >= 0

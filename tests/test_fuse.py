@@ -631,6 +631,7 @@ def test_a_long_loop_is_stopped_at_the_limit(monkeypatch):
         (lambda: matweld.fuse(tf32="yes"), "tf32 must be"),
         (lambda: matweld.fuse(params={"stages": 2}), "MatmulParams"),
         (lambda: matweld.fuse(torch.relu).compile(torch.ones(4)), "must be a list"),
+        (lambda: matweld.fuse(torch.add).compile(torch.ones(4), torch.ones(4)), "must be one list"),
         (lambda: matweld.fuse(lambda x: x.ndim).compile([torch.ones(4)]), "nothing to compile"),
     ],
 )

@@ -48,3 +48,24 @@ def test_the_text_is_not_executed(capsys):
     with pytest.raises(DefinitionError, match="print"):
         from_nvfuser(script("T1 = fd.ops.add(T0, print('inside'))"))
     assert capsys.readouterr().out == ""
+
+
+class Printed:
+    """As a real definition prints: six digits of each constant in its Python, and all of them in its maths."""
+
+    def __init__(self, *constants):
+        self.constants = constants
+
+    def __repr__(self):
+        lines = (f"S{i} = fd.define_scalar({x:#.6g}, dtype=DataType.Double)" for i, x in enumerate(self.constants))
+        return script(*lines, "T1 = fd.ops.mul(T0, S1)")
+
+    def fusion_ir(self):
+        return " ".join(f"double({x:.17g})" for x in self.constants)
+
+
+def test_constants_that_differ_stay_apart():
+    for zeros in (0.0, -0.0), (-0.0, 0.0):
+        assert str(from_nvfuser(Printed(*zeros)).execute([torch.ones(1)])[0].item()) == str(zeros[1])
+    with pytest.raises(DefinitionError, match=r"prints the constants \[1.0, 1.000000001\] alike"):
+        from_nvfuser(Printed(1.0, 1.000000001))

@@ -52,7 +52,7 @@ class Rewriter:
         if nodes.shape(a)[-1] < 2:
             return "with K under 2 it sums nothing"  # as in rotary embeddings
         if dtype is torch.float32 and not allows_tf32():
-            return "its operands are float32, and PyTorch's setting does not allow TF32"
+            return 'its operands are float32, and TF32 is off; torch.set_float32_matmul_precision("high") allows it'
         if not nodes.elements(product):
             return "its result is empty"
         lowered = self._lowered(Region([product]))

@@ -10,6 +10,7 @@ from torch._C._dynamo.guards import _empty_strided_cpu, _empty_strided_cuda  # t
 from matweld.analysis.simulator import check_work
 from matweld.codegen.target import Target
 from matweld.fusion.dtypes import copyable, moved
+from matweld.fusion.errors import InputError
 from matweld.fusion.ir import Alias, Cast, Node, Pick, Shape, as_tensor
 from matweld.kernel import GemmKernel, Kernel
 from matweld.lowering.geometry import ALIGNMENT, Placement, Strided
@@ -58,8 +59,13 @@ class TorchStep(Step):
     def run(self, values: Values, device: torch.device) -> None:
         node = self.node
         args = (as_tensor(values[arg], arg.dtype.value) if arg.is_scalar else values[arg] for arg in node.args)
-        with torch.autocast(device.type, enabled=False):  # a definition's dtypes are explicit
-            result = node.evaluate(torch.double if self.avoids_tf32 and allows_tf32() else node.dtype.value, *args)
+        try:
+            with torch.autocast(device.type, enabled=False):  # a definition's dtypes are explicit
+                result = node.evaluate(torch.double if self.avoids_tf32 and allows_tf32() else node.dtype.value, *args)
+        except (RuntimeError, IndexError, ValueError, ArithmeticError) as error:
+            if type(error).__module__ != "builtins":  # callers catch PyTorch's own, such as OutOfMemoryError, by type
+                raise
+            raise InputError(f"{node} runs in PyTorch, which rejects these inputs: {error}") from error
         if isinstance(result, torch.Tensor):
             result = result.to("cpu" if node.is_scalar else device, node.dtype.value, copy=isinstance(node, Cast))
             # Later kernels were planned for this layout.

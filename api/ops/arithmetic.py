@@ -30,7 +30,8 @@ class Arithmetic(OpGroup):
         """`value` in the place of each element that is at most `threshold`."""
         x, limit, low = self._node(arg), self._scalar("a threshold", threshold), self._scalar("its value", value)
         dtype = promoted("threshold", "keep", [x])
-        typed = limit if dtype.value.is_floating_point else self._recorder.add(ir.Cast(dtype, (limit,)))
+        truncates = limit.dtype.value.is_floating_point and not dtype.value.is_floating_point
+        typed = self._step(DataType.Double, "trunc", limit) if truncates else limit
         is_low = self._step(DataType.Bool, "le", x, typed)
         return self._define(ir.Pointwise(dtype, (is_low, low, x), POINTWISE["where"]), "threshold", x, limit, low)
 
@@ -86,7 +87,7 @@ class Arithmetic(OpGroup):
 
     def cast(self, arg: Value, dtype: DataType) -> Value:
         node = self._node(arg)
-        if checked_dtype(dtype) is node.dtype and dtype not in HALF_TYPES:
+        if checked_dtype(dtype) is node.dtype and dtype not in HALF_TYPES and node.is_scalar:
             return Value(self, node)
         return self._define(ir.Cast(dtype, (node,)), "cast", node, dtype=dtype)
 

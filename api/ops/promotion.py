@@ -30,7 +30,7 @@ def promoted(name: str, rule: Rule, args: Sequence[ir.Node]) -> DataType:
         return 2 if dtype.is_floating_point else dtype is not torch.bool
 
     def rank(node: ir.Node) -> int:
-        return 2 if node.is_scalar else not node.shape and not isinstance(node, ir.Reduction | ir.Matmul)
+        return 2 if node.is_scalar else not node.shape and not isinstance(ir.original(node), ir.Reduction | ir.Matmul)
 
     refuse_narrow(name, args)
     if rule == "bool":

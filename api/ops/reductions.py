@@ -34,12 +34,11 @@ class Reductions(Arithmetic):
     ) -> Value:
         """The sum of a `mul` over one axis is a matrix product."""
         node = self._tensor(arg if dtype in (None, self._tensor(arg).dtype) else self.cast(arg, checked_dtype(dtype)))
-        is_product = (
-            isinstance(node, ir.Pointwise) and node.op.name == "mul" and not any(a.is_scalar for a in node.args)
-        )
+        terms = ir.original(node)
+        is_mul = isinstance(terms, ir.Pointwise) and terms.op.name == "mul" and not any(a.is_scalar for a in terms.args)
         result_type = dtype or (node.dtype if node.dtype.value.is_floating_point else DataType.Int)
         axes = reduced_axes("sum", _either(dims, dim), len(node.shape))
-        total = ir.Sum(result_type, node.args if is_product else (node,), axes)
+        total = ir.Sum(result_type, terms.args if is_mul else (node,), axes)
         return self._reduction(total, "sum", node, keepdim, **{"dtype": dtype} if dtype else {})
 
     def var(self, arg: Value, dims: Dims, correction: int = 1, keepdim: bool = False) -> Value:

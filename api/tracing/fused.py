@@ -9,7 +9,7 @@ import inspect
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, NoReturn, Self, overload
+from typing import TYPE_CHECKING, Any, Never, NoReturn, Self, overload
 
 import torch
 from torch.autograd import forward_ad
@@ -20,7 +20,7 @@ from torch.utils._pytree import tree_leaves
 from matweld.codegen.target import Target
 from matweld.fusion.errors import DefinitionError, InputError
 from matweld.fusion.ir import Graph
-from matweld.inputs import require_cpu
+from matweld.inputs import require_cpu, require_list
 from matweld.program import Compiler, Program
 from matweld.request import Request, checked_request
 from matweld.scheduler.params import MatmulParams
@@ -108,7 +108,7 @@ class Fused:
     def compile(
         self,
         inputs: Sequence[Any],
-        *,
+        *others: Never,
         arch: str | Target | None = None,
         params: MatmulParams | None = None,
         strict: bool | None = None,
@@ -121,8 +121,7 @@ class Fused:
 
         The options of `fuse` default to those given to it. The rest is as in `FusionDefinition.compile`.
         """
-        if not isinstance(inputs, list | tuple):
-            raise InputError(f"inputs must be a list, such as [x, w], not {type(inputs).__name__}")
+        require_list(inputs, others)
         own = self._request
         request = checked_request(
             arch,
