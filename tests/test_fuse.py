@@ -7,6 +7,7 @@ import copy
 import dataclasses
 import functools
 import gc
+import logging
 import pickle
 import random
 import sys
@@ -56,7 +57,7 @@ def graphs(monkeypatch):
                 _run=torch.autocast("cpu", enabled=False)(self.graphs[key].evaluate), _target=None
             )
 
-    monkeypatch.setattr("matweld.tracing.fused.Compiler", Evaluator)
+    monkeypatch.setattr("matweld.tracing.launcher.Compiler", Evaluator)
     return made
 
 
@@ -266,6 +267,22 @@ def test_a_method_serves_each_instance_from_one_trace(graphs, traces):
     same(matweld.fuse(first.forward), x)
 
 
+@torch.no_grad()
+def test_a_fused_module_takes_the_place_of_its_module(graphs):
+    model, x = nn.Sequential(Layer(), nn.ReLU()), operands()[0]
+    plain = copy.deepcopy(model)
+    model[0] = fused = matweld.fuse(model[0])
+    assert isinstance(fused, matweld.Fused) and fused.double() is fused and fused.linear.weight.dtype is torch.double
+    assert model.state_dict().keys() == plain.state_dict().keys() and len([*model.parameters()]) == 2
+    model.float().load_state_dict(plain.eval().state_dict())
+    fused.scale = plain[0].scale = 3.0
+    torch.testing.assert_close(model.eval()(x), plain(x))
+    assert len(graphs) == 1 and not fused.training
+    for twin in copy.deepcopy(model), pickle.loads(pickle.dumps(model)):
+        assert type(twin[0]) is type(fused) and twin[0].linear is not fused.linear
+    torch.testing.assert_close(torch.compile(model, backend="eager", fullgraph=True)(x), plain(x))
+
+
 def test_one_fused_function_calls_another(graphs):
     inner = matweld.fuse(functools.partial(F.gelu, approximate="tanh"))
     same(matweld.fuse(lambda x, w, b: inner(x @ w) + b), *operands())
@@ -365,7 +382,7 @@ def test_a_warm_call_runs_little_python(monkeypatch):
     fused, (x, w, b), called = matweld.fuse(lambda x, w, b: F.gelu(F.linear(x, w.T, b))), operands(), []
     program = types.SimpleNamespace(_run=list)
     compiler = types.SimpleNamespace(program=lambda _: program)
-    monkeypatch.setattr("matweld.tracing.fused.Compiler", lambda *_: compiler)
+    monkeypatch.setattr("matweld.tracing.launcher.Compiler", lambda *_: compiler)
     fused(x, w, b)
     sys.setprofile(lambda frame, event, _: event == "call" and called.append(frame.f_code.co_name))
     try:
@@ -525,14 +542,14 @@ def test_a_numpy_array(graphs):
 
 def test_tf32(graphs, monkeypatch):
     """Each program is compiled under the setting that holds when it runs, and is told what was asked for."""
-    evaluator, seen, inputs = matweld.tracing.fused.Compiler, [], operands()[:2]
+    evaluator, seen, inputs = matweld.tracing.launcher.Compiler, [], operands()[:2]
 
     def compiler(graph_for, request, static):
         program = evaluator(graph_for, request, static).program
         compiled_under = request.tf32, torch.backends.cuda.matmul.allow_tf32
         return types.SimpleNamespace(program=lambda inputs: seen.append(compiled_under) or program(inputs))
 
-    monkeypatch.setattr("matweld.tracing.fused.Compiler", compiler)
+    monkeypatch.setattr("matweld.tracing.launcher.Compiler", compiler)
     for tf32 in (None, True, False):
         fused = matweld.fuse(tf32=tf32)(torch.matmul)
         for allowed in (False, True, False):
@@ -611,6 +628,14 @@ def test_a_refusal_names_its_cause_and_changes_nothing(graphs, function, error, 
         matweld.fuse(function)(*inputs)
     assert all(map(torch.equal, inputs, before)) and torch.is_grad_enabled()
     assert torch.get_float32_matmul_precision() == "highest"
+
+
+def test_a_mismatch_of_shapes_is_one_error_and_no_log(graphs, monkeypatch):
+    logged, (x, w, _) = [], operands()
+    monkeypatch.setattr(logging.getLogger("torch._subclasses.fake_tensor"), "callHandlers", logged.append)
+    with pytest.raises(InputError, match=rf"shapes are \[{K}, {N}\], \[{M}, {K}\]"):
+        matweld.fuse(lambda x, w: x @ w)(w, x)
+    assert logged == []
 
 
 def test_a_long_loop_is_stopped_at_the_limit(monkeypatch):

@@ -1,6 +1,7 @@
 """From Dynamo's graph of Python calls to a graph of ATen ops with no mutation, symbolic sizes and autocast applied."""
 
 import contextlib
+import logging
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -54,6 +55,21 @@ class _KeepWhole(TorchFunctionMode):
         is_whole = name.strip("_") in ("matmul", "rmatmul", "linear", "log_sigmoid")
         with torch._C._AutoDispatchBelowAutograd() if is_whole else contextlib.nullcontext():
             return function(*args, **kwargs or {})
+
+
+@contextlib.contextmanager
+def no_logged_failures() -> Iterator[None]:
+    """A fake tensor logs the traceback of an op that fails, before it raises the error that we report."""
+    logger = logging.getLogger(FakeTensor.__module__)
+
+    def passes(record: logging.LogRecord) -> bool:
+        return not record.exc_info
+
+    logger.addFilter(passes)
+    try:
+        yield
+    finally:
+        logger.removeFilter(passes)
 
 
 def storage(tensor: torch.Tensor) -> StorageWeakRef:

@@ -30,8 +30,10 @@ from torch._dynamo.types import GuardFilterEntry
 from torch._dynamo.variables.torch_function import torch_function_mode_stack_state_mgr as function_modes
 from torch._guards import CompileContext, compile_context
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+from torch.utils._pytree import tree_leaves
 
 from matweld.fusion.errors import DefinitionError, InputError, MatweldError
+from matweld.tracing.aten import no_logged_failures
 from matweld.tracing.idioms import restore_ops
 from matweld.tracing.scaled import put_stand_in
 
@@ -105,7 +107,8 @@ def capture(
 
     with (
         convert_frame.compile_lock,
-        _own_errors(call["function"]),
+        _own_errors(**call),
+        no_logged_failures(),
         _checked_ops(),
         # Beside a GPU, the bytecode would look up the current stream on each call, for graphs that switch streams.
         mock.patch.object(output_graph, "has_user_objects", lambda: False),
@@ -280,14 +283,17 @@ def _checked_ops() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _own_errors(function: Any) -> Iterator[None]:
+def _own_errors(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[None]:
     name = _name(function)
     try:
         yield
     except _Refusal as refusal:
         raise refusal.args[0] from None
     except exc.TorchRuntimeError as error:
-        raise InputError(f"PyTorch rejects these arguments of {name}: {_cause(error)}") from error
+        # Dynamo's reason has symbols in the place of sizes.
+        shapes = ", ".join(str(list(x.shape)) for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor))
+        given = f", whose shapes are {shapes}" if shapes else ""
+        raise InputError(f"PyTorch rejects these arguments of {name}{given}: {_cause(error)}") from error
     except exc.TorchDynamoException as error:
         if str(error).startswith(("Observed exception", "Assertion failed")):
             raised = re.findall(r"Developer debug context: (raised .*)", str(error))

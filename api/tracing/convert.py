@@ -15,7 +15,7 @@ from matweld.fusion import ir
 from matweld.fusion.dtypes import SCALED_TYPES, DataType, data_type, number_type
 from matweld.fusion.errors import DefinitionError, InputError
 from matweld.tracing import rules
-from matweld.tracing.aten import storage
+from matweld.tracing.aten import no_logged_failures, storage
 from matweld.tracing.builder import Builder, Derived, Value, examples
 
 aten = torch.ops.aten
@@ -31,7 +31,7 @@ def to_graph(
     """
     converter = _Converter(next(x.device for x in inputs if isinstance(x, torch.Tensor)))
     values: dict[fx.Node, Any] = {}
-    with torch.no_grad(), torch._C._DisableAutocast(), torch._C.DisableTorchFunction():
+    with torch.no_grad(), torch._C._DisableAutocast(), torch._C.DisableTorchFunction(), no_logged_failures():
         for position, (node, given) in enumerate(zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True)):
             values[node] = converter.input(node.meta["val"], given, position in static)
         for node in module.graph.nodes:

@@ -7,33 +7,27 @@ them. That reaches a program only for a geometry that has passed them before, an
 import functools
 import inspect
 from collections.abc import Callable, Sequence
-from contextvars import ContextVar
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Never, NoReturn, Self, overload
 
 import torch
-from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.utils._pytree import tree_leaves
 
 from matweld.codegen.target import Target
-from matweld.fusion.errors import DefinitionError, InputError
-from matweld.fusion.ir import Graph
+from matweld.fusion.errors import DefinitionError
 from matweld.inputs import require_cpu, require_list
-from matweld.program import Compiler, Program
+from matweld.program import Program
 from matweld.request import Request, checked_request
 from matweld.scheduler.params import MatmulParams
+from matweld.tracing.launcher import Action, Launcher, Unchecked, current_action
+from matweld.tracing.proxy import ModuleProxy
 
 if TYPE_CHECKING:
     from matweld.tracing.capture import Trace
-    from matweld.tracing.runner import Fusion, Launch
 
 MAX_TRACES = 64  # kept for each function; the one unused for longest goes first
-
-# How a trace that has passed all of its guards finds the program to run. It is None in every other replay.
-Action = Callable[["_Launcher", Sequence[Any]], Program]
-_action: ContextVar[Action | None] = ContextVar("matweld_action", default=None)
 
 
 @overload
@@ -77,7 +71,11 @@ def fuse(
     `autotune`, each product's schedule comes from the tuning file, or else from a trial on the GPU.
     """
     request = checked_request(None, params, strict, False, tf32, batch_invariant, autotune)
-    return functools.partial(Fused, request=request) if function is None else Fused(function, request)
+    return functools.partial(_fused, request=request) if function is None else _fused(function, request)
+
+
+def _fused(function: Callable[..., Any], request: Request) -> "Fused":
+    return (_FusedModule if isinstance(function, torch.nn.Module) else Fused)(function, request)
 
 
 class Fused:
@@ -100,10 +98,10 @@ class Fused:
             if trace.holds_but_for_sizes(call):
                 try:
                     return trace.replay(function, args, kwargs)
-                except (_Unchecked, ArithmeticError, ValueError):  # as arithmetic on the wrong sizes may raise
+                except (Unchecked, ArithmeticError, ValueError):  # as arithmetic on the wrong sizes may raise
                     pass
             break
-        return self._replay(_Launcher.program, args, kwargs)
+        return self._replay(Launcher.program, args, kwargs)
 
     def compile(
         self,
@@ -154,7 +152,7 @@ class Fused:
         """A decorated function is pickled and copied by its name, as any function is. Traces are never copied."""
         if self._bound:
             return getattr, (*self._bound, self.__name__)  # type: ignore[attr-defined]
-        return self.__qualname__ if inspect.isfunction(self._function) else (Fused, (self._function, self._request))  # type: ignore[attr-defined]
+        return self.__qualname__ if inspect.isfunction(self._function) else (_fused, (self._function, self._request))  # type: ignore[attr-defined]
 
     def __repr__(self) -> str:
         return f"matweld.fuse({self._function!r})"
@@ -171,11 +169,11 @@ class Fused:
             trace = self._trace(call)
         if not traces or traces[0] is not trace:
             traces[:] = [trace, *(other for other in traces if other is not trace)][:MAX_TRACES]
-        token = _action.set(action)
+        token = current_action.set(action)
         try:
             return trace.replay(function, args, kwargs)
         finally:
-            _action.reset(token)
+            current_action.reset(token)
 
     def _trace(self, call: dict[str, Any]) -> "Trace":
         # Dynamo takes a second to import, which a user of FusionDefinition need not pay.
@@ -184,7 +182,7 @@ class Fused:
         request, traces = self._request, self._traces
 
         def backend(module: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
-            launcher = _Launcher(request, capture.needs_gradient(module))
+            launcher = Launcher(request, capture.needs_gradient(module))
             if launcher.is_training or capture.has_wrappers(inputs):
                 return gradients.differentiated(module, inputs, launcher.forward, launcher.backward)
             return runner.split(aten.to_aten(module, inputs), launcher.forward)
@@ -195,81 +193,17 @@ class Fused:
         return capture.capture(call, backend, expire)
 
 
-class _Unchecked(Exception):
-    """Ends a replay that cannot go on without the guards on sizes. Nothing has run yet."""
+class _FusedModule(Fused, ModuleProxy):  # type: ignore[misc]
+    """It can take the place of the module that it wraps, also within another."""
 
-
-class _Launcher:
-    """The programs of one trace. `forward` and `backward` take a fusion, and give what runs it."""
-
-    def __init__(self, request: Request, is_training: bool) -> None:
-        self._request, self.is_training = request, is_training
-        self._compilers: dict[Request, Compiler] = {}
-        self._backward: tuple[Fusion, Compiler] | None = None
-
-    def forward(self, fusion: "Fusion") -> "Launch":
-        self._fusion = fusion
-        own = self._compiler(self._request)
-
-        def launch(inputs: Sequence[Any]) -> Sequence[torch.Tensor]:
-            if forward_ad._current_level >= 0 and any(map(_has_tangent, inputs)):
-                raise InputError("this call needs a forward gradient, and a fusion computes none; pass x.detach()")
-            if (action := _action.get()) is None:
-                return own.program(inputs)._run(inputs)
-            program = action(self, inputs)
-            _action.set(None)  # a custom op in the program may call another fused function
-            return program._run(inputs)
-
-        return launch
-
-    def backward(self, fusion: "Fusion") -> "Launch":
-        """Its products have other shapes and layouts than those that params were chosen for."""
-        request = replace(self._request, params=None, strict=False, batch_invariant=False, is_training=True)
-        own = Compiler(fusion.graph, request, fusion.static)
-        self._backward = fusion, own
-
-        def launch(inputs: Sequence[Any]) -> Sequence[torch.Tensor]:
-            if (
-                torch.is_grad_enabled()
-            ):  # AOTAutograd refuses a second backward pass only if a saved tensor shows the need
-                raise InputError("a fused function has no second derivative, which create_graph=True asks for")
-            return own.program(inputs)._run(inputs)
-
-        return launch
-
-    def program(self, inputs: Sequence[Any], request: Request | None = None) -> Program:
-        return self._compiler(request or self._request).program(inputs)
-
-    def backward_program(self, inputs: Sequence[Any], target: Target) -> Program | None:
-        """For the call whose forward pass has these inputs."""
-        from matweld.tracing.gradients import backward_inputs
-
-        if self._backward is None:
-            return None
-        fusion, own = self._backward
-        compiler = Compiler(fusion.graph, replace(own.request, arch=target), fusion.static)
-        return compiler.program(backward_inputs(self._fusion, inputs, fusion))
-
-    def _compiler(self, request: Request) -> Compiler:
-        if request not in self._compilers:
-            whole = replace(request, is_training=self.is_training)
-            self._compilers[request] = Compiler(self._graph, whole, self._fusion.static)
-        return self._compilers[request]
-
-    def _graph(self, inputs: Sequence[Any]) -> Graph:
-        if _action.get() is None:
-            raise _Unchecked
-        return self._fusion.graph(inputs)
-
-
-def _has_tangent(x: object) -> bool:
-    return isinstance(x, torch.Tensor) and forward_ad.unpack_dual(x).tangent is not None
+    def __init__(self, module: Callable[..., Any], request: Request) -> None:
+        vars(self).update(vars(Fused(module, request)))
 
 
 class _Compile(Exception):
     """The action that compiles the fusion, and ends the replay where that would run."""
 
-    def __call__(self, launcher: _Launcher, inputs: Sequence[Any]) -> NoReturn:
+    def __call__(self, launcher: Launcher, inputs: Sequence[Any]) -> NoReturn:
         self.program = launcher.program(inputs, self.args[0])
         self.backward = launcher.backward_program(inputs, self.program._target)
         raise self
@@ -283,7 +217,7 @@ class _TracedProgram(Program):
         self._fused, self._traced_request, self.backward = fused, request, backward
 
     def __call__(self, *inputs: Any) -> list[torch.Tensor]:
-        return self._outputs(functools.partial(_Launcher.program, request=self._traced_request), inputs)
+        return self._outputs(functools.partial(Launcher.program, request=self._traced_request), inputs)
 
     def simulate(self, *inputs: Any) -> list[torch.Tensor]:
         request = replace(self._traced_request, arch=self._target)
@@ -294,6 +228,6 @@ class _TracedProgram(Program):
         return [result] if isinstance(result, torch.Tensor) else tree_leaves(result)
 
 
-def _simulated(request: Request, launcher: _Launcher, inputs: Sequence[Any]) -> Program:
+def _simulated(request: Request, launcher: Launcher, inputs: Sequence[Any]) -> Program:
     require_cpu(inputs)
     return launcher.program(inputs, request)

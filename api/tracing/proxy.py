@@ -1,0 +1,42 @@
+"""An `nn.Module` that keeps no state of its own, so that wrapping a module changes no key of a `state_dict`."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+
+class ModuleProxy(nn.Module):
+    """Its attributes and the methods of `nn.Module` are those of `__wrapped__`. A subclass says what a call does."""
+
+    __wrapped__: nn.Module
+
+    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):  # such as a `__deepcopy__`, which would give a copy with no proxy
+            raise AttributeError(name)
+        return getattr(self.__wrapped__, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self.__wrapped__, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        delattr(self.__wrapped__, name)
+
+
+def _forwarded(name: str) -> Callable[..., Any]:
+    """The wrapped class may override it. One such as `to`, which returns its module, returns the proxy."""
+
+    def method(proxy: ModuleProxy, /, *args: Any, **kwargs: Any) -> Any:
+        result = getattr(proxy.__wrapped__, name)(*args, **kwargs)
+        return proxy if result is proxy.__wrapped__ else result
+
+    return method
+
+
+for _name, _member in vars(nn.Module).items():
+    if inspect.isfunction(_member) and not _name.startswith("__") and _name not in vars(ModuleProxy):
+        setattr(ModuleProxy, _name, _forwarded(_name))
