@@ -10,9 +10,10 @@ import torch
 from matweld.definition import FusionDefinition
 from matweld.fusion.dtypes import FP8_TYPES, DataType, copyable
 from matweld.fusion.ir import Graph
-from matweld.fusion.regions import GemmRegion, segment
+from matweld.fusion.regions import GemmRegion
 from matweld.fusion.rewrite import rewritten
 from matweld.fusion.scaled import BLOCKED_AXES, Quantize, ScaledMatmul, spread
+from matweld.fusion.segment import segment
 from matweld.inputs import checked_shapes
 from matweld.lowering.steps import allows_tf32
 

@@ -24,7 +24,7 @@ class Request:
     watchdog: bool = False
     tf32: bool | None = None  # None follows PyTorch's setting at each call
     batch_invariant: bool = False
-    is_training: bool = False  # for either pass of a call that needs a gradient; see `fusion.regions.segment`
+    is_training: bool = False  # for either pass of a call that needs a gradient; see `fusion.segment`
     tuner: Callable[[torch.device, Site], Tuned | None] | None = None
 
 

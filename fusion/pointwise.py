@@ -15,6 +15,8 @@ from typing import Any, Literal
 import torch
 import torch.nn.functional as F
 
+ResultRule = Literal["keep", "widen", "float", "bool"]
+
 LOG2_E = math.log2(math.e)
 GELU_LINEAR, GELU_CUBIC = 2 * math.sqrt(2 / math.pi), 0.044715  # tanh_gelu is x * sigmoid(LINEAR * (x + CUBIC * x^3))
 
@@ -39,7 +41,7 @@ class PointwiseOp:
     """
 
     name: str
-    result: Literal["keep", "widen", "float", "bool"]
+    result: ResultRule
     meaning: Callable[..., torch.Tensor]
     device: Callable[..., Any]
     aten: str = ""
@@ -162,13 +164,17 @@ def _at_most(x: Any, y: Any) -> Any:
     return (x < y) | x.equals(y)
 
 
+def on_one_device(args: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """Not every PyTorch op takes a scalar from the CPU beside a CUDA tensor."""
+    device = next((x.device for x in args if not x.is_cpu), args[0].device)
+    return [x if x.device == device else x.new_full((), x.item(), device=device) for x in args]
+
+
 def _backward(op: Callable[..., torch.Tensor], **options: str) -> Callable[..., torch.Tensor]:
-    """ATen's gradients take no scalar from the CPU beside a CUDA tensor, and not all of them broadcast."""
+    """Not all of ATen's gradients broadcast."""
 
     def meaning(*args: torch.Tensor) -> torch.Tensor:
-        device = next((arg.device for arg in args if not arg.is_cpu), args[0].device)
-        placed = (x if x.device == device else torch.full((), x.item(), dtype=x.dtype, device=device) for x in args)
-        return op(*(x.contiguous() for x in torch.broadcast_tensors(*placed)), **options)
+        return op(*(x.contiguous() for x in torch.broadcast_tensors(*on_one_device(args))), **options)
 
     return meaning
 

@@ -27,7 +27,7 @@ class Group:
 
 
 def find_groups(graph: fx.Graph, products: Container[fx.Node]) -> list[Group]:
-    """In an order of execution. As in `fusion.regions`, an op may join only the last group that it depends on."""
+    """In an order of execution. As in `fusion.grouping`, an op may join only the last group that it depends on."""
     groups: list[Group] = []
     latest: dict[fx.Node, int] = {}
     home: dict[fx.Node, Group] = {}

@@ -7,7 +7,8 @@ import torch
 from matweld.codegen.ir import Matrix
 from matweld.fusion.dtypes import DataType
 from matweld.fusion.ir import Alias, Graph, Node, contiguous_strides
-from matweld.fusion.regions import GemmRegion, Leftover, ReductionRegion, segment
+from matweld.fusion.regions import GemmRegion, Leftover, ReductionRegion
+from matweld.fusion.segment import segment
 from matweld.fusion.space import Shapes
 from matweld.lowering.geometry import ALIGNMENT, Placement, Placements
 from matweld.lowering.plain import Partials, finish_steps, pointwise_steps

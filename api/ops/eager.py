@@ -7,6 +7,7 @@ import torch
 
 from matweld.fusion import ir
 from matweld.fusion.dtypes import DataType
+from matweld.fusion.pointwise import on_one_device
 
 
 @dataclass(eq=False, repr=False)
@@ -45,7 +46,4 @@ class Elementwise(ir.Foreign):
         return ir.broadcast_shapes(shapes)
 
     def evaluate(self, dtype: torch.dtype, *args: torch.Tensor) -> torch.Tensor:
-        # Not every PyTorch op takes a scalar from the CPU beside a CUDA tensor.
-        device = next((x.device for x in args if not x.is_cpu), args[0].device)
-        typed = (x if self.dtype is DataType.Bool else x.to(dtype) for x in args)
-        return self.function(*(x if x.device == device else x.new_full((), x.item(), device=device) for x in typed))
+        return self.function(*on_one_device([x if self.dtype is DataType.Bool else x.to(dtype) for x in args]))

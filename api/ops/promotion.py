@@ -1,16 +1,13 @@
 """nvFuser's rules for the dtype of a result."""
 
 from collections.abc import Callable, Sequence
-from typing import Literal
 
 import torch
 
 from matweld.fusion import ir
 from matweld.fusion.dtypes import FP8_TYPES, HALF_TYPES, DataType
 from matweld.fusion.errors import DefinitionError
-from matweld.fusion.pointwise import PointwiseOp
-
-Rule = Literal["keep", "widen", "float", "bool"]  # as in `PointwiseOp.result`
+from matweld.fusion.pointwise import PointwiseOp, ResultRule
 
 
 def refuse_narrow(name: str, args: Sequence[ir.Node]) -> None:
@@ -20,7 +17,7 @@ def refuse_narrow(name: str, args: Sequence[ir.Node]) -> None:
             raise DefinitionError(f"{name} is not defined on {arg.dtype.name}; cast to DataType.Float first")
 
 
-def promoted(name: str, rule: Rule, args: Sequence[ir.Node]) -> DataType:
+def promoted(name: str, rule: ResultRule, args: Sequence[ir.Node]) -> DataType:
     """Tensors with dimensions decide. Those without, and then scalars, count only if they are of a higher kind.
 
     To nvFuser, a tensor still has the dimensions that it was reduced over.

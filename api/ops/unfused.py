@@ -10,15 +10,15 @@ import torch.nn.functional as F
 from matweld.fusion import ir
 from matweld.fusion.dtypes import DataType
 from matweld.fusion.errors import DefinitionError, counted
-from matweld.fusion.pointwise import POINTWISE
+from matweld.fusion.pointwise import POINTWISE, ResultRule
 from matweld.ops.arguments import checked_axis, checked_dtype
 from matweld.ops.arithmetic import Arithmetic
 from matweld.ops.eager import Eager, Elementwise
-from matweld.ops.promotion import Rule, promoted, require_defined
+from matweld.ops.promotion import promoted, require_defined
 from matweld.ops.sizes import known, sized
 from matweld.ops.values import Sizes, Value, source
 
-_GROUPS: tuple[tuple[int, Rule, str], ...] = (
+_GROUPS: tuple[tuple[int, ResultRule, str], ...] = (
     (1, "float", "sin cos tan asin acos atan sinh cosh asinh acosh atanh erfc erfinv lgamma log10"),
     (1, "keep", "frac bitwise_not"),
     (1, "bool", "isfinite isinf signbit"),
