@@ -159,9 +159,7 @@ class _Search:
                 if (candidate := self.complete(tiling, {})) is not None:
                     found.append(self._reordered(self._smaller(candidate), "cluster"))
         ranked = sorted(found, key=BY_TIME)
-        regrouped = (self._reordered(candidate, "tile_group") for candidate in ranked[:REGROUPED])
-        ranked[:REGROUPED] = (min([candidate, *self.turned(candidate)], key=BY_TIME) for candidate in regrouped)
-        return sorted(ranked, key=BY_TIME)
+        return sorted([*map(self._regrouped, ranked[:REGROUPED]), *ranked[REGROUPED:]], key=BY_TIME)
 
     def _splits(self) -> tuple[int, ...]:
         """K is split only where tiles of 128 x 128 would leave SMs idle, or where there are few rows."""
@@ -202,6 +200,11 @@ class _Search:
         legal = (plan for plan in plans if plan.cluster <= MAX_CLUSTER)
         others = (Candidate(first.tiling, plan, cost.estimate(self.problem, plan)) for plan in legal)
         return min([first, *others], key=BY_TIME)
+
+    def _regrouped(self, first: Candidate) -> Candidate:
+        """The best cluster depends on the tile order, so it is chosen again."""
+        best = self._reordered(first, "tile_group")
+        return self._reordered(min([best, *self.turned(best)], key=BY_TIME), "cluster")
 
     def turned(self, first: Candidate) -> list[Candidate]:
         """With the cluster turned, and neighbouring clusters on the other operand. Either change alone often loses."""
