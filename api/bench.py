@@ -85,7 +85,3 @@ def measure(
         max_ways=max((kernel.bank_conflicts().max_ways for kernel in kernels), default=1),
         kernels=[{"kernel": kernel.name, "params": kernel.params.given()} for kernel in kernels],
     )
-
-
-def bare_gemm(a: torch.Tensor, b: torch.Tensor, *_: Any) -> torch.Tensor:
-    return a @ b

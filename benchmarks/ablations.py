@@ -1,17 +1,15 @@
-"""What warp specialization and each way of storing are worth, as the Markdown tables of docs/benchmarks.md."""
+"""Times what single choices are worth, and prints the tables of docs/ablations.md."""
 
 import warnings
-from pathlib import Path
+from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
+from measuring import ROWS, Contender, checked, table, times
 
-from matweld import BankConflictWarning, MatmulParams, Program, accuracy
-from matweld.bench import bare_gemm
-from matweld.timer import Replay, race, rotation
-from matweld.workload_csv import read_workloads
+from matweld import BankConflictWarning, MatmulParams
 from matweld.workloads import Workload
 
-ROWS = {row.name: row for row in read_workloads(Path(__file__).with_name("workloads.csv")) if row.group == "plain"}
 TILE = dict(cta_tile=(128, 256, 64), warp_tile=(64, 256, 64), stages=4, cluster=(2, 1), tile_group=8, persistent=True)
 STORES = {
     "Direct from registers": dict(smem_epilogue=False),
@@ -20,37 +18,53 @@ STORES = {
     "stmatrix x4": dict(stmatrix="x4", epilogue_swizzle=128),
     "stmatrix x4, unswizzled": dict(stmatrix="x4", epilogue_swizzle=0),
 }
+Rows = Iterator[list[object]]
 
 
-def compete(work: Workload, variants: list[dict]) -> tuple[list[Program], list[float], float]:
-    fd, sets = work.definition(), rotation(work.inputs("cuda"))
-    programs = [fd.compile(sets[0], params=MatmulParams(**variant)) for variant in variants]
-    for variant, program in zip(variants, programs, strict=True):
-        (check,) = accuracy.compare(fd, sets[0], program(*sets[0]))
-        if not check.ok:
-            raise SystemExit(f"{work.name} with {variant} {check}")
-    *times, cublas = race([Replay(function, sets) for function in (*programs, bare_gemm)])
-    return programs, times, cublas
+def forced(work: Workload, **params: object) -> Contender:
+    return checked(work, params=MatmulParams(**params))
+
+
+def producers() -> Rows:
+    for name in ("square-4096", "square-8192", "square-10240", "deep-14336"):
+        work = ROWS[f"plain/{name}"]
+        yield [name, *times(*(forced(work, **TILE, warp_specialized=on) for on in (True, False)), work.bare())]
+
+
+def stores() -> Rows:
+    work = ROWS["plain/hsh-nt"]
+    contenders = [forced(work, **TILE, **store) for store in STORES.values()]
+    *ours, cublas = times(*contenders, work.bare())
+    for name, (program, _), time in zip(STORES, contenders, ours, strict=True):
+        report = program.kernels[0].bank_conflicts()
+        stored = sum(access.wavefronts for access in report.accesses if access.write)
+        yield [name, time, report.max_ways, *(f"{x:,}" for x in (stored, report.wavefronts, report.ideal_wavefronts))]
+    yield ["cuBLAS", cublas, *[""] * 4]
+
+
+def swaps() -> Rows:
+    for m in (1, 8, 16, 32, 64, 128, 256, 512):
+        work = Workload("swaps", "matmul", "bf16", "TN", m, 4096, 4096)
+        both = [forced(work, swap_ab=swap) for swap in (True, False)]
+        is_swapped = work.definition().compile(both[0].inputs).kernels[0].params.swap_ab
+        yield [m, "Yes" if is_swapped else "No", *times(*both, checked(work, batch_invariant=True), work.bare())]
+
+
+def scale_strides() -> Rows:
+    for m in (15, 448, 4096):
+        work = replace(ROWS["fp8/n7168-k2048-m1"], m=m)
+        a, b, a_scale, b_scale = work.inputs("cuda")
+        yield [m, *times(*(checked(work, [a, b, scale, b_scale]) for scale in (a_scale, a_scale.contiguous())))]
 
 
 def main() -> None:
     warnings.simplefilter("ignore", BankConflictWarning)
-    print(torch.cuda.get_device_name())
-    print("\n| Row | With a producer warp | Without | cuBLAS |\n|---|--:|--:|--:|")
-    for name in ("square-4096", "square-8192", "square-10240", "deep-14336"):
-        _, times, cublas = compete(ROWS[name], [TILE | dict(warp_specialized=on) for on in (True, False)])
-        print(f"| {name} | {times[0]:.1f} | {times[1]:.1f} | {cublas:.1f} |")
-
-    programs, times, cublas = compete(ROWS["hsh-nt"], [TILE | store for store in STORES.values()])
-    print(
-        "\n| Store | Microseconds | Ways | The store's wavefronts | All wavefronts | Ideal |\n|---|--:|--:|--:|--:|--:|"
-    )
-    for name, program, time in zip(STORES, programs, times, strict=True):
-        report = program.kernels[0].bank_conflicts()
-        stored = sum(access.wavefronts for access in report.accesses if access.write)
-        counts = f"{stored:,} | {report.wavefronts:,} | {report.ideal_wavefronts:,}"
-        print(f"| {name} | {time:.1f} | {report.max_ways} | {counts} |")
-    print(f"| cuBLAS | {cublas:.1f} | | | | |")
+    torch.manual_seed(0)
+    print(torch.cuda.get_device_name(), end="\n\n")
+    print(table(["Row", "With a producer warp", "Without", "cuBLAS"], producers()))
+    print(table(["Store", "Microseconds", "Ways", "The store's wavefronts", "All wavefronts", "Ideal"], stores()))
+    print(table(["M", "The heuristic swaps", "Swapped", "Not swapped", "Batch-invariant", "cuBLAS"], swaps(), 2))
+    print(table(["M", "a_scale with M contiguous", "With K contiguous"], scale_strides()))
 
 
 if __name__ == "__main__":

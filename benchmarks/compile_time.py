@@ -6,9 +6,9 @@ import os
 import statistics
 import tempfile
 import time
-from pathlib import Path
 
-from matweld.workload_csv import read_workloads
+from measuring import ROWS
+
 from matweld.workloads import Workload
 
 
@@ -22,7 +22,7 @@ def seconds(work: Workload, cache: str) -> float:
 
 
 def main() -> None:
-    rows = [row for row in read_workloads(Path(__file__).with_name("workloads.csv")) if row.group in ("plain", "fused")]
+    rows = [row for row in ROWS.values() if row.group in ("plain", "fused")]
     spawn = multiprocessing.get_context("spawn")
     cold, warm = [], []
     with concurrent.futures.ProcessPoolExecutor(1, spawn, max_tasks_per_child=1) as fresh:

@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from measuring import ROWS
 
 from matweld import accuracy
 from matweld.lowering.sites import Site
@@ -27,7 +28,7 @@ from matweld.request import Request
 from matweld.scheduler.params import FIELDS
 from matweld.timer import Replay, rested_race, rotation
 from matweld.tuning import trial
-from matweld.workload_csv import COLUMNS, read_workloads
+from matweld.workload_csv import COLUMNS
 from matweld.workloads import LAYOUTS, Workload
 
 PROBLEMS, LEAST, MOST = 120, 8, 16384
@@ -132,8 +133,7 @@ def main() -> None:
             x for seed in arguments.seeds.split(",") for x in problems(int(seed)) if x.group.startswith(arguments.only)
         ]
         if arguments.rows:
-            rows = read_workloads(Path(__file__).with_name("workloads.csv"))
-            works = [x for x in rows if x.group in arguments.rows.split(",")]
+            works = [x for x in ROWS.values() if x.group in arguments.rows.split(",")]
         time_all(works, arguments.timings)
     report(arguments.timings)
 

@@ -1,12 +1,12 @@
-"""The schedules of sm_80 and sm_120a, compiled for the card that is here, as the tables of docs/targets.md."""
+"""The schedules of sm_80 and sm_120a, compiled for the card that is here, for docs/benchmarks.md."""
 
 import dataclasses
 from collections.abc import Callable
 
 import torch
+from measuring import checked, table, times
 
-from matweld import DataType, Program, accuracy
-from matweld.bench import bare_gemm
+from matweld import DataType
 from matweld.codegen.builder import Builder
 from matweld.codegen.cuda import print_cuda
 from matweld.codegen.expr import BLOCK, THREAD, Var, lift
@@ -17,10 +17,8 @@ from matweld.codegen.target import TARGETS, Target
 from matweld.runtime import nvrtc
 from matweld.runtime.device import target_of
 from matweld.runtime.launch import Launcher
-from matweld.timer import Replay, race, rotation
 from matweld.workloads import Workload
 
-RACES = 3
 SIDE = 4096
 WARPS = 8
 
@@ -51,40 +49,24 @@ def bare_loop() -> tuple[Callable[..., None], float]:
     return lambda a, b: launch([a, torch.empty_like(a)], ()), trips * card.sm_count * WARPS * 64 * 64 * 16 / SIDE**3
 
 
-def checked(work: Workload, arch: str, inputs: list[torch.Tensor]) -> Program:
-    fd = work.definition()
-    program = fd.compile(inputs, arch=here(arch))
-    if not all(check.ok for check in accuracy.compare(fd, inputs, program(*inputs))):
-        raise SystemExit(f"{work} is wrong under the schedule of {arch}")
-    print(f"{arch} {work.op}: {program.kernels[0].params}")
-    return program
-
-
-def medians(functions: list[Callable[..., object]], inputs: list[torch.Tensor]) -> list[float]:
-    sets = rotation(inputs)
-    replays = [Replay(function, sets) for function in functions]
-    return torch.tensor([race(replays) for _ in range(RACES)]).median(0).values.tolist()
-
-
 def main() -> None:
-    print(torch.cuda.get_device_name())
+    torch.manual_seed(0)
+    print(torch.cuda.get_device_name(), end="\n\n")
     work = Workload("square", "matmul", "bf16", "TN", SIDE, SIDE, SIDE)
-    inputs, (loop, share) = work.inputs("cuda"), bare_loop()
-    programs = {f"The schedule of {arch}": checked(work, arch, inputs) for arch in ("sm_80", "sm_86", "sm_120a")}
-    *times, ceiling, cublas = medians([*programs.values(), loop, bare_gemm], inputs)
+    ours = {f"The schedule of `{arch}`": checked(work, arch=here(arch)) for arch in ("sm_80", "sm_86", "sm_120a")}
+    loop, share = bare_loop()
+    *own, ceiling, cublas = times(*ours.values(), (loop, work.inputs("cuda")), work.bare())
     ceiling /= share
-    print("\n| Kernel | Microseconds | TFLOP/s | Of cuBLAS's speed | Of the bare loop's |\n|---|--:|--:|--:|--:|")
-    for name, time in zip([*programs, "A bare loop of mma.sync", "cuBLAS"], [*times, ceiling, cublas], strict=True):
-        print(f"| {name} | {time:.1f} | {2 * SIDE**3 / time / 1e6:.0f} | {cublas / time:.2f} | {ceiling / time:.2f} |")
+    rows = [
+        [name, time, round(2 * SIDE**3 / time / 1e6), cublas / time, ceiling / time]
+        for name, time in zip([*ours, "A bare loop of mma.sync", "cuBLAS"], [*own, ceiling, cublas], strict=True)
+    ]
+    print(table(["Kernel", "Microseconds", "TFLOP/s", "Of cuBLAS's speed", "Of the bare loop's"], rows))
 
     work = Workload("dual", "swiglu", "bf16", "TN", 2048, 2048, 2048)
-    inputs = work.inputs("cuda")
-    dual, single = (
-        checked(work, "sm_120a", inputs),
-        checked(dataclasses.replace(work, op="matmul"), "sm_120a", inputs[:2]),
-    )
-    both, apart = medians([dual, lambda x, gate, up: (single(x, gate), single(x, up))], inputs)
-    print(f"\nThe dual GEMM takes {both:.1f} microseconds, and two single ones {apart:.1f}.")
+    dual, (single, _) = (checked(dataclasses.replace(work, op=op), arch=here("sm_120a")) for op in ("swiglu", "matmul"))
+    both, apart = times(dual, (lambda x, gate, up: (single(x, gate), single(x, up)), dual.inputs))
+    print(f"The dual GEMM takes {both:.1f} microseconds, and two single ones {apart:.1f}.")
 
 
 if __name__ == "__main__":

@@ -1,29 +1,27 @@
-"""Times plain PyTorch functions under matweld.fuse beside their peers, and measures memory and host time.
+"""Times plain PyTorch functions under matweld.fuse beside their peers, with memory and host time, and prints JSON.
 
-python benchmarks/peers.py [--only fused,lora] [--no-autotune]
+python benchmarks/peers.py [--only fused,lora] [--mode max-autotune-no-cudagraphs]
 """
 
 import argparse
 import functools
+import json
 import statistics
+import sys
 import time
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
 import torch.nn.functional as F
+from measuring import ROWS, times
 from torch.utils._pytree import tree_leaves
 
 import matweld
 from matweld.accuracy import judge
-from matweld.bench import bare_gemm
-from matweld.timer import Replay, race, rotation
-from matweld.workload_csv import read_workloads
 from matweld.workloads import Workload
 
-GROUPS = "fused,dual,gpt2-head,prologue,reduction,lora,batched"
-RACES = 3
+GROUPS = "fused,dual,prologue,reduction,lora,batched"
 Function = Callable[..., Any]
 
 
@@ -54,14 +52,9 @@ FUNCTIONS: dict[str, Function] = {
 }
 
 
-def peers(work: Workload, autotune: bool) -> dict[str, Function]:
-    function = FUNCTIONS[work.op]
-    found = {"eager": function}
+def peers(work: Workload, mode: str | None) -> dict[str, Function]:
     torch.compiler.reset()
-    if work.group == "fused" and autotune:
-        found["max-autotune"] = torch.compile(function, mode="max-autotune-no-cudagraphs", dynamic=False)
-    if work.group not in ("plain", "fused", "dual"):
-        found["torch.compile"] = torch.compile(function, dynamic=False)
+    found = {"eager": FUNCTIONS[work.op], "torch.compile": torch.compile(FUNCTIONS[work.op], mode=mode, dynamic=False)}
     if work.op == "bias_gelu_tanh" and not work.batch:  # its GELU is the tanh form
         found["cuBLASLt"] = lambda a, b, bias: torch._addmm_activation(bias, a, b, use_gelu=True)
     return found
@@ -74,35 +67,29 @@ def scratch_share(function: Function, inputs: Sequence[torch.Tensor]) -> float:
     return (torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()) / outputs[0].nbytes
 
 
-def row(work: Workload, autotune: bool) -> float:
-    """Prints a row, and returns the best peer's time over ours."""
-    function, inputs, others = FUNCTIONS[work.op], work.inputs("cuda"), peers(work, autotune)
-    fused = matweld.fuse(function)
-    program = fused.compile(inputs)
+def row(work: Workload, mode: str | None) -> dict[str, Any]:
+    print(work.label, file=sys.stderr)
+    function, inputs, others = FUNCTIONS[work.op], work.inputs("cuda"), peers(work, mode)
+    fused = matweld.fuse(function, strict=True)
     results = fused(*inputs), function(*(x.double() for x in inputs)), function(*inputs)
     for output, exact, eager in zip(*map(tree_leaves, results), strict=True):
         if not (verdict := judge(output, exact, eager, work.k)).ok:
             raise SystemExit(f"{work.name} {verdict}")
     del results, output, exact, eager
-    scratch, sets = scratch_share(fused, inputs), rotation(inputs)
-    bare_sets = rotation(work.bare_inputs("cuda"))
-    replays = [*(Replay(each, sets) for each in (fused, *others.values())), Replay(bare_gemm, bare_sets)]
-    races = []
-    for _ in range(RACES):
-        time.sleep(0.2)
-        races.append(race(replays))
-    ours, *theirs, bare = map(statistics.median, zip(*races, strict=True))
-    times = ", ".join(f"{name} {each:.1f}" for name, each in zip(others, theirs, strict=True))
-    print(
-        f"{work.group} {work.name}: matweld {ours:.1f}, {times}, bare {bare:.1f}; {min(theirs) / ours:.3f} of the best"
-        f" peer's speed, {bare / ours:.3f} of the bare GEMM's; {len(program.kernels)} kernels,"
-        f" {len(program.unfused)} unfused, scratch {scratch:.1%} of the output",
-        flush=True,
-    )
-    return min(theirs) / ours
+    scratch = scratch_share(fused, inputs)
+    ours, *theirs = times(*((each, inputs) for each in (fused, *others.values())))
+    speeds = {name: time / ours for name, time in zip(others, theirs, strict=True)}
+    return {"kernels": len(fused.compile(inputs).kernels), "scratch": scratch, "speeds": speeds}
 
 
-def host_times() -> None:
+def bandwidth() -> float:
+    """Bytes a microsecond: the better of a sum over 2 GiB and a copy of it."""
+    x = torch.randn(1 << 29, device="cuda")
+    summed, copied = times((torch.sum, [x]), (torch.clone, [x]))
+    return x.nbytes / min(summed, copied / 2)
+
+
+def host_times() -> dict[str, float]:
     """On a product so small that the GPU always waits for the host."""
     work = Workload("host", "matmul", "bf16", "TN", 64, 64, 64)
     (a, b), fd = work.inputs("cuda"), work.definition()
@@ -110,7 +97,7 @@ def host_times() -> None:
         "torch.matmul": functools.partial(torch.matmul, a, b),
         "matweld.fuse": functools.partial(matweld.fuse(FUNCTIONS["matmul"]), a, b),
         "fd.execute": functools.partial(fd.execute, [a, b]),
-        "program": functools.partial(fd.compile([a, b]), a, b),
+        "Program": functools.partial(fd.compile([a, b]), a, b),
     }
     samples: dict[str, list[float]] = {name: [] for name in calls}
     for _ in range(31):
@@ -120,22 +107,20 @@ def host_times() -> None:
             for _ in range(200):
                 call()
             samples[name].append((time.perf_counter() - began) / 200 * 1e6)
-    print("Host time of a call:", ", ".join(f"{name} {statistics.median(own):.1f}" for name, own in samples.items()))
+    return {name: statistics.median(own) for name, own in samples.items()}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", default=GROUPS, help="names or groups of workloads.csv")
-    parser.add_argument("--autotune", action=argparse.BooleanOptionalAction, default=True, help="takes minutes")
+    parser.add_argument("--mode", help="of torch.compile; max-autotune takes about 45 seconds a row")
     arguments = parser.parse_args()
     wanted = set(arguments.only.split(","))
-    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}; microseconds")
     torch.manual_seed(0)
-    host_times()
-    rows = [x for x in read_workloads(Path(__file__).with_name("workloads.csv")) if wanted & {x.name, x.group}]
-    speeds = {work: row(work, arguments.autotune) for work in rows}
-    if fused := [speed for work, speed in speeds.items() if work.group == "fused"]:
-        print(f"Geometric mean over the best peer, on {len(fused)} fused rows: {statistics.geometric_mean(fused):.3f}")
+    found = {"card": torch.cuda.get_device_name(), "torch": torch.__version__, "mode": arguments.mode}
+    found |= {"host": host_times(), "bandwidth": bandwidth()}
+    rows = {x.label: row(x, arguments.mode) for x in ROWS.values() if wanted & {x.name, x.group}}
+    print(json.dumps(found | {"rows": rows}, indent=2))
 
 
 if __name__ == "__main__":

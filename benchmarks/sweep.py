@@ -18,16 +18,16 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from measuring import ROWS
 
 from matweld import BankConflictWarning, MatmulParams, ScheduleError
 from matweld.codegen.target import SM_90A
 from matweld.scheduler.hopper.heuristic import CLUSTERS, SPLITS, Candidate
 from matweld.scheduler.params import DIRECT_STORE, FIELDS
 from matweld.timer import Replay, rested_race, rotation
-from matweld.workload_csv import COLUMNS, read_workloads
+from matweld.workload_csv import COLUMNS
 from matweld.workloads import SCALED, Workload
 
-HERE = Path(__file__).parent
 LEAST_REPLAY = 250  # microseconds; a graph goes round its input sets again to last that long
 GPU = multiprocessing.Lock()  # every worker compiles, and one at a time measures
 CHANGES = [
@@ -80,7 +80,7 @@ def problems(kind: str, draw: random.Random) -> list[Workload]:
     def add(op: str, layout: str, m: int, n: int, k: int) -> None:
         rows.append(Workload(f"{m}x{n}x{k}", op, "e4m3" if op in SCALED else "bfloat16", layout, m, n, k, "drawn"))
 
-    rows = read_workloads(HERE / "workloads.csv")
+    rows = list(ROWS.values())
     if kind == "tiled":
         rows = [x for x in rows if x.group in ("plain", "fused") and x.n % 8 == 0]
         for index in range(30):

@@ -1,0 +1,59 @@
+"""What the benchmark's scripts share: the rows, checked contenders, their times, and Markdown tables."""
+
+import statistics
+import time
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from matweld.bench import checked_error
+from matweld.timer import Replay, race, rotation
+from matweld.workload_csv import read_workloads
+from matweld.workloads import Workload
+
+HERE = Path(__file__).parent
+ROWS = {row.label: row for row in read_workloads(HERE / "workloads.csv")}
+RACES, REST = 3, 0.1  # the rest is in seconds
+
+
+class Contender(NamedTuple):
+    function: Any
+    inputs: Sequence[torch.Tensor]
+
+
+def checked(work: Workload, inputs: Sequence[torch.Tensor] | None = None, **options: Any) -> Contender:
+    """Its function is a `Program`, whose result has met the accuracy rule."""
+    fd, inputs = work.definition(), inputs or work.inputs("cuda")
+    program = fd.compile(inputs, strict=True, **options)
+    checked_error(fd, inputs, program)
+    return Contender(program, inputs)
+
+
+def times(*contenders: tuple[Callable[..., Any], Sequence[torch.Tensor]]) -> list[float]:
+    """Microseconds, as the median of a few races."""
+    replays, races = [Replay(function, rotation(inputs)) for function, inputs in contenders], []
+    for _ in range(RACES):
+        time.sleep(REST)
+        races.append(race(replays))
+    return list(map(statistics.median, zip(*races, strict=True)))
+
+
+def schedule(params: dict[str, Any]) -> str:
+    tile = "x".join(map(str, params["cta_tile"][:2]))
+    notes = ", ping-pong" * params["pingpong"] + ", swapped" * params["swap_ab"]
+    return tile + notes + f", K in {params['split_k']}" * (params["split_k"] > 1)
+
+
+def table(headings: Sequence[str], rows: Iterable[Sequence[object]], texts: int = 1) -> str:
+    """The first `texts` columns are aligned left. A float is a time, and gets three digits or more."""
+
+    def cell(x: object) -> str:
+        return f"{x:.{1 + (x < 100)}f}" if isinstance(x, float) else str(x)
+
+    def line(cells: Sequence[object]) -> str:
+        return "|" + "".join(f" {cell(x)} |".replace("  ", " ") for x in cells)
+
+    rule = "|" + "---|" * texts + "--:|" * (len(headings) - texts)
+    return "\n".join([line(headings), rule, *map(line, rows)]) + "\n"
