@@ -11,6 +11,10 @@ from matweld.codegen.target import Target
 P = TypeVar("P", bound=Param)
 
 
+class Remark(Comment):
+    """It is about the next statement alone, and shares its line if there is room."""
+
+
 class Builder:
     def __init__(self, target: Target) -> None:
         self.target = target
@@ -23,8 +27,8 @@ class Builder:
         self.params.append(param)
         return param
 
-    def shared(self, buffer: SharedBuffer) -> Expr:
-        return self.let(buffer.name, SMEM + buffer.offset, always=True)
+    def shared(self, buffer: SharedBuffer, remark: str = "") -> Expr:
+        return self.let(buffer.name, SMEM + buffer.offset, remark, always=True)
 
     def emit(self, *issues: Issue) -> None:
         for issue in issues:
@@ -35,18 +39,24 @@ class Builder:
     def comment(self, text: str) -> None:
         self._append(Comment(text))
 
-    def let(self, name: str, value: Value, always: bool = False) -> Expr:
+    def remark(self, text: str) -> None:
+        if text:
+            self._append(Remark(text))
+
+    def let(self, name: str, value: Value, remark: str = "", always: bool = False) -> Expr:
         """Names a value, unless it is a constant or has a name already."""
         value = lift(value)
         if isinstance(value, Const | Var) and not always:
             return value
         var = Var(self._fresh(name), value.type, value.bound)
+        self.remark(remark)
         self._append(Let(var, value))
         return var
 
-    def variable(self, name: str, value: Value, below: int) -> Var:
+    def variable(self, name: str, value: Value, below: int, remark: str = "") -> Var:
         """A mutable integer. The bank analyzer tries every value below `below`."""
         var = Var(self._fresh(name), "u32", below)
+        self.remark(remark)
         self._append(Let(var, lift(value), mutable=True))
         return var
 
@@ -58,17 +68,22 @@ class Builder:
     def assign(self, target: Var | Element, value: Value) -> None:
         self._append(Assign(target, lift(value, target.type)))
 
+    def fill(self, array: Registers, value: Value, index: str = "i") -> None:
+        with self.unrolled(index, array.size) as i:
+            self.assign(array[i], value)
+
     @contextmanager
     def loop(self, name: str, stop: Value, start: Value = 0, step: Value = 1) -> Iterator[Expr]:
         with self._for(For(Var(name), lift(start), lift(stop), lift(step), unrolled=False)) as var:
             yield var
 
     @contextmanager
-    def unrolled(self, name: str, count: int) -> Iterator[Expr]:
-        if count == 1:
+    def unrolled(self, name: str, count: int | Const) -> Iterator[Expr]:
+        stop = lift(count)
+        if constant(stop) == 1:
             yield lift(0)
             return
-        with self._for(For(Var(name, bound=count), lift(0), lift(count), lift(1), unrolled=True)) as var:
+        with self._for(For(Var(name, bound=constant(stop)), lift(0), stop, lift(1), unrolled=True)) as var:
             yield var
 
     @contextmanager

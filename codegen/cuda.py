@@ -2,32 +2,20 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from string import Template
 
-from matweld.codegen.expr import SMEM, Binary, Call, Callee, Element, Expr, Function, Primitive, constant
-from matweld.codegen.ir import (
-    Assign,
-    Comment,
-    Declare,
-    For,
-    If,
-    Instruction,
-    Issue,
-    KernelIR,
-    Let,
-    Operand,
-    Statement,
+from matweld.codegen.builder import Remark
+from matweld.codegen.expr import SMEM, Binary, Element, Var, constant
+from matweld.codegen.ir import Assign, Comment, Declare, For, If, Issue, KernelIR, Let, Statement
+from matweld.codegen.lines import WIDTH, code_lines, prose_lines
+from matweld.codegen.text import c_text, named_constants
+from matweld.codegen.wrappers import wrappers
+
+TYPES = (
+    "using u16 = unsigned short;",
+    "using u32 = unsigned;",
+    "using u64 = unsigned long long;",
+    "struct alignas(64) TensorMap { char opaque[128]; };",
 )
-from matweld.codegen.text import c_text
-
-WIDTH = 120
-DEVICE = "__device__ __forceinline__"
-TYPES = """\
-using u16 = unsigned short;
-using u32 = unsigned;
-using u64 = unsigned long long;
-struct alignas(64) TensorMap { char opaque[128]; };"""
-CONSTRAINTS = {"u16": "h", "u32": "r", "bool": "r", "u64": "l", "char*": "l", "TensorMap": "l", "float": "f"}
 
 
 @dataclass(frozen=True)
@@ -37,158 +25,116 @@ class Source:
 
 
 def print_cuda(kernel: KernelIR) -> Source:
+    constants = [f"constexpr int {x.name} = {x.value};  // {x.note}" for x in named_constants(kernel.body)]
     printer = _Printer()
-    printer.block(kernel.body, 1)
+    for section in (_header(kernel), TYPES, *wrappers(kernel.body), constants):
+        printer.lines += [*section, ""] if section else []
+    printer.lines += _opening(kernel)
+    printer.block(kernel.body, "  ")
+    return Source("\n".join([*printer.lines, "}", ""]), printer.positions)
+
+
+def _header(kernel: KernelIR) -> list[str]:
+    texts = [*kernel.summary, f"Launch {c_text(kernel.grid)} CTAs of {kernel.threads} threads."]
+    texts += [f"Each takes {kernel.smem_bytes} bytes of dynamic shared memory."] * bool(kernel.buffers)
+    texts += ["Compile with --fmad=false."] * (not kernel.contracts)
+    return [line for text in texts for line in prose_lines(text, "// ", "    ")]
+
+
+def _opening(kernel: KernelIR) -> list[str]:
     params = ", ".join(
         f"{'const __grid_constant__ ' * (p.var.type == 'TensorMap')}{p.var.type} {p.var.name}" for p in kernel.params
     )
     cluster = f" __cluster_dims__({kernel.cluster}, 1, 1)" * (kernel.cluster > 1)
-    launch = (
-        f"Launch {c_text(kernel.grid)} CTAs of {kernel.threads} threads, with {kernel.smem_bytes} bytes of dynamic"
-        " shared memory." + " Compile with --fmad=false." * (not kernel.contracts)
-    )
-    head = [
-        *(line for text in (*kernel.summary, launch) for line in _wrapped(text, "// ")),
-        "",
-        TYPES,
-        "",
-        *printer.helpers.values(),
-        "",
-        f'extern "C" __global__{cluster} void __launch_bounds__({kernel.threads}, 1) {kernel.name}(',
-        *_wrapped(params + ") {", "    "),
-    ]
+    lines = [f'extern "C" __global__{cluster} void __launch_bounds__({kernel.threads}, 1) {kernel.name}(']
+    lines += code_lines(params + ") {", "    ", hanging="")
     if kernel.buffers:
-        head.append("  extern __shared__ __align__(1024) char shared_memory[];")
-        head.append(f"  const u32 {SMEM.name} = __cvta_generic_to_shared(shared_memory);")
-    offset = "\n".join(head).count("\n") + 1
-    text = "\n".join([*head, *printer.lines, "}", ""])
-    return Source(text, {statement: offset + line for statement, line in printer.positions.items()})
-
-
-def _wrapped(text: str, prefix: str, hanging: str = "", width: int = WIDTH) -> list[str]:
-    """Breaks after a comma where there is one, and otherwise at a space."""
-    lines, indent = [], prefix
-    while len(indent + text) > width:
-        room = width - len(indent)
-        end = text.rfind(", ", room // 2, room + 1) + 1 or text.rfind(" ", 0, room + 1)
-        if end <= 0:
-            break
-        lines.append(indent + text[:end])
-        text, indent = text[end + 1 :], prefix + hanging
-    return [*lines, indent + text]
+        lines.append("  extern __shared__ __align__(1024) char shared_memory[];")
+        lines.append(f"  const u32 {SMEM.name} = __cvta_generic_to_shared(shared_memory);")
+    return lines
 
 
 class _Printer:
     def __init__(self) -> None:
         self.lines: list[str] = []
         self.positions: dict[Statement, int] = {}
-        self.helpers: dict[Instruction | Callee, str] = {}
+        self.remark = ""  # for the next line of code
 
-    def block(self, body: Sequence[Statement], depth: int) -> None:
-        for statement in body:
-            self.statement(statement, depth)
+    def block(self, body: Sequence[Statement], indent: str) -> None:
+        for before, statement, after in zip([None, *body], body, [*body[1:], None], strict=False):
+            match statement:
+                case Remark(text):
+                    self.remark = text
+                case Comment(text):
+                    self.lines += [""] * (before is not None) + prose_lines(text, f"{indent}// ")
+                case For(var, start, stop, step, unrolled, inner):
+                    advance = f"++{var.name}" if constant(step) == 1 else f"{var.name} += {c_text(step)}"
+                    head = f"for (u32 {var.name} = {c_text(start)}; {var.name} < {c_text(stop)}; {advance})"
+                    self.line("#pragma unroll" if unrolled else "#pragma unroll 1", indent)
+                    self.compound(head, inner, [], indent, statement)
+                case If(condition, inner, otherwise) if before is not None and _counts(before, statement):
+                    self.compound(f"if (++{c_text(condition)})", inner, otherwise, indent, before, statement)
+                case If(condition, inner, otherwise):
+                    self.compound(f"if ({c_text(condition)})", inner, otherwise, indent, statement)
+                case _ if not _counts(statement, after):
+                    self.line(_simple(statement), indent, statement)
 
-    def statement(self, statement: Statement, depth: int) -> None:
-        def line(text: str) -> None:
-            self.positions.setdefault(statement, len(self.lines) + 1)
-            self.lines += _wrapped(text, "  " * depth, "    ")
+    def compound(
+        self, head: str, body: Sequence[Statement], otherwise: Sequence[Statement], indent: str, *printed: Statement
+    ) -> None:
+        if not otherwise and _is_short(body):
+            inner = " ".join(map(_simple, body))
+            text = f"{head} {inner}" if len(body) == 1 else f"{head} {{ {inner} }}"
+            if len(indent + text) <= WIDTH:
+                return self.line(text, indent, *printed, *body)
+        self.line(f"{head} {{", indent, *printed)
+        self.block(body, indent + "  ")
+        if otherwise:
+            self.line("} else {", indent)
+            self.block(otherwise, indent + "  ")
+        self.line("}", indent)
 
-        match statement:
-            case Comment(text):
-                if not self.lines or not self.lines[-1].endswith("{"):
-                    self.lines.append("")
-                self.lines += _wrapped(text, "  " * depth + "// ")
-            case Let(var, value, mutable):
-                declared = var.type if mutable else "char* const" if var.type == "char*" else f"const {var.type}"
-                line(f"{declared} {var.name} = {self.text(value)};")
-            case Declare(array):
-                line(f"{array.type} {array.name}[{array.size}];")
-            case Assign(target, Binary(op, left, right)) if left is target:
-                line(f"{self.text(target)} {op}= {self.text(right)};")
-            case Assign(target, value):
-                line(f"{self.text(target)} = {self.text(value)};")
-            case For(var, start, stop, step, unrolled, body):
-                advance = f"++{var.name}" if constant(step) == 1 else f"{var.name} += {self.text(step)}"
-                line("#pragma unroll" if unrolled else "#pragma unroll 1")
-                line(f"for (u32 {var.name} = {self.text(start)}; {var.name} < {self.text(stop)}; {advance}) {{")
-                self.block(body, depth + 1)
-                line("}")
-            case If(condition, [Issue() as only], []):
-                line(f"if ({self.text(condition)}) {self.call(only)}")
-                self.positions[only] = self.positions[statement]
-            case If(condition, body, otherwise):
-                line(f"if ({self.text(condition)}) {{")
-                self.block(body, depth + 1)
-                if otherwise:
-                    line("} else {")
-                    self.block(otherwise, depth + 1)
-                line("}")
-            case Issue():
-                line(self.call(statement))
-
-    def call(self, issue: Issue) -> str:
-        instruction = issue.instruction
-        if instruction not in self.helpers:
-            self.helpers[instruction] = _wrapper(instruction)
-        args = [
-            "&" * (operand.count > 0 and isinstance(arg, Element)) + self.text(arg)
-            for operand, arg in zip(instruction.operands, issue.args, strict=True)
-        ]
-        return f"{instruction.name}({', '.join(args)});"
-
-    def text(self, expr: Expr) -> str:
-        for node in expr.walk():
-            if isinstance(node, Call) and node.callee not in self.helpers:
-                self.define(node.callee)
-        return c_text(expr)
-
-    def define(self, callee: Callee) -> None:
-        if isinstance(callee, Function):
-            body = [f"const {var.type} {var.name} = {self.text(value)};" for var, value in callee.lets]
-            body.append(f"return {self.text(callee.result)};")
-        elif isinstance(callee, Primitive) and callee.ptx:
-            result = Operand("result", "u32" if callee.type == "bool" else callee.type, "out")
-            operands = (result, *(Operand(param.name, param.type) for param in callee.params))
-            body = [f"{result.type} result;", *_asm(callee.ptx, operands, bool(callee.implicit)), "return result;"]
-        else:
-            return
-        params = ", ".join(f"{param.type} {param.name}" for param in callee.params)
-        self.helpers[callee] = _function(f"{callee.type} {callee.name}({params})", body)
+    def line(self, text: str, indent: str, *printed: Statement) -> None:
+        remark, self.remark = self.remark, ""
+        if remark and printed and len(f"{indent}{text}  // {remark}") <= WIDTH:
+            text += f"  // {remark}"
+        elif remark:
+            self.lines += prose_lines(remark, f"{indent}// ")
+        self.positions |= dict.fromkeys(printed, len(self.lines) + 1)
+        self.lines += code_lines(text, indent)
 
 
-def _function(signature: str, body: Sequence[str]) -> str:
-    one_line = f"{DEVICE} {signature} {{ {' '.join(body)} }}"
-    return one_line if len(one_line) <= WIDTH else "\n  ".join([f"{DEVICE} {signature} {{", *body]) + "\n}"
+def _counts(first: Statement, second: Statement | None) -> bool:
+    """Whether the first adds one to a variable that the second compares, which C spells `if (++x == end)`."""
+    match first, second:
+        case Assign(Var() as var, Binary("+", left, one)), If(Binary("==", compared, end)):
+            return left is var is compared and constant(one) == 1 and constant(end) is not None
+    return False
 
 
-def _wrapper(instruction: Instruction) -> str:
-    def declared(operand: Operand) -> str:
-        if operand.type == "TensorMap":
-            return f"const TensorMap& {operand.name}"
-        return f"{operand.type}{'*' if operand.count else '' if operand.mode == 'in' else '&'} {operand.name}"
-
-    signature = f"void {instruction.name}({', '.join(map(declared, instruction.operands))})"
-    return _function(signature, _asm(instruction.ptx, instruction.operands, volatile=True))
+def _is_short(body: Sequence[Statement]) -> bool:
+    """Whether it may share the line of its `if` or `for`."""
+    match body:
+        case [Issue() | Assign()] | [Assign(Var()), Assign(Var())]:
+            return True
+    return False
 
 
-def _asm(ptx: str, operands: Sequence[Operand], volatile: bool) -> list[str]:
-    """An asm statement, as lines. C wants the written operands first."""
-    written: list[str] = []
-    read: list[str] = []
-    numbers = {}
-    for operand in sorted(operands, key=lambda operand: operand.mode == "in"):
-        name = "&" * (operand.type == "TensorMap") + operand.name
-        values = [f"{name}[{i}]" for i in range(operand.count)] or [name]
-        slots = ", ".join(f"%{len(written) + len(read) + i}" for i in range(len(values)))
-        numbers[operand.name] = f"{{{slots}}}" if operand.count else slots
-        constraint = {"in": "", "out": "=", "inout": "+"}[operand.mode] + CONSTRAINTS[operand.type]
-        (read if operand.mode == "in" else written).extend(f'"{constraint}"({value})' for value in values)
-
-    text = Template(ptx.replace("%", "%%")).substitute(numbers)
-    pieces = [piece for line in text.splitlines() for piece in _wrapped(line, "", width=WIDTH - 12)]
-    strings = [f'"{piece} "' for piece in pieces[:-1]] + [f'"{"".join(pieces[-1:])}"']
-    tail = " ".join(f": {part}".strip() for part in (", ".join(written), ", ".join(read), '"memory"')[: 2 + volatile])
-    opening = "asm volatile(" if volatile else "asm("
-    if len(strings) == 1 and len(opening + strings[0] + tail) < WIDTH - 5:
-        return [f"{opening}{strings[0]} {tail});"]
-    return [opening, *(f"    {line}" for line in (*strings, *_wrapped(tail + ");", "", width=WIDTH - 6)))]
+def _simple(statement: Statement) -> str:
+    match statement:
+        case Let(var, value, mutable):
+            declared = var.type if mutable else "char* const" if var.type == "char*" else f"const {var.type}"
+            return f"{declared} {var.name} = {c_text(value)};"
+        case Declare(array):
+            return f"{array.type} {array.name}[{array.size}];"
+        case Assign(target, Binary(op, left, right)) if left is target:
+            return f"{c_text(target)} {op}= {c_text(right)};"
+        case Assign(target, value):
+            return f"{c_text(target)} = {c_text(value)};"
+        case Issue(instruction, args):
+            texts = (
+                "&" * (operand.count > 0 and isinstance(arg, Element)) + c_text(arg)
+                for operand, arg in zip(instruction.operands, args, strict=True)
+            )
+            return f"{instruction.name}({', '.join(texts)});"
+    raise TypeError(f"{type(statement).__name__} holds other statements")

@@ -28,9 +28,11 @@ OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
     "<": operator.lt,
     ">": operator.gt,
     "==": operator.eq,
+    "!=": operator.ne,
     "&&": operator.and_,
     "||": operator.or_,
 }
+COMPARISONS = ("<", ">", "==", "!=")
 _RANKED_TYPES: tuple[Type, ...] = ("char*", "float", "u64", "u32")
 
 
@@ -52,7 +54,7 @@ class Expr:
     __lshift__, __rlshift__ = _forward("<<"), _reflected("<<")
     __floordiv__, __mod__, __rshift__ = _forward("/"), _forward("%"), _forward(">>")
     __and__, __or__, __xor__ = _forward("&"), _forward("|"), _forward("^")
-    __lt__, __gt__, equals = _forward("<"), _forward(">"), _forward("==")
+    __lt__, __gt__, equals, differs = _forward("<"), _forward(">"), _forward("=="), _forward("!=")
 
     def __bool__(self) -> bool:
         raise TypeError("an IR expression has no truth value while the kernel is being built")
@@ -93,6 +95,14 @@ class Const(Expr):
         # NumPy carries integers as int64, so the top bit of a u64 is kept as the sign.
         value = self.value - (1 << 64) if self.type == "u64" and self.value >> 63 else self.value
         return lambda values: value
+
+
+@dataclass(eq=False)
+class Named(Const):
+    """An integer that is printed by name. It folds as any other does."""
+
+    name: str
+    note: str
 
 
 @dataclass(eq=False)
@@ -178,6 +188,7 @@ class Function(Callee):
 
     lets: tuple[tuple[Var, Expr], ...]
     result: Expr
+    note: str = ""  # printed above it
 
     def meaning(self, *args: Any) -> Any:
         values = dict(zip(self.params, args, strict=True))
@@ -229,7 +240,7 @@ def binary(op: str, first: Value, second: Value) -> Expr:
             if constant(known) is not None:
                 return other if constant(known) == (op == "&") else known
         return Binary(op * 2, left, right, "bool")
-    result: Type = "bool" if op in ("<", ">", "==") else next(t for t in _RANKED_TYPES if t in (left.type, right.type))
+    result: Type = "bool" if op in COMPARISONS else next(t for t in _RANKED_TYPES if t in (left.type, right.type))
     if "float" in (left.type, right.type):
         return Binary(op, left, right, result)
     folded = _fold(op, left, right)

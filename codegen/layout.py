@@ -1,11 +1,14 @@
 """Layouts as nested shape:stride, with the swizzle a separate function of the byte address.
 
-Both take an integer, a NumPy array or an IR expression.
+A `Layout` and a `Swizzle` take an integer, a NumPy array or an IR expression.
 """
 
+import functools
 import math
 from dataclasses import dataclass, replace
 from typing import Any
+
+from matweld.codegen.expr import Expr, Function, Value, Var, lift
 
 Nested = int | tuple["Nested", ...]
 
@@ -56,6 +59,12 @@ class Swizzle:
         return f"Swizzle<{self.bits},{self.base},{self.shift}>"
 
 
-def swizzled(offset: Any, width: int) -> Any:
-    """TMA's and wgmma's swizzle of `width` bytes: the 16-byte unit is XORed with the index of its 128-byte line."""
-    return Swizzle(width.bit_length() - 5, 4, 3)(offset) if width else offset
+def swizzled(offset: Value, width: int) -> Expr:
+    """By TMA's and wgmma's swizzle of `width` bytes, or by none if that is 0."""
+    return _swizzle(width)(offset) if width else lift(offset)
+
+
+@functools.cache
+def _swizzle(width: int) -> Function:
+    offset, note = Var("offset"), "XORs the number of a 16-byte unit with that of its 128-byte line, as TMA does."
+    return Function(f"swizzle_{width}", (offset,), "u32", (), Swizzle(width.bit_length() - 5, 4, 3)(offset), note)

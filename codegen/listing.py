@@ -3,13 +3,14 @@
 from collections.abc import Iterator, Sequence
 
 from matweld.codegen.ir import Assign, Comment, Declare, For, If, Issue, KernelIR, Let, Statement
-from matweld.codegen.text import c_text
+from matweld.codegen.text import c_text, named_constants
 
 
 def listing(kernel: KernelIR) -> str:
     lines = [f"kernel {kernel.name}({', '.join(f'{p.var.name}: {p.var.type}' for p in kernel.params)})"]
     lines.append(f"  launch grid={c_text(kernel.grid)} cluster={kernel.cluster} threads={kernel.threads}")
     lines += [f"  shared {buffer.name}: {buffer.size} bytes at {buffer.offset}" for buffer in kernel.buffers]
+    lines += [f"  constant {x.name} = {x.value}" for x in named_constants(kernel.body)]
     return "\n".join([*lines, *_block(kernel.body)])
 
 

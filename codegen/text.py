@@ -1,20 +1,35 @@
-"""Expressions as C, for both printers."""
+"""What both printers need: expressions as C, and the constants that a kernel names."""
 
 import math
+from collections.abc import Iterator, Sequence
 from string import Template
 
 import numpy as np
 
-from matweld.codegen.expr import Binary, Call, Const, Element, Expr, Primitive, Var
+from matweld.codegen.expr import COMPARISONS, Binary, Call, Const, Element, Expr, Named, Primitive, Var
+from matweld.codegen.ir import Issue, Statement, walk
 
-_LEVELS = (("||",), ("&&",), ("|", "^", "&", "<<", ">>"), ("<", ">", "=="), ("+", "-"), ("*", "/", "%"))
+_LEVELS = (("||",), ("&&",), ("|", "^", "&", "<<", ">>"), COMPARISONS, ("+", "-"), ("*", "/", "%"))
 _PRECEDENCE = {op: level for level, ops in enumerate(_LEVELS) for op in ops}
 _BITWISE, _COMPARISON = _PRECEDENCE["&"], _PRECEDENCE["<"]
 
 
+def expressions(body: Sequence[Statement]) -> Iterator[Expr]:
+    """Every node of every statement's expressions."""
+    for statement in walk(body):
+        for part in statement.args if isinstance(statement, Issue) else vars(statement).values():
+            if isinstance(part, Expr):
+                yield from part.walk()
+
+
+def named_constants(body: Sequence[Statement]) -> list[Named]:
+    """In the order of their first use."""
+    return list({node.name: node for node in expressions(body) if isinstance(node, Named)}.values())
+
+
 def c_text(expr: Expr) -> str:
     match expr:
-        case Var(name):
+        case Var(name) | Named(name=name):
             return name
         case Const():
             return _literal(expr)

@@ -1,9 +1,15 @@
 """Straight-line maths on one element: an epilogue or a prologue. It names no tensor or size, so it can key a kernel."""
 
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from matweld.fusion.dtypes import DataType
 from matweld.fusion.pointwise import PointwiseOp
+
+_INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "truediv": "/"}
+_LONG = 60  # characters of a value that is written inside another
 
 
 @dataclass(frozen=True)
@@ -35,6 +41,9 @@ class Literal:
     def value(self) -> float:
         return float.fromhex(self.text)
 
+    def __str__(self) -> str:
+        return f"{self.value:.7g}"
+
 
 @dataclass(frozen=True)
 class Apply:
@@ -51,6 +60,17 @@ class Round:
 Term = Total | Read | Argument | Literal | Apply | Round
 
 
+class _Text(NamedTuple):
+    text: str
+    operator: str = ""  # the outermost, if it has one
+
+    def joined(self, operator: str, right: "_Text") -> "_Text":
+        is_sum = operator in ("+", "-")
+        first = f"({self.text})" if self.operator and not is_sum else self.text
+        second = f"({right.text})" if right.operator in ("+", "-") or (right.operator and not is_sum) else right.text
+        return _Text(f"{first} {operator} {second}", operator)
+
+
 @dataclass(frozen=True)
 class Formula:
     """Terms refer to earlier terms by position. Each result is the term that one output takes."""
@@ -61,3 +81,43 @@ class Formula:
     @property
     def arguments(self) -> int:
         return sum(isinstance(term, Argument) for term in self.terms)
+
+    @property
+    def uses(self) -> Counter[int]:
+        """How often each term is an operand or a result."""
+        operands = (x.args if isinstance(x, Apply) else [x.arg] if isinstance(x, Round) else [] for x in self.terms)
+        return Counter([*(position for each in operands for position in each), *self.results])
+
+    def written(
+        self,
+        results: Sequence[str],
+        totals: Sequence[str],
+        reads: Sequence[str],
+        scalars: Sequence[str],
+        prefix: str = "y",
+    ) -> list[str]:
+        """Lines for people. Each of `results` has a `{}` for its value. What is long or used twice gets a name."""
+        lines: list[str] = []
+        values: list[_Text] = []
+        uses = self.uses
+        for position, term in enumerate(self.terms):
+            match term:
+                case Total(index):
+                    value = _Text(totals[index], "+" if " + " in totals[index] else "*" * ("@" in totals[index]))
+                case Read(index) | Argument(index):
+                    value = _Text((reads if isinstance(term, Read) else scalars)[index])
+                case Literal():
+                    value = _Text(str(term))
+                case Apply(op, (left, right)) if op.name in _INFIX:
+                    value = values[left].joined(_INFIX[op.name], values[right])
+                case Apply(op, args):
+                    value = _Text(f"{op.name}({', '.join(values[arg].text for arg in args)})")
+                case Round(dtype, arg):
+                    value = _Text(f"{dtype.name}({values[arg].text})")
+            is_long = len(value.text) > _LONG and position not in self.results
+            if (is_long or uses[position] > 1) and isinstance(term, Total | Apply | Round):
+                name = f"{prefix}{len(lines)}"
+                lines.append(f"{name} = {value.text}")
+                value = _Text(name)
+            values.append(value)
+        return lines + [form.format(values[x].text) for form, x in zip(results, self.results, strict=True)]

@@ -12,8 +12,7 @@ class Accumulators:
         self.accumulators = self.code.registers("acc", "float", self.plan.accumulators)
 
     def clear(self) -> None:
-        with self.code.unrolled("i", self.plan.accumulators) as i:
-            self.code.assign(self.accumulators[i], 0.0)
+        self.code.fill(self.accumulators, 0.0)
 
     def at(self, strip: Value, register: Value) -> Element:
         """Macros along N continue each other's registers, so a strip is one wide fragment."""

@@ -24,15 +24,15 @@ class GlobalTensor:
         self.name, self.access = context.names[slot], context.slots[slot]
         self.slot, self.dtype = slot, self.access.dtype
         self.pointer = self.code.param(PointerParam(Var(self.name, "char*"), slot)).var
-        self.row_stride, self.column_stride = self._stride(0, "m"), self._stride(1, "n")
+        self.row_stride, self.column_stride = self._stride(0, "row"), self._stride(1, "column")
         self.batch_strides = {axis: self._stride(2 + axis, f"z{axis}") for axis in self.access.batch}
 
-    def _stride(self, axis: int, letter: str) -> Expr:
+    def _stride(self, axis: int, name: str) -> Expr:
         if (axis, self.access.kind) in ((0, "row"), (1, "column")):
             return lift(0)
         if axis == self.access.inner:
             return lift(self.dtype.itemsize)
-        stride = Var(f"{self.name}_{letter}_stride", "u32" if axis < self.narrow_axes else "u64")
+        stride = Var(f"{self.name}_{name}_stride", "u32" if axis < self.narrow_axes else "u64")
         return self.code.param(StrideParam(stride, self.slot, axis)).var
 
     def distance(self, rows: Value, columns: Value) -> Expr:
@@ -50,8 +50,7 @@ class GlobalTensor:
         values = code.registers(f"{self.name}_values", "float", size)
         with self._units(slab) as (unit, address, inside):
             words = code.registers("words", "u32", ceil_div(self._unit_bits, 32))
-            for i in range(words.size):
-                code.assign(words[i], 0)
+            code.fill(words, 0)
             with code.when(inside):
                 code.emit(memory.load("global", self._unit_bits)(words[0], address))
             if self.access.pairs:

@@ -133,6 +133,7 @@ class Epilogue:
         for slot in plan.staged_outputs:
             self.staged[slot].write(addresses[slot], results[slot])
         if self.by_tma:
+            code.remark("orders this thread's use of shared memory before TMA's")
             code.emit(sync.fence_async_proxy())
         code.emit(sync.sync_warp())
         if self.sent:
@@ -146,6 +147,7 @@ class Epilogue:
             code.emit(sync.sync_warp())
 
     def _wait_for_stores(self, pending: int) -> None:
+        self.code.remark(f"until TMA has read {'what this slab replaces' if pending else 'the staged slabs'}")
         with self.code.when(elect_one()):
             self.code.emit(tma.wait_until_read(pending)())
         self.code.emit(sync.sync_warp())

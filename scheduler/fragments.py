@@ -134,5 +134,4 @@ class SharedSlab:
             yield i * pairs, self._address(address, row, column)
 
     def _address(self, slab: Expr, row: Value, column: Value) -> Expr:
-        offset = self.code.let("offset", self.offset(row, column))
-        return self.code.let("address", slab + swizzled(offset, self.swizzle))
+        return self.code.let("address", slab + swizzled(self.offset(row, column), self.swizzle))

@@ -1,9 +1,10 @@
 """A formula as kernel IR, and elements on their way between floats and words of memory."""
 
+import itertools
 from collections.abc import Sequence
 
 from matweld.codegen.builder import Builder
-from matweld.codegen.expr import Expr, lift
+from matweld.codegen.expr import Element, Expr, lift
 from matweld.codegen.primitives import Maths, apply, as_bits, as_float, choose, pack, permute, unpack
 from matweld.fusion.dtypes import DataType
 from matweld.fusion.formula import Apply, Argument, Formula, Literal, Read, Round, Total
@@ -16,22 +17,27 @@ def compute(
 ) -> list[Expr]:
     """The results for one element."""
     values: list[Expr] = []
-    for term in maths.terms:
+    uses, names = maths.uses, (f"t{number}" for number in itertools.count())
+    for position, term in enumerate(maths.terms):
         match term:
-            case Total(index):
-                values.append(code.let("total" + str(index) * (len(totals) > 1), totals[index]))
+            case Total(index) if len(totals) > 1 or uses[position] > 1 or not isinstance(totals[0], Element):
+                value = code.let("total" + str(index) * (len(totals) > 1), totals[index])
+            case Total():
+                value = totals[0]
             case Read(index):
-                values.append(reads[index])
+                value = reads[index]
             case Argument(index):
-                values.append(scalars[index])
+                value = scalars[index]
             case Literal():
-                values.append(lift(term.value))
+                value = lift(term.value)
             case Apply(op, args):
-                values.append(code.let(f"t{len(values)}", apply(op, *(values[arg] for arg in args))))
+                value = apply(op, *(values[arg] for arg in args))
             case Round(DataType.Bool, arg):
-                values.append(code.let(f"t{len(values)}", Maths.select(values[arg].equals(0.0), 0.0, 1.0)))
+                value = Maths.select(values[arg].equals(0.0), 0.0, 1.0)
             case Round(dtype, arg):
-                values.append(code.let(f"t{len(values)}", unpack(dtype, pack(dtype, values[arg]))))
+                value = unpack(dtype, pack(dtype, values[arg]))
+        is_only_result = maths.results == (position,)
+        values.append(code.let(next(names), value) if isinstance(term, Apply | Round) and not is_only_result else value)
     return [values[result] for result in maths.results]
 
 

@@ -58,7 +58,11 @@ class TileOrder:
         count = math.prod(context.batch_sizes, start=rows * columns)
         clusters = minimum(count, plan.resident_clusters) if plan.persistent else ceil_div(count, 1 + plan.pingpong)
         self.grid = clusters * plan.cluster
-        self.rows, self.columns = self.code.let("tile_rows", rows), self.code.let("tile_columns", columns)
+        self.rows = self.code.let("tile_rows", rows)
+        shape = f"{plan.tile_rows * plan.cluster_m}x{plan.tile_columns * plan.cluster_n}"
+        remark = f"a {'cluster' if plan.cluster > 1 else 'CTA'} computes {shape} outputs at a time"
+        self.columns = self.code.let("tile_columns", columns, remark)
+        self.is_explained = False
 
     @contextmanager
     def tiles(self, first_turn: Value = 0, turns: int = 1) -> Iterator[Tile]:
@@ -84,9 +88,10 @@ class TileOrder:
             matrix = code.let("matrix", tile // (self.rows * self.columns))
             batch = batch_coordinates(code, matrix, self.context.batch_sizes)
             tile = code.let("in_matrix", tile - matrix * self.rows * self.columns)
-        code.comment(
-            f"Bands of {group} tile row{'s' * (group > 1)} sweep along N and back, so that neighbours share L2."
-        )
+        if not self.is_explained:
+            bands = f"Bands of {group} tile rows" if group > 1 else "Rows of tiles"
+            code.comment(f"{bands} sweep along N and back, so that neighbours share L2.")
+            self.is_explained = True
         band = code.let("band", tile // self.columns // group)  # their product may overflow
         within = code.let("within", tile - band * group * self.columns)
         height = code.let("height", minimum(self.rows - band * group, group) if group > 1 else 1)

@@ -33,8 +33,7 @@ class Quantizer:
         code, name = self.code, self.values.name
         self.held = code.registers(f"{name}_held", "float", self.plan.slabs * self.size)
         self.largest = code.registers(f"{name}_amax", "float", self.blocks)
-        with code.unrolled("i", self.blocks) as i:
-            code.assign(self.largest[i], LEAST_AMAX)
+        code.fill(self.largest, LEAST_AMAX)
 
     def take(self, slab: Slab, values: Registers) -> None:
         with self.code.unrolled("i", self.size) as i:

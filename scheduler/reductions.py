@@ -26,8 +26,7 @@ class Reduction:
 
     def start(self) -> None:
         self.totals = self.code.registers(f"{self.tensor.name}_totals", "float", self.plan.totals(self.tensor.slot))
-        with self.code.unrolled("i", self.totals.size) as i:
-            self.code.assign(self.totals[i], self.neutral)
+        self.code.fill(self.totals, self.neutral)
 
     def take(self, slab: Slab, values: Registers) -> None:
         raise NotImplementedError

@@ -43,7 +43,7 @@ def build_repitch(copies: Sequence[Repitch], target: Target) -> KernelIR:
         with code.when((first < index + 1) & (index < end) if number else index < end):
             *outer, unit = batch_coordinates(code, code.let("unit", index - first), sizes)
             _copy_unit(code, source, copy, code.let("column", unit * (UNIT // dtype.itemsize)), outer, columns)
-    return frame.kernel("copy", "copies with an aligned pitch", THREADS, ceil_div(threads, THREADS))
+    return frame.kernel("copy", ["copies with an aligned pitch"], THREADS, ceil_div(threads, THREADS))
 
 
 def _copy_unit(

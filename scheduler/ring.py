@@ -1,8 +1,9 @@
 """A ring of stages, as between the loads and the MMAs. Each stage has a `full` and an `empty` mbarrier."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from matweld.codegen.expr import Expr, Value, Var
+from matweld.codegen.expr import Expr, Named, Value, Var
 from matweld.codegen.instructions import sync
 from matweld.codegen.primitives import in_cta
 from matweld.scheduler.context import Context
@@ -16,12 +17,20 @@ class Cursor:
     phase: Var
 
 
-class Ring:
-    """The arrivals of so many `writers` fill a stage, and those of the `readers` free it."""
+class Arrivals(NamedTuple):
+    """What completes one phase of a barrier."""
 
-    def __init__(self, context: Context, stages: int, writers: int, readers: int, prefix: str = "") -> None:
+    number: int
+    who: str
+
+
+class Ring:
+    """The arrivals of its `writers` fill a stage, and those of its `readers` free it."""
+
+    def __init__(self, context: Context, stages: int, writers: Arrivals, readers: Arrivals, prefix: str = "") -> None:
         self.context, self.code, self.plan = context, context.code, context.plan
-        self.stages, self.writers, self.readers, self.prefix = stages, writers, readers, prefix
+        self.writers, self.readers, self.prefix = writers, readers, prefix
+        self.stages = Named(stages, "u32", f"{prefix}stages".upper(), "in the ring")
 
     def full(self, stage: Expr) -> Expr:
         return self.context.shared[f"{self.prefix}full"] + stage * 8
@@ -31,19 +40,19 @@ class Ring:
 
     def initialise(self) -> None:
         with self.code.unrolled("stage", self.stages) as stage:
-            self.code.emit(sync.barrier_init(self.full(stage), self.writers))
-            self.code.emit(sync.barrier_init(self.empty(stage), self.readers))
+            for barrier, (number, who) in ((self.full(stage), self.writers), (self.empty(stage), self.readers)):
+                self.code.remark(who)
+                self.code.emit(sync.barrier_init(barrier, number))
 
     def writer(self) -> Cursor:
-        """A fresh barrier passes a wait for parity 1, so the first round of writes does not wait."""
-        return self._cursor(self.prefix or "load_", 1)
+        return self._cursor(self.prefix or "load_", 1, "a fresh barrier passes a wait for 1, so all stages start free")
 
     def reader(self) -> Cursor:
         return self._cursor(self.prefix, 0)
 
-    def _cursor(self, prefix: str, phase: int) -> Cursor:
-        code = self.code
-        return Cursor(code.variable(f"{prefix}stage", 0, self.stages), code.variable(f"{prefix}phase", phase, 2))
+    def _cursor(self, prefix: str, phase: int, remark: str = "") -> Cursor:
+        stage = self.code.variable(f"{prefix}stage", 0, self.stages.value)
+        return Cursor(stage, self.code.variable(f"{prefix}phase", phase, 2, remark))
 
     def advance(self, cursor: Cursor) -> None:
         self.code.assign(cursor.stage, cursor.stage + 1)
@@ -52,7 +61,8 @@ class Ring:
             self.code.assign(cursor.phase, cursor.phase ^ 1)
 
     def skip(self, cursor: Cursor, steps: Value) -> None:
-        ahead = self.code.let("ahead", cursor.stage + steps)
+        """For ping-pong."""
+        ahead = self.code.let("ahead", cursor.stage + steps, "past the stages of the other warpgroup's tile")
         self.code.assign(cursor.phase, cursor.phase ^ (ahead // self.stages % 2))
         self.code.assign(cursor.stage, ahead % self.stages)
 

@@ -125,7 +125,8 @@ class RingScales(Scales):
         code, warp, first = self.code, self.context.warp, 1
         for operands, warps in self.loaders.items():
             names = " and ".join(self.tensors[operand].name for operand in operands)
-            code.comment(f"{names}: each load fetches several steps, which then enter the ring.")
+            who = f"Warps {first} and {first + 1} copy" if warps > 1 else f"Warp {first} copies"
+            code.comment(f"{who} {names} into the ring. Each round of loads fetches several steps.")
             with code.when((warp > first - 1) & (warp < first + warps)):
                 thread = code.let("loader", (warp - first) * 32 + self.context.lane if warps > 1 else self.context.lane)
                 writer = ring.writer()
@@ -156,8 +157,8 @@ class RingScales(Scales):
                     entry = i * threads + thread
                     with code.when(entry < shape.count if is_ragged else lift(True)):
                         for operand, words in held.items():
-                            at = self._stage(writer.stage) + self.plan.scales[operand].offset + entry * 4
-                            code.emit(memory.store("shared", 32)(at, words[later * each + i]))
+                            first = self.context.stage("scale", writer.stage) + self.plan.scales[operand].offset
+                            code.emit(memory.store("shared", 32)(first + entry * 4, words[later * each + i]))
                 code.emit(sync.sync_warp())
                 with code.when(self.context.lane.equals(0)):
                     code.emit(sync.barrier_arrive(ring.full(writer.stage)))
@@ -166,10 +167,7 @@ class RingScales(Scales):
     def read(self, stage: Expr) -> None:
         def load(side: int, place: Expr, weight: Expr, entry: Expr, count: int) -> None:
             first = self.sides[side]  # a second weight's scales follow the first's
-            at = self._stage(stage) + first.offset + weight * first.bytes + entry * 4
+            at = self.context.stage("scale", stage) + first.offset + weight * first.bytes + entry * 4
             self.code.emit(memory.load("shared", 32 * count)(self.words[side][place], at))
 
         self._gather(load)
-
-    def _stage(self, stage: Expr) -> Expr:
-        return self.context.shared["scale_ring"] + stage * self.plan.scale_stride

@@ -78,7 +78,7 @@ class CopiedTensor(StagedTensor):
 
         words = code.registers("words", "u32", count * each)
         with code.unrolled("i", count) as i, code.when(exists(i)):
-            offset = swizzled(code.let("offset", (i * 32 + lane) * size), shape.swizzle)
+            offset = swizzled((i * 32 + lane) * size, shape.swizzle)
             code.emit(memory.load("shared", 8 * size)(words[i * each], address + offset))
         first = code.let("first", self.tensor.at(slab.m, slab.n, slab.batch))
         with code.unrolled("i", count) as i:

@@ -44,10 +44,10 @@ class CopyRing(Feed):
         with code.when(step < self.steps):
             k = code.let("k0", step * plan.tile_k)
             for side, slots in enumerate(plan.signature.sides(self.product)):
-                tile, stride = plan.tiles[self.product][side], (plan.a_stride, plan.b_stride)[side]
+                tile = plan.tiles[self.product][side]
                 for weight, slot in enumerate(slots):
                     start = tile.offset(weight * tile.rows // tile.parts, 0)
-                    to = self.context.shared[f"{'ab'[side]}_ring"] + stage * stride + start
+                    to = self.context.stage("ab"[side], stage) + start
                     self._copy(self.tensors[slot], tile, side, k, to)
         code.emit(memory.commit_copies())
 
@@ -66,14 +66,15 @@ class CopyRing(Feed):
         cache = "cg" if access.whole_lines and tile.swizzle == 128 else "ca"
         origin = code.let(f"{tensor.name}_origin", tensor.at(first_row, first_k, self.tile.batch))
         with code.unrolled("chunk", chunks) as chunk:
-            along = code.let("along", chunk * tile.line + THREAD % across * elements)
+            along = code.let(f"{tensor.name}_along", chunk * tile.line + THREAD % across * elements)
             if access.whole_units:
-                exists = code.let("exists", first + along < end)
+                exists = code.let(f"{tensor.name}_exists", first + along < end)
             else:
-                size = code.let("size", minimum(end - minimum(first + along, end), elements) * tile.itemsize)
+                left = end - minimum(first + along, end)
+                size = code.let(f"{tensor.name}_size", minimum(left, elements) * tile.itemsize)
             with code.unrolled("i", ceil_div(lines, at_once)) as i:
                 own, further = code.let("line", THREAD // across + i % period * at_once), i // period * period * at_once
-                place = swizzled(code.let("offset", own * tile.swizzle + THREAD % across * UNIT), tile.swizzle)
+                place = swizzled(own * tile.swizzle + THREAD % across * UNIT, tile.swizzle)
                 source = code.let("source_line", K_OF_LINE(own)) if tile.itemsize == 4 and not tile.k_major else own
                 with code.when(own + further < lines if lines % at_once else ALWAYS):
                     at = to + place + (chunk * tile.chunk_bytes + further * tile.swizzle)

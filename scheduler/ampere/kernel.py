@@ -10,12 +10,12 @@ from matweld.scheduler.epilogue import Epilogue
 from matweld.scheduler.frame import Frame, TmaFrame
 from matweld.scheduler.loader import TmaLoader
 from matweld.scheduler.order import Share, Tile
-from matweld.scheduler.ring import Ring
+from matweld.scheduler.ring import Arrivals, Ring
 from matweld.scheduler.scales import DirectScales, Scales
 
 
 class _Warps(Frame):
-    def _consume(self, warp: Expr, feed: Feed, scales: Scales) -> None:
+    def _compute(self, warp: Expr, feed: Feed, scales: Scales) -> None:
         code, plan = self.code, self.plan
         code.comment(f"Each of {plan.warps} warps computes {plan.warp_rows}x{plan.warp_columns} of a tile's outputs.")
         position = self._position(warp if plan.warps > 1 else lift(0))
@@ -54,7 +54,7 @@ class CopyingKernel(_Warps):
 
     def _body(self) -> None:
         self._follow_previous_kernel()
-        self._consume(self.context.warp, self.ring, self.scales)
+        self._compute(self.context.warp, self.ring, self.scales)
 
     def _add_in_blocks(self, mma: WarpMma, tile: Tile, steps: Expr) -> None:
         def take_scales(step: Expr) -> None:
@@ -86,17 +86,13 @@ class _Produced(Feed):
 
 class SpecializedKernel(_Warps, TmaFrame):
     def __init__(self, context: Context) -> None:
-        super().__init__(context, context.plan.warps, ScaleLoader if context.plan.signature.is_nvfp4 else TmaLoader)
+        readers = Arrivals(context.plan.warps, "each consumer warp")
+        super().__init__(context, readers, ScaleLoader if context.plan.signature.is_nvfp4 else TmaLoader)
         self.epilogue = Epilogue(context)
 
-    def _body(self) -> None:
-        code, warp = self.code, self.context.warp
-        self._set_up()
-        with code.when(warp < 4):
-            self._produce()
-        with code.otherwise():
-            self._take_registers()
-            self._consume(code.let("consumer_warp", warp - 4), _Produced(self.ring, self.shares), self.scales)
+    def _consume(self, number: Expr) -> None:
+        self._take_registers()
+        self._compute(self.code.let("consumer_warp", number), _Produced(self.ring, self.shares), self.scales)
 
     def _add_in_blocks(self, mma: WarpMma, tile: Tile, steps: Expr) -> None:
         mma.add_in_blocks(tile, steps, self.scales, lambda step: self.scales.read(mma.feed.stage))

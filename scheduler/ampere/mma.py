@@ -89,8 +89,7 @@ class WarpMma(Accumulators):
                     b.read(b_words, k * b.words, feed.stage, j, k)
                 with code.unrolled("i", plan.macros_m) as i:
                     partial = code.registers("partial", "float", b.rows // 2)
-                    with code.unrolled("r", partial.size) as r:
-                        code.assign(partial[r], 0.0)
+                    code.fill(partial, 0.0, "r")
                     with code.unrolled("k", plan.k_steps) as k, code.unrolled("half", b.rows // 8) as half:
                         words = a_words[(i * plan.k_steps + k) * A_WORDS], b_words[k * b.words + half * B_WORDS]
                         code.emit(self._mma(0)(partial[half * SUMS], *words))

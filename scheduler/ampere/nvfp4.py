@@ -31,7 +31,7 @@ class ScaleLoader(TmaLoader):
         first = self.code.let("first_scale", step // (WORDS // self.plan.k_steps) * SCALE_LINE)
         for side, slot, tensor_map, offset in self.boxes:
             at = self.context.coordinates(slot, (tile.m, tile.n)[side], first, tile.batch)
-            to = self.context.shared["scale_ring"] + stage * self.plan.scale_stride + offset
+            to = self.context.stage("scale", stage) + offset
             self.code.emit(tma.load(len(at), scope=self.plan.tma_scope)(to, tensor_map, *at, barrier))
 
 
@@ -52,8 +52,7 @@ class ScaleWords:
         """Even lanes need row g of A, and odd ones row g + 8. Those share their banks, so each is a load of its own."""
         code, lane, (a, b), load = self.code, self.context.lane, self.readers, memory.load("shared", 32)
         word = k + (0 if self.half is None else self.half * self.plan.k_steps)
-        first = self.context.shared["scale_ring"] + stage * self.plan.scale_stride + lane // 4 * SCALE_LINE + word * 4
-        first = code.let("scales", first)
+        first = code.let("scales", self.context.stage("scale", stage) + lane // 4 * SCALE_LINE + word * 4)
         with code.unrolled("i", self.counts[0]) as i:
             both = code.registers("both", "u32", 2)
             code.emit(*(load(both[half], first + (a.row(i, 16) + 8 * half) * SCALE_LINE) for half in range(2)))

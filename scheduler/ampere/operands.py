@@ -20,7 +20,7 @@ class OperandReader:
     def __init__(self, context: Context, product: int, side: int, first_row: Expr) -> None:
         self.context, self.code, plan = context, context.code, context.plan
         self.side, self.name, self.tile = side, "ab"[side], plan.tiles[product][side]
-        self.first_row, self.stride = first_row, (plan.a_stride, plan.b_stride)[side]
+        self.first_row = first_row
         self.share = (plan.warp_rows, plan.warp_columns)[side]  # of each weight
         self.rows = 8 if self.share % 16 else 16
         self.words, self.count = self.rows // 4, self.share * self.tile.parts // self.rows  # of a read, and the reads
@@ -32,8 +32,7 @@ class OperandReader:
             eight, half = self._matrix(lane // 8 % self.words)
             along_k = half * (16 // tile.itemsize)
             places = [(eight * 8 + lane % 8, along_k) if tile.k_major else (eight * 8, along_k + lane % 8)]
-        offsets = (self.code.let(f"{self.name}_offset", tile.offset(*place)) for place in places)
-        self.lanes = [self.code.let(f"{self.name}_lane", swizzled(offset, tile.swizzle)) for offset in offsets]
+        self.lanes = [self.code.let(f"{self.name}_lane", swizzled(tile.offset(*at), tile.swizzle)) for at in places]
 
     @contextmanager
     def reads(self) -> Iterator[Expr]:
@@ -74,4 +73,4 @@ class OperandReader:
         line, along = (row, k) if tile.k_major else (k, row)
         within = along % tile.line * tile.itemsize if tile.chunks > 1 else along * tile.itemsize
         start = line * tile.swizzle + (along // tile.line * tile.chunk_bytes if tile.chunks > 1 else 0)
-        return self.context.shared[f"{self.name}_ring"] + stage * self.stride + (lane ^ within) + start
+        return self.context.stage(self.name, stage) + (lane ^ within) + start

@@ -9,30 +9,30 @@ from matweld.scheduler.context import ALWAYS, Context
 from matweld.scheduler.epilogue import Epilogue
 from matweld.scheduler.fragments import Fragment, Slab
 from matweld.scheduler.frame import TmaFrame
-from matweld.scheduler.ring import Cursor
+from matweld.scheduler.ring import Arrivals, Cursor
 
 MMA_WARP = 3  # it also allocates tensor memory
 
 
 class BlackwellKernel(TmaFrame):
     def __init__(self, context: Context) -> None:
-        super().__init__(context, 1 + context.plan.warps * bool(context.plan.scales))
+        scalers = context.plan.warps * bool(context.plan.scales)
+        who = "the MMAs' commit" + ", and each warp that reads scales" * (scalers > 0)
+        super().__init__(context, Arrivals(1 + scalers, who))
         self.sums = TensorSums(context)
         self.epilogue = Epilogue(context)
         rescale = self.plan.signature.rescale
         self.scaled = rescale.products if rescale else 0  # so many of the first products have a factor
 
     def _body(self) -> None:
-        code, warp = self.code, self.context.warp
-        self._set_up()
-        with code.when(warp < 4):
-            self._produce()
-            code.comment("One thread issues the MMAs. Its commits free each stage, and publish the sums.")
-            with code.when(warp.equals(MMA_WARP) & elect_one()):
-                self._multiply()
-        with code.otherwise():
-            self._finish(code.let("epilogue_warp", warp - 4))
-        self.sums.free(warp.equals(MMA_WARP))
+        super()._body()
+        self.sums.free(self.context.warp.equals(MMA_WARP))
+
+    def _produce(self) -> None:
+        super()._produce()
+        self.code.comment("One thread issues the MMAs. Its commits free each stage, and publish the sums.")
+        with self.code.when(self.context.warp.equals(MMA_WARP) & elect_one()):
+            self._multiply()
 
     def _initialise(self) -> None:
         super()._initialise()
@@ -65,9 +65,10 @@ class BlackwellKernel(TmaFrame):
             if not by_step:
                 sums.publish(writer)
 
-    def _finish(self, warp: Expr) -> None:
+    def _consume(self, number: Expr) -> None:
         code, plan, sums = self.code, self.plan, self.sums
         code.comment(f"Each warpgroup takes {plan.warp_rows}x{plan.warp_columns} of a tile's outputs.")
+        warp = code.let("epilogue_warp", number)
         group_m, group_n = self._position(code.let("group", warp // 4 if plan.groups > 1 else 0))
         reader = self.ring.reader() if plan.scales else None
         sums.enter(warp, group_m, group_n)

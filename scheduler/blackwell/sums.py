@@ -7,8 +7,8 @@ from matweld.codegen.instructions import memory, sync, tcgen05
 from matweld.codegen.instructions.mma import pin
 from matweld.scheduler.blackwell.plan import BlackwellPlan
 from matweld.scheduler.context import ALWAYS, Context
-from matweld.scheduler.loader import describe
-from matweld.scheduler.ring import Cursor, Ring
+from matweld.scheduler.descriptors import describe
+from matweld.scheduler.ring import Arrivals, Cursor, Ring
 from matweld.scheduler.tiles import WARP_ROWS
 
 LANE = 1 << 16  # of an address, whose low half is the column
@@ -20,7 +20,8 @@ class TensorSums:
     def __init__(self, context: Context) -> None:
         assert isinstance(context.plan, BlackwellPlan)
         self.context, self.code, self.plan = context, context.code, context.plan
-        self.ring = Ring(context, self.plan.slots, 1, self.plan.warps, "sums_")
+        writer, readers = Arrivals(1, "the MMAs' commit"), Arrivals(self.plan.warps, "each warp of the epilogue")
+        self.ring = Ring(context, self.plan.slots, writer, readers, "sums_")
 
     def allocate(self, is_owner: Expr) -> None:
         """The whole CTA meets here."""

@@ -9,33 +9,33 @@ from matweld.scheduler.context import ALWAYS, Context
 from matweld.scheduler.epilogue import Epilogue
 from matweld.scheduler.frame import TmaFrame
 from matweld.scheduler.hopper.mma import WarpgroupMma
+from matweld.scheduler.hopper.plan import HopperPlan
 from matweld.scheduler.hopper.prologue import Prologue
 from matweld.scheduler.hopper.splits import SplitSums
 from matweld.scheduler.hopper.steps import Drained, Overlapped, Promoted, Steps
 from matweld.scheduler.main_loop_plan import WARPGROUP
 from matweld.scheduler.order import Tile
-from matweld.scheduler.ring import Cursor
+from matweld.scheduler.ring import Arrivals, Cursor
 
 FIRST_TURN_BARRIER = 1  # ping-pong's named barriers are 1 and 2; 0 is the CTA's
 
 
 class HopperKernel(TmaFrame):
+    plan: HopperPlan
+
     def __init__(self, context: Context) -> None:
-        super().__init__(context, 4 * context.plan.groups_per_tile * context.plan.sharers)
+        warps, ctas = 4 * context.plan.groups_per_tile, context.plan.sharers
+        who = f"the {warps} warps that read it" + f", in each of {ctas} CTAs" * (ctas > 1)
+        super().__init__(context, Arrivals(warps * ctas, who))
         self.sums = SplitSums(context) if self.plan.split_k > 1 else None
         self.prologue = Prologue(context, self.shares[0].first) if self.plan.signature.prologue else None
         self.epilogue = Epilogue(context)
 
     def _body(self) -> None:
-        code, warp = self.code, self.context.warp
-        self._set_up()
         if self.plan.warp_specialized:
-            with code.when(warp < 4):
-                self._produce()
-            with code.otherwise():
-                self._consume(warp - 4)
-        else:
-            self._consume(warp)
+            return super()._body()
+        self._set_up()
+        self._consume(self.context.warp)
 
     @property
     def _waits_late(self) -> bool:
@@ -46,11 +46,11 @@ class HopperKernel(TmaFrame):
         if self.sums:
             self.sums.initialise()
 
-    def _consume(self, warp_number: Expr) -> None:
+    def _consume(self, number: Expr) -> None:
         code, plan = self.code, self.plan
-        code.comment(f"Consumers: each warpgroup computes {plan.warp_m}x{plan.warp_columns} of the output at a time.")
+        code.comment(f"Consumers: each warpgroup computes {plan.warp_rows}x{plan.warp_columns} outputs at a time.")
         self._take_registers()
-        warp = code.let("consumer_warp", warp_number)
+        warp = code.let("consumer_warp", number)
         group = code.let("group", warp // 4 if plan.groups > 1 else 0)
         group_m, group_n = self._position(group)
         reader = self.ring.reader()
@@ -65,6 +65,7 @@ class HopperKernel(TmaFrame):
                 self.ring.skip(reader, self.steps)
         with self.order.tiles(*((group, 2) if plan.pingpong else ())) as tile:
             part = self._part(tile, warp, group_m, group_n)
+            code.remark("no instruction: it keeps the divisions here, where the wait for a stage hides them")
             code.emit(sync.compute_now(part.m, part.n))
             self.epilogue.prefetch(part)
             if self.prologue:
@@ -103,6 +104,7 @@ class HopperKernel(TmaFrame):
         if plan.split_k > 1:  # where a CTA may have no step
             self.epilogue.fetch_inputs(part, self.is_owner)
         if plan.pingpong:
+            code.remark("wait for this warpgroup's turn on the tensor cores")
             code.emit(sync.named_barrier_sync(FIRST_TURN_BARRIER + group, 2 * WARPGROUP))
         steps: Steps
         if self.prologue or (plan.hides_waits and not plan.signature.promotes):
@@ -129,9 +131,10 @@ class HopperKernel(TmaFrame):
             ring.skip(reader, self.steps)
 
     def _fetch_step(self) -> Expr:
-        """Each warp of a tile fetches its epilogue inputs at a step of its own, since one burst would starve the ring."""
+        """Each warp of a tile fetches its epilogue inputs at a step of its own: one burst would starve the ring."""
         groups = self.plan.groups_per_tile
         return self.shares[-1].steps * (self.epilogue.warp % (4 * groups)) // (5 * groups)
 
     def _pass_turn(self, group: Expr) -> None:
+        self.code.remark("the other warpgroup's turn")
         self.code.emit(sync.named_barrier_arrive(FIRST_TURN_BARRIER + 1 - group, 2 * WARPGROUP))

@@ -7,7 +7,7 @@ from matweld.codegen.instructions import mma, wgmma
 from matweld.codegen.ir import Instruction
 from matweld.scheduler.accumulators import Accumulators
 from matweld.scheduler.context import Context
-from matweld.scheduler.loader import describe
+from matweld.scheduler.descriptors import describe
 
 
 class WarpgroupMma(Accumulators):
@@ -18,9 +18,7 @@ class WarpgroupMma(Accumulators):
         self.starts_at_zero = plan.split_k > 1 or plan.signature.promotes  # a CTA's share of K may be empty
         is_cramped = plan.accumulators + (96 if plan.signature.is_bare else 160) > plan.registers
         if is_cramped and not self.starts_at_zero:
-            self.code.comment(
-                "Cleared only so that ptxas knows the last tile's are dead, and lends them to the epilogue."
-            )
+            self.code.remark("only so that ptxas knows these hold nothing yet, and lends them to the epilogue")
         if is_cramped or self.starts_at_zero:
             self.clear()
 
@@ -62,6 +60,7 @@ class WarpgroupMma(Accumulators):
 
     def finish(self, registers: Registers) -> None:
         self.wait(0)
+        self.code.remark("no instruction: it keeps the compiler from reading these above the wait")
         with self.code.unrolled("i", registers.size) as i:
             self.code.emit(mma.pin(registers[i]))
 

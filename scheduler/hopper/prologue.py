@@ -42,7 +42,7 @@ class Prologue:
         """The warp's part of a stage. The result gives the first word for a macro row and a 16 of K."""
         code, plan, step = self.code, self.plan, self.first_step + step
         code.comment("The prologue, on this warp's rows of the stage.")
-        address = code.let("a_stage", self.context.shared["a_ring"] + stage * plan.a_stride)
+        address = code.let("a_stage", self.context.stage("a", stage))
         words = code.registers("a_words", "u32", WORDS * plan.macros_m * plan.k_steps)
         for weight in range(plan.signature.a_parts):
             with code.unrolled("k", plan.k_steps) as k, code.unrolled("macro_row", plan.strips) as macro_row:

@@ -37,7 +37,7 @@ class SplitSums:
     def send(self, accumulators: Registers) -> None:
         code, context = self.code, self.context
         code.comment("Split K: the other CTAs send their sums to the one that owns this warp's rows.")
-        with code.when((self.owner ^ context.k_rank) > 0):
+        with code.when(self.owner.differs(context.k_rank)):
             rank = code.let("owner_rank", self.owner * self.plan.sharers + context.rank)
             to = code.let("to", in_cta(self._from(context.k_rank), rank))
             barrier = code.let("barrier", in_cta(self.barrier, rank))
@@ -53,13 +53,12 @@ class SplitSums:
         code.emit(self.context.wait_for_cluster(self.barrier, 0))
         with code.unrolled("i", accumulators.size // CHUNK) as i:
             totals = code.registers("totals", "float", CHUNK)
-            with code.unrolled("j", CHUNK) as j:
-                code.assign(totals[j], 0.0)
+            code.fill(totals, 0.0, "j")
             with code.unrolled("split", splits) as split:
                 words = code.registers("words", "u32", CHUNK)
                 with code.unrolled("j", CHUNK) as j:
                     code.assign(words[j], as_bits(accumulators[i * CHUNK + j]))
-                with code.when((self.owner ^ split) > 0):
+                with code.when(self.owner.differs(split)):
                     code.emit(memory.load("shared", 128)(words[0], self._from(split) + i * (32 * 4 * CHUNK)))
                 with code.unrolled("j", CHUNK) as j:
                     code.assign(totals[j], totals[j] + as_float(words[j]))

@@ -89,7 +89,7 @@ class Promoted(Steps):
         code, plan, mma = self.code, self.plan, self.mma
         if not self.looks_ahead:
             self._take_stage(ALWAYS)
-        stage = code.let("this_stage", self.reader.stage, always=True)
+        stage = code.let("this_stage", self.reader.stage, "the ring moves on under the last MMAs", always=True)
         descriptors = mma.descriptors(stage)
         with code.unrolled("i", plan.macros_m) as i, code.unrolled("j", plan.macros_n) as j:
             is_last = (i * plan.macros_n + j).equals(plan.macros_m * plan.macros_n - 1)
@@ -101,7 +101,8 @@ class Promoted(Steps):
                     self._take_stage(step + 1 < self.count)
             mma.finish(partial)
             with code.when(is_last):
-                if plan.scales:  # which every lane has read for itself
+                if plan.scales:
+                    code.remark("every lane has read its scales")
                     code.emit(sync.sync_warp())
                 self.ring.release(stage, ALWAYS)
             mma.promote(partial, i, j, factors)
