@@ -4,8 +4,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-import torch
-
 from matweld import accuracy
 from matweld.definition import FusionDefinition
 from matweld.fusion.errors import MatweldError

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tomllib
 from pathlib import Path
+from typing import Never
 from unittest.mock import Mock
 
 import pytest
@@ -36,7 +37,9 @@ def words(text):
 
 
 def spelled(name, function):
-    params = [param.replace(annotation=param.empty) for param in inspect.signature(function).parameters.values()]
+    """A parameter of the type Never takes nothing, and is there only for a better error."""
+    declared = inspect.signature(function).parameters.values()
+    params = [x.replace(annotation=x.empty) for x in declared if x.annotation != Never]
     return f"{name}{inspect.Signature(params)}"
 
 
@@ -76,7 +79,7 @@ MEMBERS = {
         add_output(output, stride_order=None, alias_input=None);
         compile(inputs, *, arch=None, params=None, strict=False, watchdog=False, tf32=None, batch_invariant=False,
             autotune=False);
-        execute(inputs, *, params=None, tf32=None, batch_invariant=False, autotune=False, **keywords);
+        execute(inputs, *, params=None, strict=False, tf32=None, batch_invariant=False, autotune=False, **keywords);
         fusion; fec; fusion_ir(); last_repro_script(); repro_script_for(inputs=None);
         last_cuda_code(intrinsic_code=False); cuda_code_for(inputs, intrinsic_code=False);
         last_scheduled_fusion_ir(tensor_transforms=False); scheduled_fusion_ir_for(inputs, tensor_transforms=False)
@@ -119,7 +122,7 @@ POSITIONAL_OPS = """
 """
 OTHER_OPS = """
     matmul(a, b); linear(input, weight, bias=None); quantize_activations(arg);
-    scaled_mm(a, b, a_scale, b_scale, out_dtype=DataType.BFloat16, *others, **keywords);
+    scaled_mm(a, b, a_scale, b_scale, out_dtype=DataType.BFloat16);
     cast(arg, dtype); set(arg); segment_set(arg); isnan(arg);
     clamp(arg, min_val=None, max_val=None); threshold(arg, threshold, value);
     gelu(arg, approximate='none'); gelu_backward(grad, arg, approximate='none');
@@ -195,6 +198,11 @@ def test_members(instances, kind):
     names = {name for name in dir(x) if not name.startswith("_") or name == "__call__"} - hidden
     found = {spelled(name, getattr(x, name)) if inspect.ismethod(getattr(x, name)) else name for name in names}
     assert found == listed(MEMBERS[kind])
+
+
+def test_a_fused_module_is_a_module():
+    fused = matweld.fuse(torch.nn.Linear(8, 8))
+    assert isinstance(fused, matweld.Fused) and isinstance(fused, torch.nn.Module)
 
 
 def test_operators():
