@@ -82,14 +82,14 @@ def test_the_warning_points_at_the_users_line(is_traced):
 def test_a_forced_conflict_warns_before_nvrtc_runs(monkeypatch):
     monkeypatch.delattr(nvrtc, "compile_source")
     with pytest.warns(BankConflictWarning, match="stmatrix.x4 on out0_staging .* 8 ways .* set epilogue_swizzle=128"):
-        kernel = kernel_of(workload(512, 512, 512), **COOPERATIVE, stmatrix="x4", epilogue_swizzle=0)
+        kernel = kernel_of(workload(512, 512, 512), **COOPERATIVE, split_k=1, stmatrix="x4", epilogue_swizzle=0)
     (store,) = [access for access in kernel.bank_conflicts().accesses if access.write]
     assert store.wavefronts == 8 * store.ideal_wavefronts
     assert "stmatrix_x4(" in kernel.cuda.splitlines()[store.line - 1]
 
 
 def test_the_report_names_the_lanes_and_lists_every_access():
-    kernel = kernel_of(workload(512, 512, 512), **COOPERATIVE, stmatrix="x4", epilogue_swizzle=0)
+    kernel = kernel_of(workload(512, 512, 512), **COOPERATIVE, split_k=1, stmatrix="x4", epilogue_swizzle=0)
     report = kernel.bank_conflicts()
     (store,) = report.conflicts
     assert [collision.lanes for collision in store.worst.collisions] == [tuple(range(i, i + 8)) for i in (0, 8, 16, 24)]
