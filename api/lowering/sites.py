@@ -3,11 +3,11 @@
 import functools
 import itertools
 import math
-import warnings
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+from matweld.caller import warn
 from matweld.codegen.expr import round_up
 from matweld.fusion.errors import ScheduleError
 from matweld.fusion.formula import Apply
@@ -48,7 +48,7 @@ class Site:
             try:
                 steps = self.under(replace(tuned.params, **self.options.params.given())).steps(partials)
             except ScheduleError as error:
-                warnings.warn(f"the schedule from {tuned.source} is not used, because {error}", stacklevel=2)
+                warn(f"the schedule from {tuned.source} is not used, because {error}")
             else:
                 assert isinstance(steps[-1], GemmStep)
                 steps[-1].tuned = tuned

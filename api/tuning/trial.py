@@ -16,6 +16,7 @@ from rich.console import Console
 from rich.markup import escape
 from rich.progress import Progress
 
+from matweld.caller import warn
 from matweld.codegen.ir import Matrix
 from matweld.fusion.dtypes import FP4, DataType, copyable
 from matweld.fusion.errors import BankConflictWarning, InputError, ScheduleError
@@ -121,10 +122,9 @@ def checked(schedules: Sequence[Schedule], given: Values, advance: Callable[[], 
         if all(map(_agrees, schedule.results(given), expected)):
             right.append(schedule)
         else:
-            warnings.warn(
+            warn(
                 f"the result of {schedule.params} differs from that of {first.params}, so it is no candidate; please"
-                " report this as a fault of matweld",
-                stacklevel=2,
+                " report this as a fault of matweld"
             )
     return right
 
