@@ -283,6 +283,25 @@ def test_a_fused_module_takes_the_place_of_its_module(graphs):
     torch.testing.assert_close(torch.compile(model, backend="eager", fullgraph=True)(x), plain(x))
 
 
+def test_the_forward_of_a_fused_module_skips_hooks_and_may_be_patched(graphs):
+    layer, x = Layer(), operands()[0]
+    fused, plain = matweld.fuse(layer), layer(x)
+    layer.register_forward_hook(lambda module, args, y: y * 2)
+    torch.testing.assert_close((fused.forward(x), fused.forward(x)), (plain, plain))
+    assert len(graphs) == 1
+    old = fused.forward
+    fused.forward = lambda x: old(x) + 1
+    torch.testing.assert_close((fused(x), layer(x), fused.forward(x)), (2 * plain + 2, 2 * plain + 2, plain + 1))
+
+
+def test_a_fused_module_may_be_parametrized_and_exported(graphs):
+    layer, x = Layer(), operands()[0]
+    fused = nn.utils.parametrizations.weight_norm(matweld.fuse(layer.linear))
+    assert nn.utils.parametrize.is_parametrized(layer.linear) and isinstance(fused, matweld.Fused)
+    torch.testing.assert_close(fused(x), layer.linear(x))
+    torch.testing.assert_close(torch.export.export(matweld.fuse(layer), (x,)).module()(x), layer(x))
+
+
 def test_one_fused_function_calls_another(graphs):
     inner = matweld.fuse(functools.partial(F.gelu, approximate="tanh"))
     same(matweld.fuse(lambda x, w, b: inner(x @ w) + b), *operands())

@@ -197,7 +197,18 @@ class _FusedModule(Fused, ModuleProxy):  # type: ignore[misc]
     """It can take the place of the module that it wraps, also within another."""
 
     def __init__(self, module: Callable[..., Any], request: Request) -> None:
-        vars(self).update(vars(Fused(module, request)))
+        vars(self).update(vars(Fused(module, request)), _forward=Fused(module.forward, request))  # type: ignore[attr-defined]
+
+    @property
+    def forward(self) -> Callable[..., Any]:  # type: ignore[override]
+        """It skips the module's hooks, as any `forward` does. One that was read outlives a patch, which may call it."""
+        plain = self.__wrapped__.forward
+        if is_dynamo_compiling():
+            return plain
+        if self._forward._function != plain:
+            vars(self)["_forward"] = Fused(plain, self._request)
+        fused = self._forward
+        return functools.wraps(plain)(lambda *args, **kwargs: fused(*args, **kwargs))  # torch.export reads its code
 
 
 class _Compile(Exception):

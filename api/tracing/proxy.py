@@ -12,8 +12,10 @@ class ModuleProxy(nn.Module):
 
     __wrapped__: nn.Module
 
-    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self(*args, **kwargs)
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """Parametrizations and FSDP derive a class from this, and assign it, which reaches the wrapped module."""
+        return self.__wrapped__.__class__
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):  # such as a `__deepcopy__`, which would give a copy with no proxy
@@ -38,5 +40,5 @@ def _forwarded(name: str) -> Callable[..., Any]:
 
 
 for _name, _member in vars(nn.Module).items():
-    if inspect.isfunction(_member) and not _name.startswith("__") and _name not in vars(ModuleProxy):
+    if inspect.isfunction(_member) and not _name.startswith("__"):
         setattr(ModuleProxy, _name, _forwarded(_name))
