@@ -52,6 +52,7 @@ def floor(dtype: torch.dtype, k: int, tf32: bool = False, fp8: bool = False) -> 
 
 def compare(fd: FusionDefinition, inputs: Sequence[Any], outputs: Sequence[torch.Tensor]) -> list[Accuracy]:
     """It schedules nothing, so the outputs may come from any target."""
+    inputs = fd._inputs(inputs)
     graph = fd._graph_for(inputs)
     shapes = checked_shapes(graph, inputs)
     gemms = [x for x in segment(rewritten(graph, shapes), shapes, allows_tf32()) if isinstance(x, GemmRegion)]

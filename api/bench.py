@@ -49,6 +49,7 @@ def bare_peer(work: Workload) -> Peer:
 
 
 def eager_peer(fd: FusionDefinition, inputs: Sequence[Any]) -> Peer:
+    inputs = fd._inputs(inputs)
     graph = fd._graph_for(inputs)
     return Peer("eager", lambda *xs: graph.evaluate(xs), inputs)
 

@@ -44,7 +44,7 @@ def check_keywords(keywords: Mapping[str, Any], inputs: Sequence[Any]) -> None:
 def program_inputs(defined: Sequence[Node], given: Sequence[Any], on_cpu: Collection[Node]) -> list[Any]:
     """A list stands for as many scalars, and a tensor that was defined as `on_cpu` joins the others' device."""
     inputs = [x for entry in given for x in (entry if isinstance(entry, list | tuple) else [entry])]
-    require_count(defined, inputs)
+    require_count(defined, inputs, "; a vector is a list, which counts once for each of its entries")
     device = next((x.device for x in inputs if isinstance(x, torch.Tensor) and not x.is_cpu), None) if on_cpu else None
     for position, (node, x) in enumerate(zip(defined, inputs, strict=True)):
         if device and node in on_cpu and isinstance(x, torch.Tensor) and x.is_cpu and not x.ndim:

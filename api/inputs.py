@@ -26,10 +26,10 @@ def require_list(inputs: object, others: Inputs = ()) -> None:
         raise InputError(f"inputs must be a list, such as [x, w], not {type(inputs).__name__}")
 
 
-def require_count(defined: Sequence[Node], inputs: Inputs) -> None:
+def require_count(defined: Sequence[Node], inputs: Inputs, hint: str = "") -> None:
     if len(inputs) != len(defined):
         names = ", ".join(node.name for node in defined)
-        raise InputError(f"the fusion takes {len(defined)} inputs ({names}), but {len(inputs)} were given")
+        raise InputError(f"the fusion takes {len(defined)} inputs ({names}), but {len(inputs)} were given{hint}")
 
 
 def require_cpu(inputs: Inputs) -> None:

@@ -33,6 +33,18 @@ def test_help_and_version(matweld):
     assert matweld("run", "-h") == matweld("run", "--help") and matweld("-h")[0] == 0
 
 
+def test_a_file_may_have_a_vector_input(matweld, tmp_path):
+    (tmp_path / "vector.py").write_text("""
+import torch, matweld
+inputs = [torch.randn(16, 16).half(), [8, 32]]
+with matweld.FusionDefinition() as fd:
+    x = fd.from_pytorch(inputs[0])
+    fd.add_output(fd.ops.reshape(x @ x, fd.define_vector(2)))
+""")
+    status, out, _ = matweld("run", tmp_path / "vector.py")
+    assert status == 0 and "matches PyTorch" in out
+
+
 def test_demo(matweld):
     status, out, _ = matweld("demo")
     assert status == 0
