@@ -164,13 +164,17 @@ def host(_: dict[str, list[Result]]) -> str:
     return table([f"`{name}`" for name in times], [[f"{time:.1f}" for time in times.values()]], 0)
 
 
-TABLES = {x.__name__: x for x in (summary, plain, power_limit, epilogues, duals, others, few_rows, fp8, host)}
+TABLES = summary, plain, power_limit, epilogues, duals, others, few_rows, fp8, host
 
 
 def page() -> str:
     """A table stands under a comment that names it."""
-    classes = results()
-    return re.sub(r"(<!-- (\w+) -->\n)(\|.*\n)*", lambda found: found[1] + TABLES[found[2]](classes), PAGE.read_text())
+    classes, text = results(), PAGE.read_text()
+    for make in TABLES:
+        marker = f"<!-- {make.__name__} -->\n"
+        before, after = text.split(marker)
+        text = before + marker + make(classes) + re.sub(r"\A(\|.*\n)*", "", after)
+    return text
 
 
 def chart(classes: dict[str, list[Result]]) -> Figure:
