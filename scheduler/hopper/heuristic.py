@@ -202,9 +202,10 @@ class _Search:
         return min([first, *others], key=BY_TIME)
 
     def _regrouped(self, first: Candidate) -> Candidate:
-        """The best cluster depends on the tile order, so it is chosen again."""
-        best = self._reordered(first, "tile_group")
-        return self._reordered(min([best, *self.turned(best)], key=BY_TIME), "cluster")
+        """The best cluster depends on the tile order, so it is chosen again if that changes."""
+        grouped = self._reordered(first, "tile_group")
+        best = min([grouped, *self.turned(grouped)], key=BY_TIME)
+        return best if best is first else self._reordered(best, "cluster")
 
     def turned(self, first: Candidate) -> list[Candidate]:
         """With the cluster turned, and neighbouring clusters on the other operand. Either change alone often loses."""
