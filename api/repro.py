@@ -29,8 +29,7 @@ def _options(request: Request) -> dict[str, object]:
     if request.tf32 is not None or allows_tf32():
         options["tf32"] = request.tf32 is not False
     if request.params is not None:
-        given = ", ".join(f"{name}={value!r}" for name, value in request.params.given().items())
-        options["params"] = f"MatmulParams({given})"
+        options["params"] = repr(request.params)
     return options
 
 
