@@ -3,7 +3,6 @@
 import re
 import runpy
 import shlex
-import shutil
 import sys
 from pathlib import Path
 
@@ -57,8 +56,6 @@ def test_commands(line, monkeypatch):
 @pytest.mark.parametrize("line", NEED_A_GPU)
 def test_the_other_commands_lack_only_a_gpu(line, monkeypatch, capsys, tmp_path):
     (tmp_path / "shapes.csv").write_text(blocks("csv")[0].values[0])
-    (tmp_path / "benchmarks").mkdir()
-    shutil.copy(ROOT / "benchmarks/workloads.csv", tmp_path / "benchmarks")
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     assert command(line, monkeypatch, tmp_path) == 2 and "needs a GPU" in capsys.readouterr().err
 
