@@ -295,6 +295,11 @@ class Pick(Node):
 class Matmul(Node):
     """`torch.matmul`."""
 
+    @property
+    def offsets(self) -> Node | None:
+        """The ends of the groups, if the product is grouped."""
+        return None
+
     def infer(self, *shapes: Shape) -> Shape:
         a, b = shapes
         if not a or not b:

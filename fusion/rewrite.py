@@ -104,7 +104,7 @@ class _ScaleMover(_Copier):
     """Moves every scale but a block scale from a product's operands to its result, where it joins the epilogue."""
 
     def _rewrite(self, node: Node) -> Node:
-        if not isinstance(node, ScaledMatmul):
+        if not isinstance(node, ScaledMatmul) or node.offsets:
             return super()._rewrite(node)
         operands = [self.new[arg] for arg in node.args[:2]]
         scales = {side: self.new[scale] for side, scale in node.scales.items() if operands[0].shape[-1]}
@@ -151,6 +151,8 @@ class _ProductRewriter(_Copier):
         product, slices = self.product.get(whole), set(self.users[whole])
         fits = (isinstance(x, Slice) and x.axis == len(whole.shape) - 1 and x.shape == part.shape for x in slices)
         if not isinstance(product, Matmul) or len(product.args[1].shape) < 2 or len(slices) > 2 or not all(fits):
+            return []
+        if product.offsets:
             return []
         cuts = (range(whole.shape[-1])[x.part] for x in slices if isinstance(x, Slice))
         if _has_blocks_along_n(product) and any(cut.start % SCALE_BLOCK or cut.step != 1 for cut in cuts):

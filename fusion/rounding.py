@@ -7,6 +7,7 @@ or `floor`, turns the last bit into a different result, and the edge of a domain
 from collections.abc import Sequence
 
 from matweld.fusion.dtypes import FP8_TYPES
+from matweld.fusion.grouped import Concat, Gather
 from matweld.fusion.ir import Alias, Cast, Constant, Foreign, Graph, Matmul, Node, Pointwise, Reduction
 
 
@@ -18,7 +19,7 @@ def rounded_values(graph: Graph) -> set[Node]:
     for node in reversed(ops):
         operands = node.args if first[node] in to_discontinuity else _discontinuous_operands(node)
         to_discontinuity.update(map(first.__getitem__, operands))
-        if _has_edge(node) or (first[node] in to_edge and isinstance(node, Pointwise | Cast | Alias)):
+        if _has_edge(node) or (first[node] in to_edge and isinstance(node, Pointwise | Cast | Alias | Gather | Concat)):
             to_edge.update(map(first.__getitem__, node.args))
     found = to_discontinuity | to_edge
     return {node for node in ops if first[node] in found and is_roundable(node)}
@@ -37,7 +38,7 @@ def _has_edge(node: Node) -> bool:
 
 
 def _discontinuous_operands(node: Node) -> Sequence[Node]:
-    if node.is_inner or isinstance(node, Alias):
+    if node.is_inner or isinstance(node, Alias | Gather | Concat):
         return ()
     if isinstance(node, Foreign):
         return () if node.is_continuous else node.args

@@ -20,6 +20,7 @@ from matweld.fusion.dtypes import (
     SCALE_BLOCK,
     DataType,
 )
+from matweld.fusion.grouped import grouped_product, grouped_shape
 from matweld.fusion.ir import DYNAMIC, Matmul, Node, Shape, ShapeMismatch
 
 NAMES = "a", "b"
@@ -177,8 +178,9 @@ def _check_nvfp4_scale(side: int, operand: Shape, scale: Shape) -> None:
 
 
 class ScaledMatmul(Matmul):
-    """The product of the dequantised operands. `args` ends with a scale for each of `sides`: 0 is a, 1 is b.
+    """The product of the dequantised operands. `args` goes on with a scale for each of `sides`: 0 is a, 1 is b.
 
+    One more argument, if there is one, is the offsets that cut the rows of a.
     The shapes of FP4 operands count K in bytes.
     """
 
@@ -195,13 +197,19 @@ class ScaledMatmul(Matmul):
 
     @property
     def scales(self) -> dict[int, Node]:
-        return dict(zip(self.sides, self.args[2:], strict=True))
+        return dict(zip(self.sides, self.args[2:], strict=False))
+
+    @property
+    def offsets(self) -> Node | None:
+        return self.args[-1] if len(self.args) > 2 + len(self.sides) else None
 
     def infer(self, *shapes: Shape) -> Shape:
         a, b, *scales = shapes
         if min(len(a), len(b)) < 2:
             raise ShapeMismatch(f"a must be [..., M, K] and b [..., K, N], not {list(a)} and {list(b)}")
-        result = super().infer(a, b)
+        if self.offsets and (len(a), len(b)) != (2, 3):
+            raise ShapeMismatch(f"with offsets, a must be [M, K] and b [G, K, N], not {list(a)} and {list(b)}")
+        result = grouped_shape(a, b, scales.pop(), self.offsets.dtype) if self.offsets else super().infer(a, b)
         for side, scale in zip(self.sides, scales, strict=True):
             (_check_nvfp4_scale if self.is_nvfp4 else _check_scale)(side, shapes[side], scale)
         return result
@@ -209,14 +217,15 @@ class ScaledMatmul(Matmul):
     def evaluate(self, dtype: torch.dtype, *args: torch.Tensor) -> torch.Tensor:
         working, pairs = torch.promote_types(dtype, torch.float32), zip(args[:2], K_AXES, strict=True)
         operands = [_unpacked(x, axis, working) if self.is_nvfp4 else x.to(working) for x, axis in pairs]
-        for side, scale in zip(self.sides, args[2:], strict=True):
+        for side, scale in zip(self.sides, args[2:], strict=False):
             shape = operands[side].shape
             if self.is_nvfp4:
                 scale = scale.to(working).repeat_interleave(NVFP4_BLOCK, K_AXES[side])
             elif is_blockwise(side, shape, scale.shape):
                 scale = spread(scale, shape, BLOCKED_AXES[side])
             operands[side] = operands[side] * scale
-        return torch.matmul(*operands).to(dtype)
+        a, b = operands
+        return (grouped_product(a, b, args[-1]) if self.offsets else torch.matmul(a, b)).to(dtype)
 
     def maths(self) -> str:
         return f"scaled_mm({self._names()})"

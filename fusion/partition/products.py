@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, fields, replace
 
 from matweld.fusion.dtypes import FLOAT_TYPES, FP8_TYPES, HALF_TYPES, DataType
-from matweld.fusion.ir import Alias, Cast, Node, Sum, broadcast_shapes
+from matweld.fusion.ir import Alias, Cast, Matmul, Node, Sum, broadcast_shapes
 from matweld.fusion.partition.writer import Computation, Writer, obstacle
 from matweld.fusion.scaled import ScaledMatmul
 from matweld.fusion.space import Axes, Role, Space, Use, aligned, arguments, is_transparent
@@ -74,6 +74,8 @@ def place_product(
     node: Node, stored: Callable[[Node], bool], tf32: bool, rounded: Collection[Node]
 ) -> tuple[Space, Product, Axes]:
     """The product in a space of its own, and where its result lies. A prologue stops at a node that is `stored`."""
+    if isinstance(node, Matmul) and node.offsets:
+        raise Unfusable("it is a grouped product")
     left, right = (arg.shape for arg in node.args[:2])
     placed: list[tuple[int, ...]]
     if isinstance(node, Sum):
