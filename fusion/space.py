@@ -12,7 +12,7 @@ from typing import Literal, NamedTuple
 
 from matweld.fusion.ir import Arrange, Node, Reshape, Shape, View, contiguous_strides
 
-Role = Literal["batch", "m", "n", "k"]
+Role = Literal["batch", "m", "n", "k", "group"]  # "group" counts the weights of a product whose rows are cut
 Shapes = dict[Node, Shape]
 RESULT_ROLES: tuple[Role, ...] = ("batch", "m", "n")
 
@@ -100,7 +100,7 @@ class Space:
 
     def without(self, roles: Iterable[Role]) -> "Space":
         """The space that a reduction over these roles leaves."""
-        gone = self.axes_of(*roles, "k")
+        gone = self.axes_of(*roles, "k", "group")
         space = Space(tuple(1 if axis in gone else size for axis, size in enumerate(self.sizes)), self.roles)
         space.split_points = [{1} if axis in gone else set(own) for axis, own in enumerate(self.split_points)]
         return space

@@ -1,11 +1,13 @@
 """Turns a graph and its inputs' geometry into steps: kernels with their buffers, views, copies and PyTorch ops."""
 
 import math
+from collections.abc import Iterable
 
 import torch
 
 from matweld.codegen.launch import ALIGNMENT, TensorLayout
 from matweld.fusion.dtypes import DataType
+from matweld.fusion.grouped import Gather, check_index, check_offsets
 from matweld.fusion.ir import Alias, Graph, Node, contiguous_strides
 from matweld.fusion.partition.regions import GemmRegion, Leftover, ReductionRegion
 from matweld.fusion.partition.segment import segment
@@ -13,7 +15,7 @@ from matweld.lowering.elementwise import Partials, finish_steps, pointwise_steps
 from matweld.lowering.gemm import Gemm, Tuner
 from matweld.lowering.geometry import Placements
 from matweld.lowering.options import Options
-from matweld.runtime.steps import EmptyStep, KernelStep, Placement, Step, TorchStep, ViewStep
+from matweld.runtime.steps import CheckStep, EmptyStep, KernelStep, Placement, Step, TorchStep, ViewStep
 
 
 def lower(graph: Graph, inputs: Placements, options: Options, is_training: bool, tuner: Tuner | None) -> list[Step]:
@@ -24,12 +26,23 @@ def lower(graph: Graph, inputs: Placements, options: Options, is_training: bool,
         if isinstance(part, Leftover):
             steps.append(_leftover(part, placements, options.tf32))
         elif isinstance(part, GemmRegion):
+            steps += _offset_checks(part, placements) + _index_checks(part.gathers, placements)
             steps += Gemm(part, placements, options).steps(partials, tuner)
         elif isinstance(part, ReductionRegion):
             steps += finish_steps(part, *partials[part], placements, options)
         else:
             steps += pointwise_steps(part, placements, options)
     return _without_idle_views(steps, graph.outputs)
+
+
+def _offset_checks(region: GemmRegion, placements: Placements) -> list[Step]:
+    if not (groups := region.products[0].groups):
+        return []
+    return [CheckStep(check_offsets, placements[groups.offsets], region.space.size_of(groups.cut))]
+
+
+def _index_checks(gathers: Iterable[Gather], placements: Placements) -> list[Step]:
+    return [CheckStep(check_index, placements[node.args[1]], node.args[0].shape[0]) for node in gathers]
 
 
 def _leftover(leftover: Leftover, placements: Placements, tf32: bool) -> Step:

@@ -89,7 +89,9 @@ def readable(computation: Computation, space: Space, placements: Placements, ste
     tensors = [Strided.of(use, space, placements) for use in computation.reads]
     for i, tensor in enumerate(tensors):
         if tensor.dtype not in READ_TYPES:
-            factors = tuple(factor for factor in space.factors_of(*RESULT_ROLES, "k") if factor in tensor.strides)
+            factors = tuple(
+                factor for factor in space.factors_of("group", *RESULT_ROLES, "k") if factor in tensor.strides
+            )
             reason = f"a kernel reads {tensor.dtype.name} as Float"
             tensors[i] = copied(tensor, [factors], reason, steps, DataType.Float)
     return tensors

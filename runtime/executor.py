@@ -9,7 +9,7 @@ from matweld.codegen.launch import ALIGNMENT
 from matweld.fusion.dtypes import DataType
 from matweld.fusion.errors import InputError
 from matweld.fusion.ir import Constant, Graph, Node
-from matweld.runtime.steps import KernelStep, Step, TorchStep, ViewStep, allows_tf32
+from matweld.runtime.steps import CheckStep, KernelStep, Step, TorchStep, ViewStep, allows_tf32
 from matweld.runtime.tensors import is_plain
 from matweld.runtime.torch_private import TensorGuards
 
@@ -61,6 +61,8 @@ def runner(graph: Graph, steps: list[Step], device: torch.device) -> Runner:
     for step in reversed(steps):
         if isinstance(step, TorchStep) and isinstance(step.node, Constant) and step.node not in graph.outputs:
             constants[step.node] = step.node.value
+            continue
+        if isinstance(step, CheckStep) and device.type != "cpu":
             continue
         if isinstance(step, KernelStep):
             step.prepare(device)

@@ -112,6 +112,22 @@ class ViewStep(Step):
 
 
 @dataclass
+class CheckStep(Step):
+    """Checks a kernel's index or offsets against the size of their axis. It runs only on the CPU."""
+
+    check: Callable[[torch.Tensor, int], None]
+    tensor: Placement
+    size: int
+
+    @property
+    def takes(self) -> Sequence[Node]:
+        return (self.tensor.base,)
+
+    def run(self, values: Values, device: torch.device) -> None:
+        self.check(self.tensor.view(values), self.size)
+
+
+@dataclass
 class CopyStep(Step):
     """Copies a tensor that a kernel cannot read as it is, into a buffer that it can."""
 

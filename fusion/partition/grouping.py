@@ -218,14 +218,17 @@ class Grouping:
         if not self.may_merge(earlier, region, node):
             return
         space, first, last = region.space, earlier.products[0], region.products[0]
-        scales = None if first.a.use.node.dtype in SCALED_TYPES else self._scales(node, earlier, region)
+        if not first.is_cut_like(last):
+            return
+        may_sum = first.a.use.node.dtype not in SCALED_TYPES and not (first.groups and first.groups.cut == "k")
+        scales = self._scales(node, earlier, region) if may_sum else None
         is_dual = (
             scales is None
             and len(earlier.products) == len(region.products) == 1
             and earlier.space.sizes[first.k_axis] == space.sizes[last.k_axis]
             and first.moved(last.k_axis).a.equals(last.a)
         )
-        theirs = earlier.space.factors_of(*RESULT_ROLES, "k") if is_dual else earlier.space.factors_of(*RESULT_ROLES)
+        theirs = earlier.space.factors_of(*RESULT_ROLES, "group") + (earlier.space.factors_of("k") if is_dual else ())
         if (scales is None and not is_dual) or not space.admit(theirs):
             return
         if scales is None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, fields, replace
+from typing import Literal, NamedTuple
 
 from matweld.fusion.dtypes import FLOAT_TYPES, FP8_TYPES, HALF_TYPES, DataType
 from matweld.fusion.ir import Alias, Cast, Matmul, Node, Sum, broadcast_shapes
@@ -10,6 +11,7 @@ from matweld.fusion.scaled import ScaledMatmul
 from matweld.fusion.space import Axes, Role, Space, Use, aligned, arguments, is_transparent
 
 TF32_IS_OFF = "the operands are Float, and TF32 is off; pass tf32=True, or leave it unset and allow TF32 in PyTorch"
+LOWERS_GROUPS = False
 
 
 class Unfusable(Exception):
@@ -39,7 +41,7 @@ class ProductOperand:
         )
         if not self.scale or not other.scale:
             return mine == theirs and self.scale is other.scale
-        return mine == theirs and self.scale.axes == other.scale.axes and _are_same(self.scale.node, other.scale.node)
+        return mine == theirs and self.scale.axes == other.scale.axes and are_same(self.scale.node, other.scale.node)
 
     def moved(self, old_axis: int, new_axis: int) -> "ProductOperand":
         def move(use: Use) -> Use:
@@ -50,7 +52,7 @@ class ProductOperand:
         return ProductOperand(move(self.use), prologue, self.scale)
 
 
-def _are_same(first: Node, second: Node) -> bool:
+def are_same(first: Node, second: Node) -> bool:
     """Whether two nodes are one tensor, or the same view of one."""
     while first is not second and isinstance(first, Alias) and type(first) is type(second):
         if any(getattr(first, own.name) != getattr(second, own.name) for own in fields(first)[len(fields(Alias)) :]):
@@ -59,26 +61,47 @@ def _are_same(first: Node, second: Node) -> bool:
     return first is second
 
 
+class Groups(NamedTuple):
+    """How the offsets of a grouped product cut it. `axis` is the axis of the space that counts the groups.
+
+    If the rows are cut, that axis has the role "group", and only B and its scales vary along it. If K is cut, it is a
+    batch axis along which neither operand varies.
+    """
+
+    offsets: Node
+    cut: Literal["m", "k"]
+    axis: int
+
+
 @dataclass(frozen=True)
 class Product:
     node: Node
     a: ProductOperand
     b: ProductOperand
     k_axis: int
+    groups: Groups | None = None
 
     def moved(self, k_axis: int) -> "Product":
-        return Product(self.node, self.a.moved(self.k_axis, k_axis), self.b.moved(self.k_axis, k_axis), k_axis)
+        return replace(self, a=self.a.moved(self.k_axis, k_axis), b=self.b.moved(self.k_axis, k_axis), k_axis=k_axis)
+
+    def is_cut_like(self, other: "Product") -> bool:
+        if not self.groups or not other.groups:
+            return self.groups is other.groups
+        return self.groups.cut == other.groups.cut and are_same(self.groups.offsets, other.groups.offsets)
 
 
 def place_product(
     node: Node, stored: Callable[[Node], bool], tf32: bool, rounded: Collection[Node]
 ) -> tuple[Space, Product, Axes]:
     """The product in a space of its own, and where its result lies. A prologue stops at a node that is `stored`."""
-    if isinstance(node, Matmul) and node.offsets:
-        raise Unfusable("it is a grouped product")
     left, right = (arg.shape for arg in node.args[:2])
     placed: list[tuple[int, ...]]
-    if isinstance(node, Sum):
+    groups = _groups_of(node)
+    if groups and groups.cut == "m":
+        sizes, k, placed = (*node.shape, left[1], right[0]), 2, [(0, 2), (groups.axis, 2, 1)]
+    elif groups:
+        sizes, k, placed = (*node.shape, left[1]), 3, [(1, 3), (3, 2)]
+    elif isinstance(node, Sum):
         sizes, k = broadcast_shapes(left, right), node.axes[0]
         placed = [tuple(range(len(sizes)))] * 2
     else:
@@ -107,8 +130,10 @@ def place_product(
         a, b = (behind(use, casts=False) for use in uses)
     if not isinstance(node, ScaledMatmul):
         _check_dtypes(a.node.dtype, b.node.dtype, node.dtype, tf32)
+    if groups and groups.cut == "k" and a.node.dtype is DataType.Float:
+        raise Unfusable("its offsets cut K, which the kernels take only with Half or BFloat16 operands")
 
-    kept = [axis for axis in range(len(sizes)) if axis != k]
+    kept = list(range(k)) if groups else [axis for axis in range(len(sizes)) if axis != k]
     sides = zip((a, b), scales, strict=True)
     in_a, in_b = ({sub_axis.axis for use in side if use for sub_axis in use.sub_axes} - {k} for side in sides)
     if isinstance(node, Sum) and kept and kept[-1] in in_a - in_b and in_b - in_a:
@@ -119,6 +144,8 @@ def place_product(
             is_n = len(right) > 1 and axis == k - 1
             role = "n" if is_n else "batch" if any(axis <= other < k - 1 for other in in_b) else "m"
         space.roles[axis] = role
+    if groups:
+        space.roles = ["m", "n", "k", "group"] if groups.cut == "m" else ["batch", "m", "n", "k"]
 
     if isinstance(node, Sum) and space.size_of("m", "n") == 1 < space.size_of("batch"):
         raise Unfusable("no two of its dot products share an operand, so the tensor cores would gain nothing")
@@ -130,7 +157,18 @@ def place_product(
             return ProductOperand(use)
         return ProductOperand(use, Writer(space, {}, {}, stored, rounded=rounded).write([use]))
 
-    return space, Product(node, operand(a, scales[0]), operand(b, scales[1]), k), tuple(map(space.whole, kept))
+    return space, Product(node, operand(a, scales[0]), operand(b, scales[1]), k, groups), tuple(map(space.whole, kept))
+
+
+def _groups_of(node: Node) -> Groups | None:
+    """A rewrite has turned every product whose columns are cut into one whose rows are."""
+    if not isinstance(node, Matmul) or not node.offsets:
+        return None
+    if not LOWERS_GROUPS:
+        raise Unfusable("it is a grouped product")
+    if 0 in node.args[1].shape:
+        raise Unfusable("it is a grouped product of an empty operand")
+    return Groups(node.offsets, "m", 3) if len(node.args[1].shape) == 3 else Groups(node.offsets, "k", 0)
 
 
 def _check_dtypes(a: DataType, b: DataType, result: DataType, tf32: bool) -> None:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from matweld.fusion.block_ops import BlockResult
 from matweld.fusion.dtypes import FP4
+from matweld.fusion.grouped import Gather
 from matweld.fusion.ir import Extreme, Node, Reduction
 from matweld.fusion.partition.products import Product
 from matweld.fusion.partition.writer import Computation
@@ -40,6 +41,9 @@ class GemmRegion(Region):
 
     The first `scaled` products are multiplied by the scalar `scale` before the others are added. The epilogue has a
     result for each output, then for each reduction and then for each of `block_ops`.
+
+    All the products have the same `groups`. `gathers` are those among the operands, their scales and the epilogue's
+    reads that are not in memory; the source and the index of each are.
     """
 
     products: list[Product]
@@ -48,6 +52,7 @@ class GemmRegion(Region):
     scaled: int = 0
     reductions: list["ReductionRegion"] = field(default_factory=list)
     block_ops: list[FusedBlockOp] = field(default_factory=list)
+    gathers: list[Gather] = field(default_factory=list)
 
     @property
     def depth(self) -> int:

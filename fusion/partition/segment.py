@@ -3,6 +3,7 @@
 from matweld.fusion import formula
 from matweld.fusion.dtypes import HALF_TYPES
 from matweld.fusion.ir import Arrange, Cast, Graph, Node, in_order
+from matweld.fusion.partition.gathers import fused_gathers
 from matweld.fusion.partition.grouping import Grouping
 from matweld.fusion.partition.regions import MAX_TENSORS, GemmRegion, Leftover, ReductionRegion, Region
 from matweld.fusion.partition.writer import MAX_FUSED, NOTHING, Writer
@@ -61,6 +62,9 @@ class _Segmenter(Grouping):
                     needed.update(taken := self._write(region, read))
                     read.update(taken)
                     steps.append(region)
+        for region in steps:
+            if isinstance(region, GemmRegion):  # a gather that another step needs in memory is read from there
+                region.gathers = [node for node in region.gathers if node not in needed]
         return steps[::-1]
 
     def _turn(self, node: Node) -> tuple[int, bool, int]:
@@ -119,5 +123,10 @@ class _Segmenter(Grouping):
         needed = [use.node for operand in operands for use in operand.uses]
         needed += [operand.scale.node for operand in operands if operand.scale]
         needed += [scalar for operand in operands if operand.prologue for scalar in operand.prologue.scalars]
-        needed += [region.scale] if isinstance(region, GemmRegion) and region.scale else []
-        return needed + region.epilogue.inputs
+        needed += [product.groups.offsets for product in products if product.groups]
+        needed += region.epilogue.inputs
+        if not isinstance(region, GemmRegion):
+            return needed
+        needed += [region.scale] if region.scale else []
+        region.gathers = fused_gathers(region)
+        return [x for node in needed for x in (node.args if node in region.gathers else [node])]
