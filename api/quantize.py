@@ -34,6 +34,7 @@ def scaled_mm(
     a_scale: torch.Tensor,
     b_scale: torch.Tensor,
     *,
+    offs: torch.Tensor | None = None,
     out_dtype: torch.dtype = torch.bfloat16,
     batch_invariant: bool = False,
 ) -> torch.Tensor:
@@ -44,11 +45,14 @@ def scaled_mm(
 
     For NVFP4, `a [..., M, K / 2]` and `b [..., K / 2, N]` are float4_e2m1fn_x2. Their scales are e4m3 and not negative,
     `[..., M, K / 16]` and `[..., K / 16, N]`, in plain order.
+
+    With `offs`, the int32 ends of G groups of rows, `a [M, K]` meets `b [G, K, N]` as in `F.grouped_mm`. Rows past the
+    last offset are zero.
     """
     if not isinstance(out_dtype, torch.dtype):
         raise InputError(f"scaled_mm: out_dtype must be a torch.dtype, not {out_dtype!r}")
     run = torch.ops.matweld.scaled_mm if _is_traced() else _scaled_mm
-    return run(a, b, a_scale, b_scale, out_dtype, batch_invariant)
+    return run(a, b, a_scale, b_scale, out_dtype, batch_invariant, offs)
 
 
 def quantize_activations(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -82,8 +86,8 @@ def quantize_nvfp4(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
 
 
 def add_product(graph: ir.Graph, args: Sequence[ir.Node], out_dtype: torch.dtype) -> ir.Node:
-    """Adds a scaled matmul to a graph. `args` are a, b and their scales, at known shapes."""
-    if problem := wrong_dtypes([arg.dtype.value for arg in args], out_dtype):
+    """Adds a scaled matmul to a graph. `args` are a, b, their scales and any offsets, at known shapes."""
+    if problem := wrong_dtypes([arg.dtype.value for arg in args[:4]], out_dtype):
         raise InputError(f"scaled_mm: {problem}")
     try:
         return graph.add(ScaledMatmul(DataType(out_dtype), tuple(args)))
@@ -95,8 +99,10 @@ def _is_traced() -> bool:
     return is_dynamo_compiling() or len_torch_dispatch_stack() > 0 or is_jit_tracing()
 
 
-def _scaled_mm(a: Any, b: Any, a_scale: Any, b_scale: Any, out_dtype: torch.dtype, invariant: bool) -> torch.Tensor:
-    inputs = a, b, a_scale, b_scale
+def _scaled_mm(
+    a: Any, b: Any, a_scale: Any, b_scale: Any, out_dtype: torch.dtype, invariant: bool, offs: Any = None
+) -> torch.Tensor:
+    inputs = (a, b, a_scale, b_scale) if offs is None else (a, b, a_scale, b_scale, offs)
     arch = NVFP4_ARCH if getattr(b, "dtype", None) is torch.float4_e2m1fn_x2 and not b.is_cuda else None
     return _compiler(getattr(b, "shape", None), out_dtype, invariant, arch).program(inputs)._run(inputs)[0]
 
@@ -106,10 +112,10 @@ def _compiler(weight: torch.Size | None, out_dtype: torch.dtype, batch_invariant
     """A compiler's fast path covers only its latest programs, so each weight shape gets its own compiler."""
 
     def graph_for(inputs: Sequence[Any]) -> ir.Graph:
-        for name, x in zip(("a", "b", "a_scale", "b_scale"), inputs, strict=True):
+        for name, x in zip(("a", "b", "a_scale", "b_scale", "offs"), inputs, strict=False):
             if not isinstance(x, torch.Tensor):
                 raise InputError(f"scaled_mm: {name} must be a tensor, not {type(x).__name__}")
-        if problem := wrong_dtypes([x.dtype for x in inputs], out_dtype):  # also those that are no DataType
+        if problem := wrong_dtypes([x.dtype for x in inputs[:4]], out_dtype):  # also those that are no DataType
             raise InputError(f"scaled_mm: {problem}")
         graph = ir.Graph()
         args = [graph.add(ir.TensorInput(data_type(x.dtype), (), tuple(x.shape))) for x in inputs]
@@ -145,16 +151,20 @@ def _quantize_activations(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     return values.copy_(quantized(wide, scales, BLOCKED_AXES[0], torch.float32)), scales
 
 
-def _empty_product(a: Any, b: Any, a_scale: Any, b_scale: Any, out_dtype: torch.dtype, invariant: bool) -> torch.Tensor:
+def _empty_product(
+    a: Any, b: Any, a_scale: Any, b_scale: Any, out_dtype: torch.dtype, invariant: bool, offs: Any = None
+) -> torch.Tensor:
     """Leaves K and the scales to `add_product`, so that a trace has no guard on them."""
     if min(a.ndim, b.ndim) < 2:
         raise InputError(f"scaled_mm: a must be [..., M, K] and b [..., K, N], not of rank {a.ndim} and {b.ndim}")
-    return a.new_empty(*torch.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1], dtype=out_dtype)
+    batch = torch.broadcast_shapes(a.shape[:-2], b.shape[:-2]) if offs is None else ()
+    return a.new_empty(*batch, a.shape[-2], b.shape[-1], dtype=out_dtype)
 
 
 define_op(
     "scaled_mm",
-    "(Tensor a, Tensor b, Tensor a_scale, Tensor b_scale, ScalarType out_dtype, bool batch_invariant) -> Tensor",
+    "(Tensor a, Tensor b, Tensor a_scale, Tensor b_scale, ScalarType out_dtype, bool batch_invariant,"
+    " Tensor? offs=None) -> Tensor",
     _scaled_mm,
     _empty_product,
 )

@@ -158,6 +158,8 @@ class IrBuilder:
         return self.view(x, [*[None] * (len(shape) - len(x.shape)), *range(len(x.shape))], shape)
 
     def reshape(self, x: ir.Node, shape: Sequence[int]) -> ir.Node:
+        if isinstance(x, ir.Reshape) and x.args[0].shape == tuple(shape):
+            return x.args[0]
         return x if x.shape == tuple(shape) else self.graph.add(ir.Reshape(x.dtype, (x,), tuple(shape)))
 
     def slice(self, x: ir.Node, axis: int, part: slice) -> ir.Node:

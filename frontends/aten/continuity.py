@@ -19,6 +19,7 @@ _CONTINUOUS = {
         " deg2rad rad2deg ldexp.Tensor softshrink"
         # Products, reductions and norms
         " mm mm.dtype bmm bmm.dtype mv dot addmm addmm.dtype baddbmm baddbmm.dtype addmv _grouped_mm _scaled_mm"
+        " _scaled_grouped_mm _scaled_grouped_mm_v2"
         " _scaled_mm_v2 convolution convolution_backward sum sum.dim_IntList mean mean.dim amax amin max min cumsum"
         " var.correction var_mean.correction logsumexp _softmax _safe_softmax _log_softmax _softmax_backward_data"
         " _log_softmax_backward_data native_layer_norm native_layer_norm_backward native_group_norm"

@@ -127,8 +127,6 @@ class Converter(IrBuilder):
         if op is operator.getitem:
             return args[0][args[1]]
         kwargs = {name: self._placed(x) if isinstance(x, torch.device) else x for name, x in kwargs.items()}
-        if op is aten._grouped_mm.default and any(0 in x.node.shape for x in args[:2]):
-            return self._empty_grouped_product(examples(args), examples(kwargs))
         self.result = result = self._example(op, examples(args), examples(kwargs)) if known is None else known
         if isinstance(result, bool | int | float):
             return Derived(result)
@@ -136,13 +134,6 @@ class Converter(IrBuilder):
             return self._tensor(op, args, kwargs)
         nodes = self._structure(op, args, kwargs) or self._in_pytorch(op, args, kwargs)
         return [Traced(node, part) if node else _Unusable(op) for node, part in zip(nodes, result, strict=True)]
-
-    def _empty_grouped_product(self, args: Any, kwargs: Any) -> Traced:
-        """Returns zeros. PyTorch checks the pitch of an empty operand, which a fake tensor does not keep."""
-        with self.mode:
-            operands = [x.new_empty_strided(x.shape, [x.shape[-1] * 8 + 8] * (x.ndim - 1) + [1]) for x in args[:2]]
-        like = self._example(aten._grouped_mm.default, (*operands, *args[2:]), kwargs)
-        return self.call(aten.zeros.default, (list(like.shape),), {"dtype": like.dtype, "device": like.device})
 
     def _in_pytorch(self, op: Any, args: Any, kwargs: Any) -> Any:
         """A random op runs after the one before it, used or not, so that the generator moves as it does in eager."""
@@ -246,5 +237,5 @@ def _draws(op: Any, args: Any, kwargs: Any) -> bool:
 
 
 def _tensors(args: Any, kwargs: Any) -> list[Traced]:
-    values = [x for x in (*args, *kwargs.values()) if isinstance(x, Traced)]
-    return [x for x in values if isinstance(x.example, torch.Tensor)]
+    given = (x for arg in (*args, *kwargs.values()) for x in (arg if isinstance(arg, list | tuple) else [arg]))
+    return [x for x in given if isinstance(x, Traced) and isinstance(x.example, torch.Tensor)]

@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 
+from matweld.frontends.aten.grouped_checks import fake_grouped_mm
+
 aten = torch.ops.aten
 
 # Pointwise ops with two results. They are taken apart before the backward pass says what it needs.
@@ -22,7 +24,13 @@ _WIDENING_PRODUCTS = {aten.addmm.dtype: aten.mm.dtype, aten.baddbmm.dtype: aten.
 
 
 def mended_dispatch(dispatch: Any, mode: Any, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-    """Stands in for a fake mode's `dispatch`, whose `addmm` and `baddbmm` may take `out_dtype` for `beta`."""
+    """Stands in for a fake mode's `dispatch`, whose `addmm` and `baddbmm` may take `out_dtype` for `beta`.
+
+    Its `_grouped_mm` takes fewer dtypes than eager's, and in a build without CUDA gives other strides.
+    """
+    if op is aten._grouped_mm.default:
+        with mode:
+            return fake_grouped_mm(*args, **kwargs or {})
     if op not in _WIDENING_PRODUCTS:
         return dispatch(mode, op, types, args, kwargs or {})
     (c, x, y, out_dtype), factors = args, {"alpha": 1, "beta": 1} | (kwargs or {})

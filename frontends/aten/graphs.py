@@ -13,6 +13,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import TorchFunctionMode
 from torch.types import py_sym_types
 
+from matweld.frontends.aten.scatters import merge_scatters
 from matweld.fusion.errors import DefinitionError
 from matweld.runtime.torch_private import (
     AutoDispatchBelowAutograd,
@@ -185,6 +186,7 @@ def to_aten(module: fx.GraphModule, inputs: Sequence[Any]) -> fx.GraphModule:
         if any(True for node in traced.graph.nodes for _ in _written(node)):
             with DisableAutocast():
                 traced = _retraced(traced, inputs, torch.func.functionalize)
+        merge_scatters(traced.graph)
     return traced
 
 

@@ -115,6 +115,38 @@ def _unmet(side: int, recipe: ScalingType, lines: int, k: int, scale: torch.Tens
     return None if list(scale.shape) in shapes else " or ".join(map(str, shapes))
 
 
+def grouped(result: torch.Tensor, operands: Tensors, scales: Tensors, recipes: Sequence[Sequence[int]] = ()) -> Pair:
+    """Returns the recipes of a scaled grouped product: those that are stated, or else those that the scales fit.
+
+    Eager has a kernel only for `RowWise`. The other pairs that fuse are taken too, if the rows are cut.
+    """
+    (a, b), dtypes = operands, [x.dtype for x in operands]
+    if set(dtypes) != {torch.float8_e4m3fn} or result.dtype is not torch.bfloat16:
+        raise InputError(
+            "scaled_grouped_mm: the operands must be torch.float8_e4m3fn and the result torch.bfloat16, not"
+            f" {dtypes[0]}, {dtypes[1]} and {result.dtype}; matweld.scaled_mm takes others"
+        )
+    if problem := _wrong_types(operands, scales, result.dtype):
+        raise InputError(f"scaled_grouped_mm: {problem}")
+    (m, k), n = a.shape[-2:], b.shape[-1]
+    copies = len(result) if a.ndim == b.ndim == 2 else 1  # each group of K has its own scales
+    wanted = {(ROW, ROW): [([*a.shape[:-2], copies * m], [*b.shape[:-2], copies * n])]}
+    if (a.ndim, b.ndim) == (2, 3):
+        count = blocks(k)
+        wanted[FUSED[2]] = [([m, count], [len(b), rows, blocks(n)]) for rows in (count, count + -count % 4)]
+        wanted[FUSED[0]] = [([], []), ([1], [1]), ([1, 1], [1, 1])]
+    shapes, named = tuple(list(x.shape) for x in scales), [list(own) for own in recipes]
+    for pair, choices in wanted.items():
+        if shapes in choices and named in ([], [[recipe.value] for recipe in pair]):
+            return pair
+    listed = "; ".join(f"{own[0][0]} and {own[0][1]} for {_named(pair)}" for pair, own in wanted.items())
+    given = " with ".join("+".join(ScalingType(x).name for x in own) for own in named) or "no stated recipe"
+    raise InputError(
+        f"scaled_grouped_mm: a is {list(a.shape)} and b {list(b.shape)}, so the scales must be {listed}."
+        f" These are {shapes[0]} and {shapes[1]}, for {given}"
+    )
+
+
 def dequantizing(pair: Pair, k_axes: Sequence[int], out: torch.dtype) -> Callable[..., torch.Tensor]:
     """Returns the product with a pair of block recipes, for the CPU, where PyTorch has no kernel for them."""
 

@@ -9,14 +9,14 @@ import torch
 
 from matweld.frontends.aten.builder import Derived, IrBuilder, OpInput, OpRule, Traced, examples, memory_order, rule
 from matweld.frontends.aten.graphs import biased_matmul, matmul
-from matweld.frontends.aten.rules import scaled
+from matweld.frontends.aten.rules import grouped, scaled
 from matweld.fusion import ir
 from matweld.fusion.dtypes import HALF_TYPES, DataType
 from matweld.fusion.errors import InputError
 
 prims = torch.ops.prims
 
-STRUCTURE: dict[Any, OpRule] = dict(scaled.RULES)
+STRUCTURE: dict[Any, OpRule] = scaled.RULES | grouped.RULES
 
 
 # Products

@@ -1,0 +1,65 @@
+"""The rules of grouped products, gathers of rows and concatenations."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from matweld.frontends.aten.builder import IrBuilder, OpRule, Traced, examples, rule
+from matweld.fusion import ir
+from matweld.fusion.dtypes import FP4
+from matweld.fusion.errors import InputError
+from matweld.fusion.grouped import INDEX_TYPES, Concat, Gather, GroupedMatmul
+
+RULES: dict[Any, OpRule] = {}
+
+
+@rule(RULES, "_grouped_mm")
+def _grouped_mm(b: IrBuilder, x: Traced, y: Traced, offs: Traced | None = None, *_: Any, **__: Any) -> ir.Node:
+    if offs is None:
+        return b.graph.add(ir.Matmul(b.dtype, (x.node, y.node)))
+    return b.graph.add(GroupedMatmul(b.dtype, (x.node, y.node, offs.node)))
+
+
+def _rows(b: IrBuilder, x: Traced, index: Traced) -> ir.Node | None:
+    """Returns `x[index]`, with an index of any rank."""
+    if index.node.dtype not in INDEX_TYPES or not x.node.shape or not x.node.shape[0]:
+        return None
+    flat = b.reshape(index.node, [index.example.numel()])
+    return b.reshape(b.graph.add(Gather(b.dtype, (x.node, flat))), b.result.shape)
+
+
+@rule(RULES, "index.Tensor _unsafe_index.Tensor")
+def _index(b: IrBuilder, x: Traced, indices: Sequence[Traced | None]) -> ir.Node | None:
+    first, *others = indices
+    return None if first is None or any(others) else _rows(b, x, first)
+
+
+@rule(RULES, "index_select")
+def _index_select(b: IrBuilder, x: Traced, dim: int, index: Traced) -> ir.Node | None:
+    if index.example.ndim > 1:
+        raise InputError(f"index_select takes an index of rank 0 or 1, not of shape {list(index.node.shape)}")
+    return _rows(b, x, index) if examples(dim) in (0, -x.example.ndim) else None
+
+
+rule(RULES, "embedding")(lambda b, table, index, *_, **__: _rows(b, table, index))
+
+
+def _joined(b: IrBuilder, parts: Sequence[ir.Node], axis: int) -> ir.Node | None:
+    """Parts of one column each are interleaved, as they are once the result's last two axes are flattened."""
+    shape = parts[0].shape
+    if len(parts) < 2 or 0 in shape or b.dtype is FP4 or any(x.shape != shape or x.dtype is not b.dtype for x in parts):
+        return None
+    if 0 < axis == len(shape) - 1 and shape[axis] == 1:
+        columns = tuple(b.reshape(x, shape[:-1]) for x in parts)
+        return b.reshape(b.graph.add(Concat(b.dtype, columns, axis - 1, True)), b.result.shape)
+    return b.graph.add(Concat(b.dtype, tuple(parts), axis))
+
+
+@rule(RULES, "cat")
+def _cat(b: IrBuilder, parts: Sequence[Traced], dim: int = 0) -> ir.Node | None:
+    return _joined(b, [x.node for x in parts], examples(dim) % b.result.ndim)
+
+
+@rule(RULES, "stack")
+def _stack(b: IrBuilder, parts: Sequence[Traced], dim: int = 0) -> ir.Node | None:
+    axis = examples(dim) % b.result.ndim
+    return _joined(b, [b.reshape(x.node, (*x.node.shape[:axis], 1, *x.node.shape[axis:])) for x in parts], axis)
