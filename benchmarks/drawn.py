@@ -7,11 +7,8 @@ python benchmarks/drawn.py report benchmarks/timings.csv
 import argparse
 import contextlib
 import csv
-import gc
 import itertools
 import math
-import multiprocessing
-import os
 import random
 import statistics
 import time
@@ -21,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from measuring import ROWS
+from measuring import GPU, ROWS, worker_pool
 
 from matweld import BankConflictWarning, MatmulParams, ScheduleError
 from matweld.cli.workloads import LAYOUTS, SCALED, Workload
@@ -69,7 +66,6 @@ CHANGES = [
     dict(warp_specialized=False),
     dict(epilogue_swizzle=64, stages=None),
 ]
-GPU = multiprocessing.Lock()  # every worker compiles, and one at a time measures
 Row = dict[str, Any]
 
 
@@ -157,9 +153,7 @@ def time_problem(work: Workload) -> list[Row]:
 
 
 def time_all(works: list[Workload], output: Path) -> None:
-    gc.freeze()  # a collection, which each rotation starts with, then takes no time
-    workers = multiprocessing.get_context("fork").Pool(max(1, os.cpu_count() - 1))  # before CUDA starts
-    with workers, output.open("w", newline="") as file:
+    with worker_pool() as workers, output.open("w", newline="") as file:
         columns = ["card", "group", "name", "op", "dtype", "layout", "m", "n", "k", "microseconds", "cublas", *FIELDS]
         writer = csv.DictWriter(file, columns, extrasaction="ignore", lineterminator="\n")
         writer.writeheader()

@@ -1,5 +1,9 @@
-"""What the benchmark's scripts share: the rows, checked contenders, their times, and Markdown tables."""
+"""What the benchmark's scripts share: the rows, the workers, checked contenders, their times, and Markdown tables."""
 
+import gc
+import multiprocessing
+import multiprocessing.pool
+import os
 import statistics
 import time
 from collections.abc import Callable, Iterable, Sequence
@@ -16,11 +20,18 @@ from matweld.tuning.timer import Replay, race, rotation
 HERE = Path(__file__).parent
 ROWS = {row.label: row for row in read_workloads(HERE / "workloads.csv")}
 RACES, REST = 3, 0.1  # the rest is in seconds
+GPU = multiprocessing.Lock()  # every worker of the pool compiles, and one at a time measures
 
 
 class Contender(NamedTuple):
     function: Any
     inputs: Sequence[torch.Tensor]
+
+
+def worker_pool() -> multiprocessing.pool.Pool:
+    """Forks a worker for each CPU but one, so call it before CUDA starts."""
+    gc.freeze()  # a collection, which each rotation of inputs starts with, then takes no time
+    return multiprocessing.get_context("fork").Pool(max(1, os.cpu_count() - 1))
 
 
 def checked(work: Workload, inputs: Sequence[torch.Tensor] | None = None, **options: Any) -> Contender:

@@ -7,20 +7,17 @@ import argparse
 import csv
 import gc
 import json
-import multiprocessing
-import os
 import random
 import statistics
 from pathlib import Path
 from typing import Any
 
 import torch
-from measuring import Contender, checked, schedule, times
+from measuring import GPU, Contender, checked, schedule, times, worker_pool
 
 from matweld.cli.workloads import Workload
 
 MAX_PRODUCTS, MAX_ELEMENTS = 1.5e12, 1.5e9
-GPU = multiprocessing.Lock()  # every worker compiles, and one at a time measures
 
 
 def timed(work: Workload) -> dict[str, Any]:
@@ -48,8 +45,7 @@ def main() -> None:
         m, n, k = (int(row[size]) for size in "MNK")
         if m * n * k < MAX_PRODUCTS and m * n + n * k + m * k < MAX_ELEMENTS:
             works.append(Workload(f"{m}x{n}x{k} {row['layout']}", "matmul", "bf16", row["layout"], m, n, k))
-    gc.freeze()
-    with multiprocessing.get_context("fork").Pool(max(1, os.cpu_count() - 1)) as workers:  # before CUDA starts
+    with worker_pool() as workers:
         rows = workers.map(timed, random.Random(arguments.seed).sample(works, arguments.count), 1)
     rows.sort(key=lambda row: row["cublas"] / row["microseconds"])
     arguments.output.write_text("[\n" + ",\n".join(map(json.dumps, rows)) + "\n]\n")

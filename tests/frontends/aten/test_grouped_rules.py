@@ -157,7 +157,7 @@ def test_row_scales_in_every_form(graphs, form):
 
     for result in fuse(both)(a, b, sa, sb):
         assert_right(result, exact, 32)
-    assert not count(graphs[0], ir.Foreign)
+    assert count(graphs[0], ir.Matmul) == 2
 
 
 def test_block_scales_in_every_spelling(graphs):
