@@ -12,7 +12,8 @@ from typing import Literal, NamedTuple
 
 from matweld.fusion.ir import Arrange, Node, Reshape, Shape, View, contiguous_strides
 
-Role = Literal["batch", "m", "n", "k", "group"]  # "group" counts the weights of a product whose rows are cut
+# "group" counts the weights of a product whose rows are cut, and "gathered" the rows that a combine picks from.
+Role = Literal["batch", "m", "n", "k", "group", "gathered"]
 Shapes = dict[Node, Shape]
 RESULT_ROLES: tuple[Role, ...] = ("batch", "m", "n")
 

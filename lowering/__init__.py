@@ -9,8 +9,9 @@ from matweld.codegen.launch import ALIGNMENT, TensorLayout
 from matweld.fusion.dtypes import DataType
 from matweld.fusion.grouped import Gather, check_index, check_offsets
 from matweld.fusion.ir import Alias, Graph, Node, contiguous_strides
-from matweld.fusion.partition.regions import GemmRegion, Leftover, ReductionRegion
+from matweld.fusion.partition.regions import CombineRegion, GemmRegion, Leftover, ReductionRegion
 from matweld.fusion.partition.segment import segment
+from matweld.lowering.combine import combine_steps
 from matweld.lowering.elementwise import Partials, finish_steps, pointwise_steps
 from matweld.lowering.gemm import Gemm, Tuner
 from matweld.lowering.geometry import Placements
@@ -28,6 +29,8 @@ def lower(graph: Graph, inputs: Placements, options: Options, is_training: bool,
         elif isinstance(part, GemmRegion):
             steps += _offset_checks(part, placements) + _index_checks(part.gathers, placements)
             steps += Gemm(part, placements, options).steps(partials, tuner)
+        elif isinstance(part, CombineRegion):
+            steps += _index_checks(part.gathers, placements) + combine_steps(part, placements, options)
         elif isinstance(part, ReductionRegion):
             steps += finish_steps(part, *partials[part], placements, options)
         else:

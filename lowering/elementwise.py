@@ -7,8 +7,8 @@ from matweld.codegen.expr import round_up
 from matweld.codegen.launch import ALIGNMENT, TensorLayout
 from matweld.fusion.dtypes import READ_TYPES, DataType
 from matweld.fusion.errors import InputError
-from matweld.fusion.ir import Arrange, Node, in_order
-from matweld.fusion.partition.regions import ReductionRegion, Region
+from matweld.fusion.ir import Arrange, Node, contiguous_strides, in_order
+from matweld.fusion.partition.regions import ReductionRegion, Region, StoredPart
 from matweld.fusion.partition.writer import Computation
 from matweld.fusion.space import RESULT_ROLES, Axes, Index, Space, memory_order
 from matweld.lowering.geometry import Placements, Strided, dense, padded, runs, size_of
@@ -28,9 +28,26 @@ def allocate(region: Region, placements: Placements) -> list[Placement]:
     """Places the region's outputs."""
     space, allocations = region.space, []
     for use in region.outputs:
+        if isinstance(use.node, StoredPart):
+            whole = _place_part(use.node, placements)
+            if use.node.number == 0:
+                allocations.append(whole)
+            continue
         order = space.factors(memory_order(use)) if isinstance(use.node, Arrange) else space.factors_of(*RESULT_ROLES)
         allocations.append(place(use.node, tuple(map(space.factors, use.axes)), order, placements))
     return allocations
+
+
+def _place_part(part: StoredPart, placements: Placements) -> Placement:
+    """Places the part in its whole, which is contiguous, and returns the whole's placement."""
+    whole, cut = part.whole, part.whole.part(part.number)
+    strides = list(contiguous_strides(whole.shape))
+    placements[whole] = Placement(whole, TensorLayout(whole.dtype, whole.shape, tuple(strides)))
+    offset = cut.start * strides[whole.axis]
+    strides[whole.axis] *= cut.step or 1
+    layout = TensorLayout(whole.dtype, part.shape, tuple(strides), offset, offset * whole.dtype.itemsize % ALIGNMENT)
+    placements[part] = Placement(whole, layout)
+    return placements[whole]
 
 
 def place(node: Node, axes: Axes, order: Index, placements: Placements) -> Placement:
@@ -90,7 +107,9 @@ def readable(computation: Computation, space: Space, placements: Placements, ste
     for i, tensor in enumerate(tensors):
         if tensor.dtype not in READ_TYPES:
             factors = tuple(
-                factor for factor in space.factors_of("group", *RESULT_ROLES, "k") if factor in tensor.strides
+                factor
+                for factor in space.factors_of("group", "gathered", *RESULT_ROLES, "k")
+                if factor in tensor.strides
             )
             reason = f"a kernel reads {tensor.dtype.name} as Float"
             tensors[i] = copied(tensor, [factors], reason, steps, DataType.Float)
@@ -122,7 +141,9 @@ def pointwise_steps(region: Region, placements: Placements, options: Options) ->
     outputs, reads = allocate(region, placements), readable(region.epilogue, region.space, placements, steps)
     writes = [Strided.of(use, region.space, placements) for use in region.outputs]
     note = "It has no product: its results are needed in memory, and follow none that could compute them."
-    return [*steps, pointwise_step(region.epilogue, reads, writes, outputs, note, options)]
+    step = pointwise_step(region.epilogue, reads, writes, outputs, note, options)
+    step.fused = region.fused
+    return [*steps, step]
 
 
 def finish_steps(
@@ -153,19 +174,22 @@ def _groups(factors: Index, tensors: Sequence[Strided]) -> list[Index]:
     return [(), columns, *outer]
 
 
+def row_access(layout: TensorLayout, is_read: bool, may_vectorize: bool = True) -> Access:
+    rows, step, *outer = layout.strides
+    access = Access(layout.dtype, inner=None, batch=tuple(range(len(outer))))
+    if not may_vectorize or (layout.dtype is DataType.Bool and not is_read):
+        return access
+    unit = min(RUN, ALIGNMENT // layout.dtype.itemsize)
+    is_aligned = not layout.misalignment and not any(stride % unit for stride in (rows, *outer))
+    if step == 1 and is_aligned and layout.shape[1] % RUN == 0:
+        return replace(access, inner=1, tma=True)
+    return access if step else replace(access, kind="column")
+
+
 def _arguments(layouts: Sequence[TensorLayout], reads: int, may_vectorize: bool) -> tuple[Argument, ...]:
     """The first so many `layouts` are those of inputs, and the rest those of outputs."""
     arguments = []
     for i, layout in enumerate(layouts):
-        _, step, *outer = layout.strides
-        access = Access(layout.dtype, inner=None, batch=tuple(range(len(outer))))
-        if may_vectorize and (i < reads or layout.dtype is not DataType.Bool):
-            unit = min(RUN, ALIGNMENT // layout.dtype.itemsize)
-            is_aligned = not layout.misalignment and not any(stride % unit for stride in outer)
-            if step == 1 and is_aligned and layout.shape[1] % RUN == 0:
-                access = replace(access, inner=1, tma=True)
-            elif step == 0:
-                access = replace(access, kind="column")
-        name = f"in{i}" if i < reads else f"out{i - reads}"
+        name, access = f"in{i}" if i < reads else f"out{i - reads}", row_access(layout, i < reads, may_vectorize)
         arguments.append(Argument(name, "input" if i < reads else "output", ROW, access))
     return tuple(arguments)

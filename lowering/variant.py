@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from matweld.codegen.launch import TensorLayout
+from matweld.codegen.launch import ALIGNMENT, TensorLayout
 from matweld.fusion.dtypes import FP4, NVFP4_BLOCK_BYTES, SCALE_BLOCK, DataType
 from matweld.fusion.errors import InputError, ScheduleError
 from matweld.fusion.ir import in_order
@@ -173,7 +173,11 @@ class Variant:
 
     def _stores(self) -> Iterator[Visitor]:
         for i, tensor in enumerate(self.gemm.writes):
-            yield TensorStore((self._argument(f"out{i}", "output", OUTPUT_AXES, self._written(tensor)),))
+            placement = self._written(tensor)
+            access = access_of(placement.layout)
+            if access.inner is not None and placement.layout.shape[access.inner] * tensor.dtype.itemsize % ALIGNMENT:
+                access = replace(access, tma=False)  # 16 bytes at the end of a line would reach a Concat's next part
+            yield TensorStore((self._argument(f"out{i}", "output", OUTPUT_AXES, placement, access),))
 
     def _reductions(self) -> Iterator[Visitor]:
         """The size of a reduction's buffer follows from the plan, so `steps` places it."""

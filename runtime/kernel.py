@@ -19,6 +19,7 @@ from matweld.fusion.caller import warn
 from matweld.fusion.errors import BankConflictWarning, ScheduleError
 from matweld.runtime.launcher import Launcher
 from matweld.runtime.protocol import check_elementwise, check_protocol
+from matweld.scheduler.elementwise.combine import CombineSignature
 from matweld.scheduler.elementwise.copy import CopySignature
 from matweld.scheduler.elementwise.kernels import ElementwiseSignature
 from matweld.scheduler.families import build_kernel
@@ -117,7 +118,10 @@ class Kernel:
 
 class ElementwiseKernel(Kernel):
     def __init__(
-        self, signature: ElementwiseSignature | CopySignature, target: Target, layouts: Sequence[TensorLayout]
+        self,
+        signature: ElementwiseSignature | CopySignature | CombineSignature,
+        target: Target,
+        layouts: Sequence[TensorLayout],
     ) -> None:
         super().__init__(_built(type(signature).build, signature, target), layouts, MatmulParams())
         self._signature = signature

@@ -14,6 +14,8 @@ ArgumentRole = Literal[
     "input",  # any other tensor that the epilogue reads; the plan may stage it in shared memory
     "output",  # a tensor that the epilogue stores as it is; the plan may stage it too
     "partials",  # the partial results of a reduction, which a second kernel combines
+    "term",  # a tensor that a combine reads for each of the rows that it sums
+    "index",  # the integers that pick the rows of a gather
     "result",  # a tensor that its visitor stores in a way of its own
     "scalar",
 ]

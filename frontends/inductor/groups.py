@@ -9,6 +9,7 @@ from torch import fx
 from matweld.frontends.inductor import nodes, rounding
 from matweld.frontends.inductor.conversion import Conversion
 from matweld.fusion import ir
+from matweld.fusion.grouped import Concat
 from matweld.fusion.partition.grouping import Grouping
 from matweld.fusion.partition.regions import GemmRegion, ReductionRegion, Region
 from matweld.fusion.rewrite import rewritten
@@ -35,10 +36,11 @@ class Partition:
         self._conversion = conversion = Conversion(graph, products)
         self.pointwise = conversion.pointwise
         grouping = _GraphGrouping(graph, conversion.graph, products)
-        while parted := [x for x in products if len(grouping.homes[x.name]) > 1]:
+        unsliced: set[str] = set()
+        while parted := {x.name for x in products if len(grouping.homes[x.name]) > 1} - unsliced:
             # The slices of these products make no dual GEMM, and one FX node cannot be in two kernels.
-            conversion.graph.outputs += [conversion.results[x] for x in parted]
-            grouping = _GraphGrouping(graph, conversion.graph, products)
+            unsliced |= parted
+            grouping = _GraphGrouping(graph, conversion.graph, products, unsliced)
         self._grouping = grouping
         groups: dict[Region, Group] = defaultdict(Group)
         for op in graph.nodes:
@@ -77,7 +79,9 @@ class Partition:
 class _GraphGrouping(Grouping):
     """Adds what only a whole graph has: writes to its inputs, and products that lie far apart."""
 
-    def __init__(self, source: fx.Graph, graph: ir.Graph, products: Collection[fx.Node]) -> None:
+    def __init__(
+        self, source: fx.Graph, graph: ir.Graph, products: Collection[fx.Node], unsliced: Collection[str] = ()
+    ) -> None:
         self.writes_before: dict[str, int] = {}
         self.products_before: dict[str, int] = {}
         writes = count = 0
@@ -85,7 +89,7 @@ class _GraphGrouping(Grouping):
             self.writes_before[op.name], self.products_before[op.name] = writes, count
             writes += op.op == "call_function" and op.is_impure(impure_random=False)
             count += op in products
-        graph = rewritten(graph, {node: node.shape for node in graph.inputs})
+        graph = rewritten(graph, {node: node.shape for node in graph.inputs}, unsliced)
         marked = {op.name for op in source.nodes if rounding.is_marked(op)}
         rounded = {node for node in graph.nodes if node.origin in marked and is_roundable(node)}
         super().__init__(graph, rounded, tf32=True)
@@ -109,7 +113,7 @@ class _GraphGrouping(Grouping):
         return None
 
     def may_merge(self, earlier: GemmRegion, region: GemmRegion, node: ir.Node) -> bool:
-        if node.origin == region.products[-1].node.origin:
+        if node.origin == region.products[-1].node.origin and not isinstance(node, Concat):
             return False  # `earlier` makes the bias of an addmm, which the cut could not leave out
         first, last = (max(self.products_before[x.node.origin] for x in own.products) for own in (earlier, region))
         return last - first <= MAX_DISTANCE and not self.objection(node, earlier)

@@ -4,6 +4,7 @@ import itertools
 
 from matweld.fusion.block_ops import BlockResult
 from matweld.fusion.dtypes import FLOAT_TYPES, HALF_TYPES, SCALED_TYPES, DataType
+from matweld.fusion.grouped import Concat
 from matweld.fusion.ir import Arrange, Cast, Graph, Matmul, Node, Pointwise, Reduction, Reshape, Slice, Sum, View
 from matweld.fusion.partition.products import Unfusable, place_product
 from matweld.fusion.partition.regions import (
@@ -16,12 +17,14 @@ from matweld.fusion.partition.regions import (
     Region,
 )
 from matweld.fusion.partition.writer import MAX_FUSED, obstacle
-from matweld.fusion.rewrite import users_of
+from matweld.fusion.rewrite.copier import users_of
 from matweld.fusion.space import (
     RESULT_ROLES,
     Axes,
+    Index,
     Role,
     Space,
+    SubAxis,
     Use,
     aligned,
     arguments,
@@ -92,17 +95,26 @@ class Grouping:
         """Whether a subclass lets two regions that meet in `node` become one kernel."""
         return True
 
+    def as_combine(self, node: Node) -> Region | None:
+        """A subclass's region for a sum of gathered rows."""
+        return None
+
     def _place(self, node: Node) -> None:
         region: Region
         if 0 in node.shape:
             raise Unfusable("its result is empty")
-        if node.is_product and not (isinstance(node, Sum) and len(node.axes) != 1):
+        if combine := self.as_combine(node):
+            region = combine
+        elif node.is_product and not (isinstance(node, Sum) and len(node.axes) != 1):
             space, product, axes = place_product(node, self.is_stored, self.tf32, self.rounded)
             region = GemmRegion(space, {node: axes}, [product])
         elif isinstance(node, Reduction):
             region = self._reduce(node)
         elif isinstance(node, BlockResult):
             return self._fuse_block_op(node)
+        elif isinstance(node, Concat):
+            self.home[node] = self._concatenate(node)
+            return
         elif reason := obstacle(node):
             raise Unfusable(reason)
         elif self.latest[node] < 0:
@@ -113,9 +125,37 @@ class Grouping:
         self.latest[node], self.home[node] = len(self.regions), region
         self.regions.append(region)
 
+    def _gemm_of(self, node: Node) -> GemmRegion | None:
+        """The GEMM whose epilogue computes the node."""
+        region = self.home.get(node)
+        return region if isinstance(region, GemmRegion) and node in region.members else None
+
+    def _concatenate(self, node: Concat) -> GemmRegion:
+        """Has one kernel store each part in its place. The parts of two products make those a dual GEMM."""
+        gemms = [gemm for part in node.args if (gemm := self._gemm_of(part))]
+        if len(gemms) < len(node.args) or len(set(gemms)) > 2:
+            raise Unfusable("its parts are not values that one product's epilogue computes")
+        places = {gemm.members[part] for gemm, part in zip(gemms, node.args, strict=True)}
+        region = max(gemms, key=self.regions.index)
+        if len(places) > 1:
+            raise Unfusable("its parts are different elements of the product")
+        (axes,), space = places, region.space
+        inner = node.axis + node.interleaved
+        outside, inside = (space.factors(itertools.chain(*own)) for own in (axes[:inner], axes[inner:]))
+        if not self._can_store((*outside, SubAxis(-1, 1, len(node.args)), *inside), space):
+            raise Unfusable("its layout parts the product's rows or its columns")
+        if reason := self.objection(node, region):
+            raise Unfusable(reason)
+        for other in set(gemms) - {region}:
+            self._merge(other, region, node)
+        if not all(part in region.members for part in node.args):
+            raise Unfusable("its parts come from two products that make no dual GEMM")
+        region.concats.append(node)
+        return region
+
     def _reduce(self, node: Reduction) -> ReductionRegion:
-        gemm = self.home.get(node.args[0])
-        if len(node.args) > 1 or not isinstance(gemm, GemmRegion):
+        gemm = self._gemm_of(node.args[0])
+        if len(node.args) > 1 or not gemm:
             raise Unfusable("it reduces a value that no product's epilogue computes")
         if node.dtype not in FLOAT_TYPES:
             raise Unfusable(f"its result is {node.dtype.name}, and a kernel reduces in Float")
@@ -140,8 +180,8 @@ class Grouping:
             return
         (source,), name = node.args, node.op.name
         later = (x for x in self.users[node] if isinstance(x, BlockResult) and x.args[1:2] == (node,))
-        gemm, results = self.home.get(source), (node, *later)
-        if not isinstance(gemm, GemmRegion):
+        gemm, results = self._gemm_of(source), (node, *later)
+        if not gemm:
             raise Unfusable(f"{name} takes a value that no product's epilogue computes")
         if len(results) < len(node.op.results):
             raise Unfusable(f"a result of {name} is not used, and a kernel makes all of them or none")
@@ -173,7 +213,7 @@ class Grouping:
             for other in dict.fromkeys(self.home.get(arg, region) for arg in node.args):
                 if other is not region and _line_up(operands, other):
                     self._merge(other, region, node)
-        elif isinstance(node, Arrange) and not self._can_store(use, region.space):
+        elif isinstance(node, Arrange) and not self._can_store(region.space.factors(memory_order(use)), region.space):
             raise Unfusable("its layout parts the product's rows or its columns")
         region.members[node] = use.axes
         return region
@@ -195,9 +235,8 @@ class Grouping:
             raise Unfusable(f"its result is larger than the {source}")
         return aligned(node, axes).axes
 
-    def _can_store(self, arranged: Use, space: Space) -> bool:
-        """Whether a store can make this layout: M and N each stay one run in memory, and the batch a few."""
-        order = space.factors(memory_order(arranged))
+    def _can_store(self, order: Index, space: Space) -> bool:
+        """Whether a store can lay out the factors in this order: M and N each stay one run, and the batch a few."""
 
         def is_together(role: Role) -> bool:
             factors = space.factors_of(role)

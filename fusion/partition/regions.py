@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 
 from matweld.fusion.block_ops import BlockResult
 from matweld.fusion.dtypes import FP4
-from matweld.fusion.grouped import Gather
-from matweld.fusion.ir import Extreme, Node, Reduction
+from matweld.fusion.grouped import Concat, Gather
+from matweld.fusion.ir import Cast, Extreme, Node, Reduction, in_order
 from matweld.fusion.partition.products import Product
 from matweld.fusion.partition.writer import Computation
 from matweld.fusion.pointwise import POINTWISE, PointwiseOp
@@ -16,6 +16,13 @@ MAX_TENSORS = 192  # of an epilogue: each may need a tensor map of 128 bytes, an
 MAX_BATCH_AXES = 3  # a tensor map has five dimensions
 
 
+class StoredPart(Cast):
+    """An output of a region that is stored as part `number` of the tensor `whole`."""
+
+    whole: Concat
+    number: int
+
+
 @dataclass(eq=False)
 class Region:
     """The work of one kernel. A plain `Region`, of neither subclass, has only pointwise ops."""
@@ -23,6 +30,7 @@ class Region:
     space: Space
     members: dict[Node, Axes]  # the kernel's accumulators and the values computed from them
     outputs: list[Use] = field(default_factory=list, init=False)
+    concats: list[Concat] = field(default_factory=list, init=False)  # of members; it stores their parts in place
     fused: list[Node] = field(default_factory=list, init=False)  # every op that the kernel computes
     epilogue: Computation = field(init=False)
 
@@ -71,6 +79,22 @@ class ReductionRegion(Region):
     @property
     def op(self) -> PointwiseOp:
         return POINTWISE[("maximum" if self.node.largest else "minimum") if isinstance(self.node, Extreme) else "add"]
+
+
+@dataclass(eq=False)
+class CombineRegion(Region):
+    """Sums `term` along the axis with the role "k", which gives `node`, and computes what follows from that.
+
+    A tensor that `term` reads may lie along an axis of `indices`, whose index then picks its row.
+    """
+
+    node: Node
+    term: Computation
+    indices: dict[int, Use]
+
+    @property
+    def gathers(self) -> list[Gather]:
+        return [node for node in in_order(self.term.ops) if isinstance(node, Gather)]
 
 
 @dataclass(frozen=True)

@@ -1,14 +1,24 @@
 """Puts a graph's regions in order, and gives each its outputs and its epilogue."""
 
 from matweld.fusion import formula
-from matweld.fusion.dtypes import HALF_TYPES
+from matweld.fusion.dtypes import HALF_TYPES, KERNEL_TYPES
+from matweld.fusion.grouped import Concat
 from matweld.fusion.ir import Arrange, Cast, Graph, Node, in_order
+from matweld.fusion.partition.combine import place_combine
 from matweld.fusion.partition.gathers import fused_gathers
 from matweld.fusion.partition.grouping import Grouping
-from matweld.fusion.partition.regions import MAX_TENSORS, GemmRegion, Leftover, ReductionRegion, Region
+from matweld.fusion.partition.regions import (
+    MAX_TENSORS,
+    CombineRegion,
+    GemmRegion,
+    Leftover,
+    ReductionRegion,
+    Region,
+    StoredPart,
+)
 from matweld.fusion.partition.writer import MAX_FUSED, NOTHING, Writer
 from matweld.fusion.rounding import rounded_values
-from matweld.fusion.space import Space, Use, is_transparent, memory_order
+from matweld.fusion.space import Axes, Space, Use, is_transparent, memory_order
 
 
 def segment(graph: Graph, tf32: bool, is_training: bool = False) -> list[Region | Leftover]:
@@ -38,7 +48,7 @@ class _Segmenter(Grouping):
         steps: list[Region | Leftover] = []
         for node in sorted(self.ops, key=self._turn, reverse=True):
             region = self.home.get(node)
-            if region is None and node in needed and self.is_pointwise(node):
+            if region is None and node in needed and (self.is_pointwise(node) or self._has_pointwise_parts(node)):
                 steps.append(region := self._pointwise(node, steps))
                 needed.update(region.epilogue.inputs)
                 read.update(region.epilogue.inputs)
@@ -55,6 +65,9 @@ class _Segmenter(Grouping):
                         needed.update(member.args)
                     elif member in needed:
                         region.outputs.insert(0, Use(member, region.members[member]))
+                for concat in filter(needed.__contains__, region.concats):
+                    read.update(concat.args if concat in read else ())
+                    self._store_parts(concat, region, region.members[concat.args[0]])
                 if isinstance(region, GemmRegion):
                     region.reductions = [reduction for reduction in region.reductions if reduction.outputs]
                     region.block_ops = [x for x in region.block_ops if needed.intersection(x.results)]
@@ -67,9 +80,24 @@ class _Segmenter(Grouping):
                 region.gathers = [node for node in region.gathers if node not in needed]
         return steps[::-1]
 
+    def as_combine(self, node: Node) -> Region | None:
+        return place_combine(node, self.is_stored, self.rounded)
+
     def _turn(self, node: Node) -> tuple[int, bool, int]:
         """A sort key that puts nodes in their order of execution."""
         return self.latest[node], node not in self.home, node.position
+
+    def _has_pointwise_parts(self, node: Node) -> bool:
+        if not isinstance(node, Concat) or node.dtype not in KERNEL_TYPES:
+            return False
+        return any(self.is_pointwise(part) and not self.is_stored(part) for part in node.args)
+
+    def _store_parts(self, concat: Concat, region: Region, axes: Axes) -> None:
+        for number, value in enumerate(concat.args):
+            part = StoredPart(concat.dtype, (value,), concat, number)
+            part.name, part.shape, part.position = f"part {number} of {concat.name}", value.shape, concat.position
+            region.members[part] = axes
+            region.outputs.append(Use(part, axes))
 
     def _pointwise(self, node: Node, later: list[Region | Leftover]) -> Region:
         """A pointwise region for the node. It absorbs a `later` one that reads the same tensor.
@@ -78,9 +106,14 @@ class _Segmenter(Grouping):
         """
 
         def written(*outputs: Node) -> Region:
-            space = Space(node.shape, ["m"] * len(node.shape))
-            region = Region(space, dict.fromkeys(outputs, tuple(map(space.whole, range(len(space.sizes))))))
+            shape = node.args[0].shape if isinstance(node, Concat) else node.shape
+            space = Space(shape, ["m"] * len(shape))
+            axes = tuple(map(space.whole, range(len(shape))))
+            region = Region(space, {x: axes for x in outputs if not isinstance(x, Concat | StoredPart)})
             region.outputs = [Use(*member) for member in region.members.items()]
+            region.concats = [x for x in outputs if isinstance(x, Concat)]
+            for concat in region.concats:
+                self._store_parts(concat, region, axes)
             self._write(region, set())
             return region
 
@@ -90,7 +123,7 @@ class _Segmenter(Grouping):
                 is_ready = all(self._turn(x) < self._turn(node) for x in other.epilogue.inputs)
                 if is_ready and {*other.epilogue.reads} & {*own.epilogue.reads}:
                     later.remove(other)
-                    return written(node, *other.members)
+                    return written(node, *other.members, *other.concats)
         return own
 
     def _is_view(self, member: Node, region: Region) -> bool:
@@ -114,17 +147,21 @@ class _Segmenter(Grouping):
             given = {p.node: formula.Accumulator(i) if region.is_dual else NOTHING for i, p in enumerate(products)}
             if not region.is_dual:
                 given[products[-1].node] = formula.Accumulator()
-        elif isinstance(region, ReductionRegion):
+        elif isinstance(region, ReductionRegion | CombineRegion):
             given[region.node] = formula.Accumulator()
         writer = Writer(region.space, given, region.members, self.is_stored, self.max_fused, rounded)
         region.epilogue = writer.write(region.outputs, reduced + [x.source for x in block_ops])
         operands = [operand for product in products for operand in (product.a, product.b)]
-        region.fused = in_order(region.epilogue.ops.union(given, *(x.results for x in block_ops)))
+        fused = region.epilogue.ops.union(given, *(x.results for x in block_ops))
+        fused |= region.term.ops if isinstance(region, CombineRegion) else set()
+        region.fused = in_order({node.whole if isinstance(node, StoredPart) else node for node in fused})
         needed = [use.node for operand in operands for use in operand.uses]
         needed += [operand.scale.node for operand in operands if operand.scale]
         needed += [scalar for operand in operands if operand.prologue for scalar in operand.prologue.scalars]
         needed += [product.groups.offsets for product in products if product.groups]
         needed += region.epilogue.inputs
+        if isinstance(region, CombineRegion):
+            needed += [*region.term.inputs, *(index.node for index in region.indices.values())]
         if not isinstance(region, GemmRegion):
             return needed
         needed += [region.scale] if region.scale else []

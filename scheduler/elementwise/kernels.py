@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from matweld.codegen.builder import Builder
-from matweld.codegen.expr import BLOCK, THREAD, Expr, Registers, Var, ceil_div, lift
+from matweld.codegen.expr import BLOCK, THREAD, Expr, ExprLike, Registers, Var, ceil_div, lift
 from matweld.codegen.instructions import memory, sync
 from matweld.codegen.ir import KernelIR, SharedBuffer, shared_bytes
 from matweld.codegen.launch import Launch, PointerParam, ScalarParam, SizeParam, StrideParam
@@ -13,7 +13,7 @@ from matweld.codegen.primitives import apply, as_bits, as_float, minimum, widen
 from matweld.codegen.target import Target
 from matweld.fusion.formula import Formula
 from matweld.fusion.pointwise import PointwiseOp
-from matweld.scheduler.arguments import Argument, scalars
+from matweld.scheduler.arguments import Access, Argument, scalars
 from matweld.scheduler.epilogue.reductions import NEUTRAL
 from matweld.scheduler.mainloop.tile_scheduler import batch_coordinates
 from matweld.scheduler.memory.elements import compute, element, words_of
@@ -41,8 +41,15 @@ class ElementwiseSignature:
         return *self.tensors, *scalars(self.maths.arguments)
 
     def build(self, target: Target) -> KernelIR:
-        builder = _FormulaBuilder(self, target)
+        builder = FormulaBuilder(self.maths, self.arguments, self.batch_invariant, target)
         return builder.finish(self.reduce) if self.reduce else builder.pointwise()
+
+
+def words_in_run(access: Access, count: int) -> int:
+    """The registers that a load of `count` neighbouring columns fills."""
+    if access.inner:
+        return count * access.dtype.itemsize // 4
+    return 1 if access.kind == "column" else count
 
 
 class RowTensor:
@@ -67,20 +74,40 @@ class RowTensor:
 
     def read(self, count: int, column: Expr, outer: Sequence[Expr], columns: Expr) -> Registers:
         """Loads `count` columns. One past the end gets the value of the last."""
+        words = self.code.registers("words", "u32", words_in_run(self.access, count))
+        self.load(words, 0, count, column, outer, columns)
+        return self.unpack(words, 0, count)
+
+    def load(
+        self,
+        words: Registers,
+        first: ExprLike,
+        count: int,
+        column: Expr,
+        outer: Sequence[Expr],
+        columns: Expr,
+        offset: ExprLike = 0,
+    ) -> None:
+        """Starts the loads of `read`, into `words` from `first` on. `offset` is that of the row, in bytes."""
+        code, own = self.code, words_in_run(self.access, count)
+        if self.access.inner:
+            address = self.at(column, outer) + offset
+            for word in range(0, own, 4):
+                code.emit(memory.load("global", 32 * min(4, own))(words[first + word], address + 4 * word))
+            return
+        with code.unrolled("i", own) as i:
+            address = self.at(minimum(column + i, columns - 1), outer) + offset
+            code.emit(memory.load("global", 8 * self.dtype.itemsize)(words[first + i], address))
+
+    def unpack(self, words: Registers, first: ExprLike, count: int) -> Registers:
         code, size = self.code, self.dtype.itemsize
         values = code.registers(f"{self.name}_values", "float", count)
         if self.access.inner:
-            words, first = code.registers("words", "u32", count * size // 4), self.at(column, outer)
-            for word in range(0, words.size, 4):
-                code.emit(memory.load("global", 32 * min(4, words.size))(words[word], first + 4 * word))
             for i in range(count):
-                code.assign(values[i], element(self.dtype, words[i * size // 4], i % (4 // size)))
+                code.assign(values[i], element(self.dtype, words[first + i * size // 4], i % (4 // size)))
             return values
-        words = code.registers("words", "u32", 1 if self.access.kind == "column" else count)
-        with code.unrolled("i", words.size) as j:
-            code.emit(memory.load("global", 8 * size)(words[j], self.at(minimum(column + j, columns - 1), outer)))
         with code.unrolled("i", count) as j:
-            code.assign(values[j], element(self.dtype, words[j % words.size]))
+            code.assign(values[j], element(self.dtype, words[first + j % words_in_run(self.access, count)]))
         return values
 
     def write(self, values: Registers, column: Expr, outer: Sequence[Expr], columns: Expr) -> None:
@@ -113,14 +140,14 @@ class ElementwiseBuilder:
         return KernelIR(f"matweld_{name}", (title, *summary[1:]), launch, buffers, self.code.body, self.fmad)
 
 
-class _FormulaBuilder(ElementwiseBuilder):
-    def __init__(self, signature: ElementwiseSignature, target: Target) -> None:
-        super().__init__(target, not signature.batch_invariant)
-        self.signature = signature
-        code, count = self.code, len(signature.tensors)
-        self.tensors = [RowTensor(code, argument, position) for position, argument in enumerate(signature.tensors)]
+class FormulaBuilder(ElementwiseBuilder):
+    def __init__(self, maths: Formula, arguments: Sequence[Argument], batch_invariant: bool, target: Target) -> None:
+        super().__init__(target, not batch_invariant)
+        self.maths = maths
+        code, count = self.code, sum(x.role != "scalar" for x in arguments)
+        self.tensors = [RowTensor(code, argument, position) for position, argument in enumerate(arguments[:count])]
         self.inputs, self.outputs = ([x for x in self.tensors if x.role == role] for role in ("input", "output"))
-        numbers = enumerate(signature.arguments[count:], start=count)
+        numbers = enumerate(arguments[count:], start=count)
         self.scalars = [code.param(ScalarParam(Var(x.name, "float"), position)).var for position, x in numbers]
         self.columns = self.size("columns", 0, 1)
         self.outer = [self.size(f"Z{axis}", 0, 2 + axis) for axis in self.tensors[0].access.batch]
@@ -130,9 +157,9 @@ class _FormulaBuilder(ElementwiseBuilder):
         count, index = math.prod(sizes[1:], start=sizes[0]), code.let("index", BLOCK * THREADS + THREAD)
         with code.when(index < count):
             *outer, run = batch_coordinates(code, index, sizes)
-            self._compute(RUN, (), code.let("column", run * RUN), outer)
+            self.compute(RUN, None, code.let("column", run * RUN), outer)
         summary = f"pointwise ops, on {RUN} columns in each thread"
-        return self.kernel("pointwise", self._summary(summary, ()), THREADS, ceil_div(count, THREADS))
+        return self.kernel("pointwise", self.summary(summary, ()), THREADS, ceil_div(count, THREADS))
 
     def finish(self, op: PointwiseOp) -> KernelIR:
         code, partial, sizes = self.code, self.tensors[0], [*self.outer, ceil_div(self.columns, 32)]
@@ -142,7 +169,8 @@ class _FormulaBuilder(ElementwiseBuilder):
         *outer, block = batch_coordinates(code, BLOCK, sizes)
         column = code.let("column", block * 32 + lane)
         first = code.let("first", partial.at(minimum(column, self.columns - 1), outer))
-        total = code.registers("total", "float", 1)[0]
+        result = code.registers("total", "float", 1)
+        total = result[0]
         code.assign(total, NEUTRAL[op.name])
 
         def add(words: Registers) -> None:
@@ -163,22 +191,24 @@ class _FormulaBuilder(ElementwiseBuilder):
             with code.unrolled("i", words.size) as i:
                 code.emit(memory.load("shared", 32)(words[i], totals + ((i + 1) * 32 + lane) * 4))
             add(words)
-            self._compute(1, [total], column, outer)
+            self.compute(1, result, column, outer)
         summary, grid = "the end of a reduction, on 32 columns in each CTA", math.prod(sizes[1:], start=sizes[0])
         totals_read = [f"reduce({op.name}, partial)"]
-        return self.kernel("finish", self._summary(summary, totals_read), 32 * FINISHING_WARPS, grid, buffer)
+        return self.kernel("finish", self.summary(summary, totals_read), 32 * FINISHING_WARPS, grid, buffer)
 
-    def _summary(self, title: str, totals: Sequence[str]) -> list[str]:
+    def summary(self, title: str, totals: Sequence[str]) -> list[str]:
         results, inputs = [f"{x.name} = {{}}" for x in self.outputs], [x.name for x in self.inputs]
-        maths = self.signature.maths.written(results, totals, inputs, [x.name for x in self.scalars])
+        maths = self.maths.written(results, totals, inputs, [x.name for x in self.scalars])
         return [title, "", *(f"  {line}" for line in maths), ""]
 
-    def _compute(self, count: int, totals: Sequence[Expr], column: Expr, outer: Sequence[Expr]) -> None:
+    def compute(self, count: int, totals: Registers | None, column: Expr, outer: Sequence[Expr]) -> None:
+        """Computes and stores `count` columns. `totals` has the formula's accumulator for each, if it has one."""
         code, writes = self.code, self.outputs
         reads = [x.read(count, column, outer, self.columns) for x in self.inputs]
         results = [code.registers(f"{tensor.name}_values", "float", count) for tensor in writes]
         with code.unrolled("i", count) as i:
-            values = compute(code, self.signature.maths, totals, [read[i] for read in reads], self.scalars)
+            own = [] if totals is None else [totals[i]]
+            values = compute(code, self.maths, own, [read[i] for read in reads], self.scalars)
             for array, value in zip(results, values, strict=True):
                 code.assign(array[i], value)
         for tensor, array in zip(writes, results, strict=True):

@@ -1,0 +1,21 @@
+"""Rewrites that bring a graph, at known shapes, into the forms that regions are made of. The graph itself stays."""
+
+from collections.abc import Container
+
+from matweld.fusion.ir import Graph
+from matweld.fusion.rewrite.products import ProductRewriter
+from matweld.fusion.rewrite.rows import RowMover
+from matweld.fusion.rewrite.scales import ScaleMover
+from matweld.fusion.space import Shapes
+
+
+def rewritten(graph: Graph, shapes: Shapes, unsliced: Container[str] = ()) -> Graph:
+    """Returns a new graph, whose nodes have the shapes that follow from the inputs' `shapes`.
+
+    A node that stands in for another keeps that one's name. A product whose origin is in `unsliced` stays one product.
+    """
+    inputs = [node.with_args(()) for node in graph.inputs]
+    for twin, node in zip(inputs, graph.inputs, strict=True):
+        twin.shape = shapes[node]
+    graph = RowMover(ScaleMover(graph, inputs).copy(), inputs).copy()
+    return ProductRewriter(graph, inputs, unsliced).copy()
