@@ -168,6 +168,8 @@ class Grouping:
         roles = next((roles for roles in REDUCIBLE if reduced == set(space.factors_of(*roles))), None)
         if roles is None:
             raise Unfusable("it runs neither along all of M nor along all of N")
+        if "m" in roles and space.axes_of("group"):
+            raise Unfusable("it runs along the rows of a grouped product, whose tiles are known only on the device")
         kept = tuple(index for axis, index in enumerate(axes) if axis not in node.axes)
         gemm.reductions.append(ReductionRegion(space.without(roles), {node: kept}, node, roles))
         return gemm.reductions[-1]
@@ -257,10 +259,9 @@ class Grouping:
         if not self.may_merge(earlier, region, node):
             return
         space, first, last = region.space, earlier.products[0], region.products[0]
-        if not first.is_cut_like(last):
+        if not first.is_cut_like(last) or (first.groups and first.groups.cut == "k"):
             return
-        may_sum = first.a.use.node.dtype not in SCALED_TYPES and not (first.groups and first.groups.cut == "k")
-        scales = self._scales(node, earlier, region) if may_sum else None
+        scales = None if first.a.use.node.dtype in SCALED_TYPES else self._scales(node, earlier, region)
         is_dual = (
             scales is None
             and len(earlier.products) == len(region.products) == 1

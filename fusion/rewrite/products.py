@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from matweld.fusion.block_ops import BlockResult
 from matweld.fusion.dtypes import FLOAT_TYPES, SCALE_BLOCK, DataType
-from matweld.fusion.grouped import Concat, Gather
+from matweld.fusion.grouped import Concat, Gather, GroupedMatmul
 from matweld.fusion.ir import (
     DYNAMIC,
     Alias,
@@ -89,6 +89,8 @@ class ProductRewriter(Copier):
         found = {x for x in self.users[whole] if isinstance(x, Slice) and x.axis == len(whole.shape) - 1}
         slices = sorted(found, key=lambda part: (_columns(part).start, part.position))
         if len(slices) > 2 or len({part.shape for part in slices}) != 1 or len(product.args[1].shape) < 2:
+            return
+        if isinstance(product, GroupedMatmul) and product.cut == "k":
             return
         cuts = list(map(_columns, slices))
         if _has_blocks_along_n(product) and any(cut.start % SCALE_BLOCK or cut.step != 1 for cut in cuts):

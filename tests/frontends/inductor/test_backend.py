@@ -103,7 +103,7 @@ def far_apart(x, w, v):
     ("function", "kernels", "reason"),
     [
         (of_halves, ["mm relu"], "mul, because it takes a slice"),
-        (with_a_half_kept, ["mm tanh"], "mul, because it takes a slice"),
+        (with_a_half_kept, ["mm tanh mul"], ""),
         (far_apart, [*["mm"] * 6, "mm add"], ""),
         (lambda x, w, v: torch.addmm(F.linear(x, w).relu(), x, v.T), ["mm relu", "addmm"], ""),
         (lambda x, w, v: F.linear(x, w).relu() * v.argmax(1), ["mm relu"], "mul, because another of its inputs would"),
