@@ -75,9 +75,9 @@ class _Segmenter(Grouping):
                     needed.update(taken := self._write(region, read))
                     read.update(taken)
                     steps.append(region)
-        for region in steps:
-            if isinstance(region, GemmRegion):  # a gather that another step needs in memory is read from there
-                region.gathers = [node for node in region.gathers if node not in needed]
+        for step in steps:
+            if isinstance(step, GemmRegion):  # a gather that another step needs in memory is read from there
+                step.gathers = [node for node in step.gathers if node not in needed]
         return steps[::-1]
 
     def as_combine(self, node: Node) -> Region | None:
