@@ -67,7 +67,11 @@ class ProductRewriter(Copier):
         self.splits: dict[Node, _Split] = {}  # of each node from a product to its slices
         self.sliced: dict[tuple[Node, Slice], Node] = {}
         self.computed: dict[Node, Node] = {}  # the half that pointwise ops take in place of a slice of a `Concat`
+        self.after_product: set[Node] = set()  # the values that an epilogue may compute, from slices too
         for node in old.ops():
+            is_elementwise = isinstance(node, Pointwise | Cast | Alias)
+            if node.is_product or (is_elementwise and self.after_product.intersection(node.args)):
+                self.after_product.add(node)
             if node.is_product and not self._is_reduction(node):
                 self.product[node] = node
             elif isinstance(node, Pointwise | Cast) or is_transparent(node):
@@ -191,8 +195,8 @@ class ProductRewriter(Copier):
         return self._add(node.with_args(args), name)
 
     def _is_prologue(self, node: Node, depth: int) -> bool:
-        """Whether the node is a pointwise op, or a permute of one, that has only one user."""
-        if not depth or node in self.product or len(self.users[node]) > 1 or node.dtype not in FLOAT_TYPES:
+        """Whether the node is a pointwise op, or a permute of one, that has one user and follows no product."""
+        if not depth or node in self.after_product or len(self.users[node]) > 1 or node.dtype not in FLOAT_TYPES:
             return False
         if isinstance(node, View):
             return None not in node.axes and set(node.sizes) == {DYNAMIC} and self._is_prologue(node.args[0], depth - 1)

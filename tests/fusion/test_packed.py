@@ -128,3 +128,12 @@ def test_a_masked_row_keeps_its_nan_out_of_the_product(device):
     x, index = integers(device, 4, 8), torch.tensor([3, 0, 1], device=device)
     x[0] = torch.nan
     check(lambda x, i, w: x[i].masked_fill(i[:, None] == 0, 0) @ w, x, index, integers(device, 8, 8))
+
+
+def test_a_dual_gemm_stays_one_when_its_result_is_sliced_with_a_later_product(device):
+    def layers(x, w):
+        first = torch.mul(*(x @ w).chunk(2, -1))
+        return torch.mul(*(x @ w[:, :16] + first).chunk(2, -1))
+
+    program = check(layers, integers(device, 4, 2).sign(), integers(device, 2, 32).sign())
+    assert program.unfused == [] and program.explain().count("dual GEMM") == 2
