@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from matweld.frontends.aten.grouped_checks import grouped_mm
 from matweld.fusion.pointwise import POINTWISE, overloads
 from matweld.runtime.torch_private import OperatorBase
 
@@ -37,6 +38,7 @@ _CONTINUOUS = {
         " zeros_like ones_like full_like empty_like rand_like randn_like new_zeros new_ones new_full new_empty"
     ),
     torch.ops.prims.convert_element_type.default,
+    grouped_mm,
 }
 # These pass a gradient on or not, by a test of their other operands.
 _GATES = overloads(

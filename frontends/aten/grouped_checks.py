@@ -4,6 +4,8 @@ import torch
 
 from matweld.fusion.dtypes import FLOAT_TYPES
 from matweld.fusion.errors import InputError
+from matweld.fusion.grouped import grouped_product
+from matweld.library import define_op
 from matweld.runtime.torch_private import current_graph_task_id
 
 PITCH_BYTES = 16
@@ -71,3 +73,13 @@ def _check_pitch(which: str, x: torch.Tensor) -> None:
             f"grouped_mm: the {which} operand must have contiguous rows or columns, a multiple of {PITCH_BYTES} bytes"
             " apart; pad it, and pass a slice"
         )
+
+
+# The grouped product that rewrites and the backend's ops hold. It takes any pitch, and is zero past the last offset.
+define_op(
+    "grouped_mm",
+    "(Tensor a, Tensor b, Tensor offs) -> Tensor",
+    lambda a, b, offs: grouped_product(a, b, offs).contiguous(),
+    lambda a, b, offs: a.new_empty(empty_grouped(a, b, offs, None, a.dtype).shape),
+)
+grouped_mm = torch.ops.matweld.grouped_mm.default

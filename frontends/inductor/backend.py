@@ -14,6 +14,9 @@ from torch import fx
 from matweld.codegen.target import TARGETS, either
 from matweld.frontends.aten.idioms import restore_ops
 from matweld.frontends.aten.recompute import save_for_discontinuities
+from matweld.frontends.aten.rewrites import rewrite_graph
+from matweld.frontends.aten.rewrites.saving import recompute_in_kernels
+from matweld.frontends.aten.scatters import merge_scatters
 from matweld.frontends.aten.versions import warn_if_untested
 from matweld.frontends.inductor import barriers, nodes, rounding
 from matweld.frontends.inductor.custom_op import Settings
@@ -50,7 +53,8 @@ _WHOLE = [overload for op in POINTWISE.values() if op.whole for overload in op.o
 # Eager computes these in fp32. Inductor decomposes them in 16 bits, which would be rounded before a discontinuity.
 _WIDENED = overloads("lerp.Scalar lerp.Tensor")
 _take_apart = PatternMatcherPass()
-torch.compiler.allow_in_graph(torch._scaled_mm_v2)  # `F.scaled_mm` calls it, and Dynamo 2.11 would break the graph
+# `F.scaled_mm` and `F.scaled_grouped_mm` call these, and Dynamo 2.11 would break the graph.
+torch.compiler.allow_in_graph([torch._scaled_mm_v2, torch._scaled_grouped_mm_v2])
 
 
 @register_graph_pattern(CallFunctionVarArgs(_WHOLE), pass_dict=_take_apart)
@@ -81,10 +85,11 @@ def compile_graph(
         return plain(module, inputs)
     with inductor_config.patch(plain.config):
         hooks = {name: getattr(inductor_config, name) for name in ("joint_custom_pre_pass", "custom_partitioner_fn")}
+    devices = ("cuda", "cpu") if own["simulate"] else ("cuda",)  # whose products become kernels
     # The kernels take any size, so padding a product would only add copies.
     settings = {"shape_padding": False, **plain.config}
-    settings["joint_custom_pre_pass"] = functools.partial(_before_joint_passes, hooks["joint_custom_pre_pass"])
-    settings["custom_partitioner_fn"] = _JointGraphPartitioner(hooks["custom_partitioner_fn"])
+    settings["joint_custom_pre_pass"] = functools.partial(_before_joint_passes, hooks["joint_custom_pre_pass"], devices)
+    settings["custom_partitioner_fn"] = _JointGraphPartitioner(hooks["custom_partitioner_fn"], devices)
     table = {op: decomposition for op, decomposition in select_decomp_table().items() if op not in _WHOLE}
     table |= {op: pw_cast_for_opmath(table[op]) for op in _WIDENED}
     restore_ops(module)
@@ -105,18 +110,29 @@ def _say_idle(arch: str) -> None:
     warn(f'backend="matweld" does nothing on this {arch} GPU and runs as Inductor; kernels run on {either(TARGETS)}')
 
 
-def _before_joint_passes(users_passes: Any, graph: fx.Graph) -> None:
+def _has_products(graph: fx.Graph, devices: Sequence[str]) -> bool:
+    """Whether the graph has products, all on these devices. Any other graph is not rewritten for our kernels."""
+    found = {node.meta["val"].device.type for node in graph.nodes if node.target in nodes.PRODUCTS}
+    return bool(found) and found.issubset(devices)
+
+
+def _before_joint_passes(users_passes: Any, devices: Sequence[str], graph: fx.Graph) -> None:
     for users_pass in filter(None, tree_leaves(users_passes)):
         users_pass(graph)
+    if _has_products(graph, devices):
+        merge_scatters(graph)
+        rewrite_graph(graph, rounding.operands)
     rounding.mark(graph, inductor_config.emulate_precision_casts)
 
 
 class _JointGraphPartitioner(CustomPartitionerFn):
-    def __init__(self, users: CustomPartitionerFn | None) -> None:
-        self.partition = users or min_cut_rematerialization_partition
+    def __init__(self, users: CustomPartitionerFn | None, devices: Sequence[str]) -> None:
+        self.partition, self.devices = users or min_cut_rematerialization_partition, devices
 
     def __call__(self, gm: fx.GraphModule, joint_inputs: Sequence[object], **options: Any) -> Any:
         gm.graph = fx_graph_cse(gm.graph)  # a gradient may spell a value of the forward pass again
+        if _has_products(gm.graph, self.devices):
+            recompute_in_kernels(gm.graph)
         save_for_discontinuities(gm.graph, rounding.operands)
         return self.partition(gm, joint_inputs, **options)
 

@@ -16,6 +16,7 @@ from matweld.frontends.aten.convert import Converter
 from matweld.frontends.inductor import nodes
 from matweld.fusion import ir
 from matweld.fusion.dtypes import READ_TYPES, DataType
+from matweld.fusion.grouped import Gather
 from matweld.fusion.partition.writer import obstacle
 
 _META = torch.device("meta")
@@ -32,6 +33,7 @@ class Conversion:
         self.results: dict[fx.Node, ir.Node] = {}
         self.errors: dict[fx.Node, str] = {}  # the messages of the rules that raised
         self.pointwise: set[fx.Node] = set()  # the ops that a kernel can compute from their inputs as they are
+        self.gathers: set[fx.Node] = set()  # the gathers of rows
         self._values: dict[fx.Node, Any] = {}  # what rules can take as arguments
         self._after_product: set[fx.Node] = set()
         for node in graph.nodes:
@@ -77,6 +79,8 @@ class Conversion:
                 return False
             if not any(map(obstacle, own)) and all(x.dtype in READ_TYPES for x in read):
                 self.pointwise.add(node)
+            if any(isinstance(x, Gather) for x in own):
+                self.gathers.add(node)
         self._values[node] = value
         self.results[node] = value.node if isinstance(value, Traced) else self.results[node.all_input_nodes[0]]
         return True

@@ -15,6 +15,7 @@ from matweld.codegen.target import Target
 from matweld.frontends.aten.builder import memory_order
 from matweld.frontends.aten.convert import to_graph
 from matweld.frontends.aten.graphs import relax_views
+from matweld.frontends.aten.grouped_checks import grouped_mm
 from matweld.frontends.aten.rules.scaled import put_stand_in
 from matweld.frontends.inductor import nodes, rounding
 from matweld.fusion import ir
@@ -123,6 +124,9 @@ class OpCall:
                 args, kwargs = fx.map_arg((node.args, node.kwargs), lambda x: self._copy(x, passes_on or x in operands))
                 self._copies[node] = self._graph.call_function(node.target, args, kwargs)  # type: ignore[arg-type]
                 put_stand_in(self._copies[node])
+                if node.target is torch.ops.aten._grouped_mm.default and (offsets := nodes.offsets(node)):
+                    copy = self._copies[node]  # its operands may come from other kernels, which do not pad them
+                    copy.target, copy.args, copy.kwargs = grouped_mm, (*args[:2], self._copies[offsets]), {}
             else:
                 last = [*self._graph.find_nodes(op="placeholder")][-1:]
                 with self._graph.inserting_after(last[0]) if last else self._graph.inserting_before():

@@ -20,7 +20,7 @@ class Cutter:
     """Cuts the groups of one graph, in their order. `made` has the ops that kernels have taken."""
 
     def __init__(self, partition: Partition) -> None:
-        self.pointwise = partition.pointwise
+        self.pointwise, self.gathers = partition.pointwise, partition.gathers
         self.home = {node: group for group in partition.groups for node in group.ops}
         self.made: set[fx.Node] = set()
 
@@ -46,14 +46,32 @@ class Cutter:
         return [op for op in ops if op in taken]
 
     def feeders(self, ops: list[fx.Node], group: Group) -> set[fx.Node]:
-        """The ops before these that the kernel computes too, since nothing else needs them."""
+        """The ops before these that the kernel computes too, since nothing else needs them, and its gathers."""
         found = self._side(ops, group)
+        found |= {x for op in (*ops, *found) for x in nodes.sources(op) if self._is_gathered_in_kernel(x, op)}
         for operand in _operands(ops):
             prologue = self._upstream([operand], {*ops})
             read = {x for op in prologue for x in nodes.sources(op)} - prologue
             if sum(map(nodes.nbytes, read)) < nodes.nbytes(operand):  # as in weights of int8
                 found |= prologue
         return found
+
+    def _is_gathered_in_kernel(self, x: fx.Node, reader: fx.Node) -> bool:
+        """Whether `x` is a gather of rows that the reader's kernel should do, so that `x` need not be in memory.
+
+        Each kernel that reads `x` does so, and Inductor's code gathers for itself. An epilogue leaves a gather of a
+        mere column to Inductor.
+        """
+        if x not in self.gathers or (
+            reader.target not in nodes.PRODUCTS and nodes.elements(x) < nodes.elements(reader)
+        ):
+            return False
+        source = nodes.sources(x)[0]
+        is_in_memory = source in self.made or not nodes.is_generated(source)
+        is_stored = any(
+            other.target not in nodes.PRODUCTS and not nodes.is_generated(other) for other in nodes.readers(x)
+        )
+        return not is_stored and (is_in_memory or nodes.nbytes(source) <= nodes.nbytes(x))
 
     def _side(self, ops: list[fx.Node], group: Group) -> set[fx.Node]:
         """The ops that make the epilogue's other inputs out of tensors that are in memory anyway."""
@@ -85,7 +103,9 @@ class Cutter:
 
         def is_unpaid(x: fx.Node, op: fx.Node) -> bool:
             is_computed = x not in inside and x not in self.made and nodes.is_generated(x) and not nodes.is_fill(x)
-            return is_computed and nodes.elements(x) >= nodes.elements(op) and inside.issuperset(nodes.readers(x))
+            if not is_computed or self._is_gathered_in_kernel(x, op):
+                return False
+            return nodes.elements(x) >= nodes.elements(op) and inside.issuperset(nodes.readers(x))
 
         return {op: [x for x in nodes.sources(op) if is_unpaid(x, op)] for op in ops}
 

@@ -34,7 +34,7 @@ class Partition:
 
     def __init__(self, graph: fx.Graph, products: Collection[fx.Node]) -> None:
         self._conversion = conversion = Conversion(graph, products)
-        self.pointwise = conversion.pointwise
+        self.pointwise, self.gathers = conversion.pointwise, conversion.gathers
         grouping = _GraphGrouping(graph, conversion.graph, products)
         unsliced: set[str] = set()
         while parted := {x.name for x in products if len(grouping.homes[x.name]) > 1} - unsliced:

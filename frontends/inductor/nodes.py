@@ -12,14 +12,22 @@ from torch.fx.node import map_aggregate
 
 from matweld.frontends.aten import graphs as tracing
 from matweld.frontends.aten import rules
+from matweld.frontends.aten.grouped_checks import grouped_mm
 from matweld.fusion.dtypes import HALF_TYPES, KERNEL_TYPES
 from matweld.runtime.torch_private import HigherOrderOperator, OpOverload, fallbacks, lowerings, overload_name_of
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
+GROUPED = (
+    aten._grouped_mm.default,
+    aten._scaled_grouped_mm.default,
+    aten._scaled_grouped_mm_v2.default,
+    grouped_mm,
+)
 PRODUCTS: dict[Any, int] = {  # with the position of the first of their two operands
     **dict.fromkeys((aten.mm.default, aten.mm.dtype, aten.bmm.default, aten.bmm.dtype), 0),
     **dict.fromkeys((aten._scaled_mm.default, aten._scaled_mm_v2.default, torch.ops.matweld.scaled_mm.default), 0),
+    **dict.fromkeys(GROUPED, 0),
     **dict.fromkeys((aten.addmm.default, aten.addmm.dtype, aten.baddbmm.default, aten.baddbmm.dtype), 1),
 }
 CAST = prims.convert_element_type.default
@@ -71,6 +79,12 @@ def layer(node: fx.Node) -> str:
 
 def operands(product: fx.Node) -> tuple[Any, ...]:
     return product.args[PRODUCTS[product.target] :][:2]
+
+
+def offsets(product: fx.Node) -> fx.Node | None:
+    """The offsets of a grouped product, and None for any other op."""
+    given = tracing.arguments(product) if product_name(product) else ()
+    return next((x for formal, x in given if formal.name == "offs"), None)
 
 
 def original(node: fx.Node) -> Any:

@@ -48,6 +48,7 @@ class FusedCall:
 class GraphReport:
     kind: str
     products: int = 0
+    grouped: int = 0  # of those products
     taken: list[FusedCall] = field(default_factory=list)
     left: list[UnfusedOp] = field(default_factory=list)  # the products that no kernel computes
     others: Counter[str] = field(default_factory=Counter)  # all other ops that Inductor has
@@ -105,7 +106,9 @@ def _grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
 
 def _share(graphs: list[GraphReport]) -> str:
     products = sum(graph.products for graph in graphs)
-    return f"{products - sum(len(graph.left) for graph in graphs)} of {products} products"
+    share = f"{products - sum(len(graph.left) for graph in graphs)} of {products} products"
+    grouped = sum(graph.grouped for graph in graphs)
+    return f"{share} ({grouped} grouped)" if grouped else share
 
 
 def _describe(graphs: list[GraphReport]) -> Iterator[str]:

@@ -29,6 +29,7 @@ class GraphRewriter:
     def rewrite(self, graph: fx.Graph) -> None:
         refusals = {node: self._refusal(node) for node in graph.nodes if nodes.product_name(node)}
         self.report.products += len(refusals)
+        self.report.grouped += sum(bool(nodes.offsets(product)) for product in refusals)
         calls = self._calls(graph, refusals) if not all(refusals.values()) else []
         self.report.left += [_unfused(product, why) for product, why in refusals.items() if why]
         self.bodies.update(call.body for call in calls)
@@ -53,7 +54,7 @@ class GraphRewriter:
             return 'its tensors are on the CPU; options={"simulate": True} sends them to the simulator'
         if device.type not in ("cpu", "cuda"):
             return f"its tensors are on {device}"
-        if nodes.shape(a)[-1] < 2:
+        if nodes.shape(a)[-1] < 2 and not nodes.offsets(product):
             return "with K under 2 it sums nothing"  # as in rotary embeddings
         if dtype is torch.float32 and not allows_tf32():
             return 'its operands are float32, and TF32 is off; torch.set_float32_matmul_precision("high") allows it'
@@ -90,7 +91,11 @@ class GraphRewriter:
         made without them, and as a last resort it has the products alone.
         """
         ops = cutter.followers(group, ())
-        if not (refused := self._flaws(call := OpCall(ops, self.untuned, cutter.feeders(ops, group)))):
+        feeders = cutter.feeders(ops, group)
+        refused = self._flaws(call := OpCall(ops, self.untuned, feeders))
+        if unfused_gathers := cutter.gathers.intersection(refused):
+            refused = self._flaws(call := OpCall(ops, self.untuned, feeders - unfused_gathers))
+        if not refused:
             return call, {}
         ops = cutter.followers(group, refused.keys() - group.products)
         if not (flaws := self._flaws(call := OpCall(ops, self.untuned))):

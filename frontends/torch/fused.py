@@ -276,7 +276,7 @@ class Fused:
 
     def _trace(self, call: dict[str, Any]) -> "Trace":
         # Dynamo takes a second to import, which a user of FusionDefinition need not pay.
-        from matweld.frontends.aten import graphs
+        from matweld.frontends.aten import graphs, rewrites
         from matweld.frontends.torch import capture, gradients, runner
 
         warn_if_untested()
@@ -286,7 +286,8 @@ class Fused:
             programs = TracePrograms(request, capture.needs_gradient(module))
             if programs.is_training or graphs.has_wrappers(inputs):
                 return gradients.differentiated(module, inputs, programs.forward, programs.backward)
-            return runner.split(graphs.to_aten(module, inputs), programs.forward, is_as_traced=True)
+            traced = graphs.to_aten(module, inputs)
+            return runner.split(traced, programs.forward, is_as_traced=not rewrites.rewrite_graph(traced.graph))
 
         def expire(trace: "Trace | None") -> None:
             traces[:] = [other for other in traces if other is not trace]

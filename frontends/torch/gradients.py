@@ -15,6 +15,8 @@ from torch.types import py_sym_types
 
 from matweld.frontends.aten import graphs, rules
 from matweld.frontends.aten.recompute import save_for_discontinuities
+from matweld.frontends.aten.rewrites import rewrite_graph
+from matweld.frontends.aten.rewrites.saving import recompute_in_kernels
 from matweld.frontends.aten.scatters import merge_scatters
 from matweld.frontends.torch.chaining import Chain
 from matweld.frontends.torch.launcher import is_watched
@@ -118,6 +120,8 @@ def _fix_powers(module: fx.GraphModule) -> None:
 def _partition(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> tuple[fx.GraphModule, fx.GraphModule]:
     joint.graph = fx_graph_cse(joint.graph)  # a gradient's formula may spell a value of the forward pass again
     merge_scatters(joint.graph)
+    rewrite_graph(joint.graph)
+    recompute_in_kernels(joint.graph)
     save_for_discontinuities(joint.graph)
     _wrap_floats(joint, torch.SymInt)  # the partitioner saves an int for the backward pass, but never a float
     parts = min_cut_rematerialization_partition(joint, *args, **kwargs)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from matweld.frontends.aten.builder import IrBuilder, OpRule, Traced, examples, rule
+from matweld.frontends.aten.grouped_checks import grouped_mm
 from matweld.fusion import ir
 from matweld.fusion.dtypes import FP4
 from matweld.fusion.errors import InputError
@@ -17,6 +18,9 @@ def _grouped_mm(b: IrBuilder, x: Traced, y: Traced, offs: Traced | None = None, 
     if offs is None:
         return b.graph.add(ir.Matmul(b.dtype, (x.node, y.node)))
     return b.graph.add(GroupedMatmul(b.dtype, (x.node, y.node, offs.node)))
+
+
+RULES[grouped_mm] = _grouped_mm
 
 
 def _rows(b: IrBuilder, x: Traced, index: Traced) -> ir.Node | None:

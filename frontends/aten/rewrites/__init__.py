@@ -1,0 +1,25 @@
+"""Rewrites of an ATen graph that bring gathers, scatters and grouped products into the forms that kernels take.
+
+`editor` changes a graph, `indices` proves facts about integer tensors, and `gathers` moves a gather through other ops.
+The rules are in `routing`, `grouped` and `row_scale`. `saving` tells AOTAutograd's partitioner what to compute again.
+"""
+
+from collections.abc import Callable
+
+from torch import fx
+
+from matweld.frontends.aten.continuity import discontinuous_operands
+from matweld.frontends.aten.rewrites import grouped, routing
+from matweld.frontends.aten.rewrites.editor import Editor
+from matweld.frontends.aten.rewrites.row_scale import RowScaleMover
+
+
+def rewrite_graph(graph: fx.Graph, operands_of: Callable[[fx.Node], list[fx.Node]] = discontinuous_operands) -> bool:
+    """Rewrites a graph that has no mutation, and returns whether it changed.
+
+    `operands_of` gives the operands in which a node is discontinuous. What a rule assumes of sizes becomes a guard.
+    """
+    editor = Editor(graph)
+    editor.apply(*routing.RULES, *grouped.RULES)
+    editor.apply(RowScaleMover(graph, operands_of).move, routing.move_gather)
+    return editor.has_changed

@@ -1,0 +1,95 @@
+"""Has AOTAutograd's partitioner leave to the backward pass what a kernel there computes at no cost."""
+
+import operator
+
+from torch import fx
+from torch.utils.checkpoint import CheckpointPolicy
+
+from matweld.frontends.aten.graphs import example
+from matweld.frontends.aten.rewrites import indices
+from matweld.frontends.aten.rewrites.editor import (
+    aten,
+    first,
+    gradients,
+    is_pointwise,
+    is_tensor,
+    is_view,
+    readers,
+    same,
+    shape,
+    value,
+)
+from matweld.frontends.aten.rewrites.grouped import GROUPED, row_operands
+
+_PRODUCTS = *GROUPED, aten.mm.default, aten.addmm.default
+
+
+def recompute_in_kernels(joint: fx.Graph) -> None:
+    """The partitioner would save every tensor that leads to a product, which it takes to read memory.
+
+    But a product gathers its operand's rows itself, and its epilogue can repeat the activation between two grouped
+    products from what the activation's gradient reads anyway.
+    """
+    of_tangents, forward = gradients(joint), set[fx.Node]()
+    for node in reversed(joint.nodes):
+        if node not in of_tangents and any(user.op == "output" or user in forward for user in node.users):
+            forward.add(node)
+    needed = {
+        _base(x) for node in joint.nodes if node not in forward for x in node.all_input_nodes if not _is_part(node)
+    }
+    written = {first(node) for node in joint.find_nodes(op="call_function", target=aten.copy_.default)}
+
+    def is_operand(node: fx.Node) -> bool:
+        return any(x in of_tangents and x.target in _PRODUCTS for x in readers(node, is_view))
+
+    for node in forward:
+        if (gathered := indices.as_gather(node)) and written.isdisjoint(map(_base, gathered)):
+            is_table = _base(gathered.source).op == "placeholder" and any(map(row_operands, _neighbours(node)))
+            if (is_table or is_operand(node)) and example(value(gathered.source).numel() <= value(node).numel()):
+                _recompute(node)
+        for operand in row_operands(node):
+            available = set(needed)
+            for op in _activation(operand):
+                if all(_base(x) in available for x in _whole_inputs(op)) and not is_operand(op):
+                    available.add(op)
+                    _recompute(op)
+
+
+def _neighbours(node: fx.Node) -> list[fx.Node]:
+    """The other operands of the node's users, such as the product to which it is added."""
+    return [x for user in node.users for x in user.all_input_nodes]
+
+
+def _recompute(node: fx.Node) -> None:
+    """The views that the node reads go with it, so that a tensor is saved whole and not in slices."""
+    node.meta.setdefault("recompute", CheckpointPolicy.PREFER_RECOMPUTE)
+    for x in filter(_is_part, node.all_input_nodes):
+        _recompute(x)
+
+
+def _is_part(node: fx.Node) -> bool:
+    """Whether the node is a view, or one of the views that a split gives."""
+    return is_view(first(node) if node.target is operator.getitem else node)
+
+
+def _base(node: fx.Node) -> fx.Node:
+    while _is_part(node):
+        node = first(node)
+    return node
+
+
+def _whole_inputs(op: fx.Node) -> list[fx.Node]:
+    return [x for x in op.all_input_nodes if is_tensor(x) and same(shape(x), shape(op))]
+
+
+def _activation(result: fx.Node) -> list[fx.Node]:
+    """The pointwise ops that lead to the result, in order, if they follow a grouped product."""
+    found: set[fx.Node] = set()
+    pending, follows_product = [result], False
+    while pending:
+        op = _base(pending.pop())
+        follows_product |= op.target in GROUPED
+        if is_pointwise(op) and op not in found and _whole_inputs(op):
+            found.add(op)
+            pending += _whole_inputs(op)
+    return sorted(found) if follows_product else []
