@@ -1,11 +1,11 @@
 """Times Hugging Face models under torch.compile(backend="matweld") beside plain torch.compile. Needs transformers.
 
-python benchmarks/models.py [--models gpt2,bert,llama] [--passes forward,training,short,cold] [--profile]
+python benchmarks/models.py [--models gpt2,bert,llama,qwen3-30b] [--passes forward,training,short,cold] [--profile]
 """
 
 import argparse
 import copy
-import itertools
+import functools
 import multiprocessing
 import os
 import statistics
@@ -16,12 +16,13 @@ from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 import transformers
+from turns import BACKENDS, Row, peak_mib, profile, race, take_turns
 
 import matweld
 
 TOKENS, SHORT, ROUNDS, CALLS = 8192, 16, 15, 5
-BACKENDS = "matweld", "inductor"
 LLAMA_3_8B = {
     "hidden_size": 4096,
     "intermediate_size": 14336,
@@ -30,12 +31,33 @@ LLAMA_3_8B = {
     "vocab_size": 128256,
     "max_position_embeddings": 8192,
 }
+QWEN3_30B = {
+    "hidden_size": 2048,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 4,
+    "head_dim": 128,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 768,
+    "norm_topk_prob": True,
+    "attn_implementation": "causal",
+}
 MODELS = {  # the class, what differs from its default configuration, and the length of a sequence
     "gpt2": ("GPT2LMHeadModel", {}, 1024),
     "bert": ("BertModel", {}, 512),
     "llama": ("LlamaModel", {**LLAMA_3_8B, "num_hidden_layers": 4}, 2048),
+    "qwen3-30b": ("Qwen3MoeModel", {**QWEN3_30B, "num_hidden_layers": 2}, 2048),
 }
 Call, Batch = Callable[[], torch.Tensor], dict[str, torch.Tensor]
+
+
+def causal(module: Any, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *_: Any, scaling: float, **__: Any) -> Any:
+    """Under torch.compile the default attention builds a mask, which more than doubles its time for every backend."""
+    result = F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scaling, enable_gqa=True)
+    return result.transpose(1, 2).contiguous(), None
+
+
+transformers.AttentionInterface.register("causal", causal)
 
 
 def build(name: str, kind: str) -> tuple[torch.nn.Module, Batch]:
@@ -64,27 +86,6 @@ def caller(model: Any, batch: Batch, kind: str, backend: str) -> Call:
     return step if kind == "training" else torch.no_grad()(lambda: compiled(**batch)[0])
 
 
-def race(calls: list[Call]) -> list[float]:
-    """Median milliseconds. The first call of each turn is not counted, and fills the queue."""
-    times: list[list[float]] = [[] for _ in calls]
-    for first, step in itertools.product(range(ROUNDS), range(len(calls))):
-        turn, (began, ended) = (first + step) % len(calls), (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        calls[turn]()
-        began.record()
-        for _ in range(CALLS):
-            calls[turn]()
-        ended.record()
-        ended.synchronize()
-        times[turn].append(began.elapsed_time(ended) / CALLS)
-    return list(map(statistics.median, times))
-
-
-def peak_mib(call: Call) -> float:
-    torch.cuda.reset_peak_memory_stats()
-    call()
-    return torch.cuda.max_memory_allocated() / 2**20
-
-
 @torch.no_grad()
 def errors(model: torch.nn.Module, batch: Batch, calls: list[Call]) -> list[float]:
     """Of each call and then of eager, relative to the norm of what the same weights give in float32."""
@@ -92,40 +93,32 @@ def errors(model: torch.nn.Module, batch: Batch, calls: list[Call]) -> list[floa
     return [((call() - exact).norm() / exact.norm()).item() for call in (*calls, lambda: model(**batch)[0])]
 
 
-def profile(call: Call) -> str:
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
+def prepared(name: str, kind: str, profiles: bool) -> Callable[[], Row]:
+    """Compiles the model with both backends, and returns the function that measures it."""
+    model, batch = build(name, kind)
+    calls = [caller(model, batch, kind, backend) for backend in BACKENDS]
+    for call in calls * 3:
         call()
-        torch.cuda.synchronize()
-    kernels = sorted(profiler.key_averages(), key=lambda x: -x.device_time_total)
-    lines = [f"{x.device_time_total:9.0f} us {x.count:4} x {x.key[:100]}" for x in kernels if x.device_time_total]
-    return "\n".join([*lines, f"{sum(x.device_time_total for x in kernels):9.0f} us in all"])
 
-
-def measure(name: str, kind: str, compiled: Any, turn: Any, profiles: bool) -> float:
-    """Prints a row, and returns Inductor's time over ours. Processes compile together, and then take turns."""
-    try:
-        model, batch = build(name, kind)
-        calls = [caller(model, batch, kind, backend) for backend in BACKENDS]
-        for call in calls * 3:
-            call()
-        torch.cuda.synchronize()
-        torch.cuda.empty_cache()
-    finally:
-        compiled.wait()
-    with turn:
-        (ours, theirs), report = race(calls), matweld.backend_report()
-        row = f"{name} {kind}: matweld {ours:.3f} ms, Inductor {theirs:.3f} ms, {theirs / ours:.3f} times as fast"
-        row += f"; {len(report.programs)} ops, {len(report.unfused)} products left"
+    def measure() -> Row:
+        (ours, theirs), report = race(calls, ROUNDS, CALLS), matweld.backend_report()
+        row: Row = {"milliseconds": {"matweld": ours, "inductor": theirs}, "speed": theirs / ours}
+        line = (
+            f"{name} model, {kind}: matweld {ours:.3f} ms, Inductor {theirs:.3f} ms, {theirs / ours:.3f} times as fast"
+        )
+        line += f"; {len(report.programs)} ops, {len(report.unfused)} products left"
         if kind != "short":
-            row += "; peak {:.1f} and {:.1f} MiB".format(*map(peak_mib, calls))
+            row["peak_mib"] = dict(zip(BACKENDS, map(peak_mib, calls), strict=True))
+            line += "; peak {:.1f} and {:.1f} MiB above the weights".format(*row["peak_mib"].values())
         if kind != "training":
             own, other, eager = errors(model, batch, calls)
-            row += f"; errors {own:.2e} and {other:.2e}, and eager's {eager:.2e}"
+            line += f"; errors {own:.2e} and {other:.2e}, and eager's {eager:.2e}"
             if not own < 1.2 * eager:
-                raise SystemExit(f"{row}: the result is wrong")
-        print(row, *([report, *map(profile, calls)] if profiles else []), sep="\n", flush=True)
-        torch.cuda.empty_cache()
-    return theirs / ours
+                raise ArithmeticError(f"{line}: the result is wrong")
+        print(line, *([report, *map(profile, calls)] if profiles else []), sep="\n", flush=True)
+        return row
+
+    return measure
 
 
 def cold(name: str, backend: str) -> float:
@@ -146,24 +139,19 @@ def main() -> None:
     parser.add_argument("--profile", action="store_true", help="print the backend's report and each kernel's time")
     arguments = parser.parse_args()
     names, kinds = arguments.models.split(","), arguments.passes.split(",")
-    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, transformers {transformers.__version__}")
-    rows = [(name, kind) for kind in kinds if kind != "cold" for name in names]
-    context = multiprocessing.get_context("spawn")
-    with (
-        context.Manager() as manager,
-        ProcessPoolExecutor(len(rows) + 2 * len(names), context, max_tasks_per_child=1) as pool,
-    ):
-        shared = manager.Barrier(len(rows)), manager.Lock(), arguments.profile
-        jobs = {row: pool.submit(measure, *row, *shared) for row in rows}
-        speeds = {row: job.result() for row, job in jobs.items()}
-        if "forward" in kinds:
-            print(
-                f"Forward, geometric mean: {statistics.geometric_mean(speeds[name, 'forward'] for name in names):.3f}"
-            )
-        if "cold" in kinds:
+    print(f"torch {torch.__version__}, transformers {transformers.__version__}", flush=True)
+    pairs = [(name, kind) for kind in kinds if kind != "cold" for name in names]
+    rows = list(take_turns({pair: functools.partial(prepared, *pair, arguments.profile) for pair in pairs}))
+    print("On", *{row["card"] for row in rows if "card" in row})
+    if speeds := [row["speed"] for row in rows if row["pass"] == "forward" and "speed" in row]:
+        print(f"Forward, geometric mean of {len(speeds)} models: {statistics.geometric_mean(speeds):.3f}")
+    if "cold" in kinds:
+        with ProcessPoolExecutor(2 * len(names), multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
             starts = {name: [pool.submit(cold, name, backend) for backend in BACKENDS] for name in names}
             for name, (ours, theirs) in starts.items():
                 print(f"{name} cold: matweld {ours.result():.1f} s, Inductor {theirs.result():.1f} s")
+    if any("error" in row for row in rows):
+        raise SystemExit(1)
 
 
 if __name__ == "__main__":

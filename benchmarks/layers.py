@@ -1,0 +1,205 @@
+"""Times the expert layers of layers.csv under torch.compile(backend="matweld"), plain torch.compile and as bare GEMMs.
+
+python benchmarks/layers.py [--only qwen3-30b,mixtral] [--passes forward,training] [--models qwen3-30b] [--profile]
+                            [--json results/layers.json]                                              # needs a GPU
+"""
+
+import argparse
+import csv
+import functools
+import json
+import os
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from turns import BACKENDS, COMPILE_SECONDS, Row, peak_mib, profile, race, take_turns
+
+import matweld
+
+ROUNDS, CALLS = 7, 2
+DECODE_TOKENS = 64  # a row with no more is a step of decoding: it has no backward pass, and runs in a CUDA graph
+MAX_DIFFERENCE = 0.02  # from each of eager's results, in relative norm
+Call = Callable[[], Sequence[torch.Tensor]]
+
+
+class Layer(NamedTuple):
+    tokens: int
+    hidden: int
+    width: int
+    experts: int
+    top_k: int
+
+
+def read_layers(path: Path) -> dict[str, Layer]:
+    rows = csv.DictReader(path.read_text().splitlines())
+    return {x["name"]: Layer(*(int(x[size]) for size in Layer._fields)) for x in rows if x["group"] == "experts"}
+
+
+def experts(
+    x: torch.Tensor, gate_up: torch.Tensor, down: torch.Tensor, scores: torch.Tensor, ids: torch.Tensor
+) -> torch.Tensor:
+    count, (tokens, k) = len(gate_up), ids.shape
+    chosen, order = ids.flatten().sort()
+    ends = torch.histc(chosen.float(), count, 0, count - 1).cumsum(0, dtype=torch.int32)
+    gate, up = F.grouped_mm(x[order // k], gate_up.mT, offs=ends).chunk(2, -1)
+    y = F.grouped_mm(F.silu(gate) * up, down.mT, offs=ends) * scores.flatten()[order, None].to(x.dtype)
+    back = torch.empty_like(order)
+    back[order] = torch.arange(tokens * k, device=x.device)
+    return y[back].view(tokens, k, -1).sum(1)
+
+
+def normal(*shape: int) -> torch.Tensor:
+    return torch.randn(shape, device="cuda", dtype=torch.bfloat16)
+
+
+def inputs_of(layer: Layer) -> list[torch.Tensor]:
+    """Each expert has a bias of its own in the router's logits, so the load is uneven."""
+    torch.manual_seed(0)
+    logits = torch.randn(layer.tokens, layer.experts, device="cuda") + 0.3 * torch.randn(layer.experts, device="cuda")
+    scores, ids = logits.softmax(-1).topk(layer.top_k)
+    gate_up = normal(layer.experts, 2 * layer.width, layer.hidden).mul_(layer.hidden**-0.5)
+    down = normal(layer.experts, layer.hidden, layer.width).mul_(layer.width**-0.5)
+    return [normal(layer.tokens, layer.hidden), gate_up, down, scores, ids]
+
+
+def caller(function: Any, inputs: list[torch.Tensor], gradient: torch.Tensor | None) -> Call:
+    """Its results are the output and, if the output has a `gradient`, those of all inputs but the ids."""
+
+    def call() -> Sequence[torch.Tensor]:
+        y = function(*inputs)
+        return [y] if gradient is None else [y.detach(), *torch.autograd.grad(y, inputs[:-1], gradient)]
+
+    return call
+
+
+def bare_gemms(layer: Layer, gate_up: torch.Tensor, down: torch.Tensor, is_training: bool) -> Call:
+    """The layer's GEMMs alone in cuBLAS, with the same number of rows for each expert."""
+    rows = layer.tokens * layer.top_k // layer.experts
+    x, a = normal(layer.experts, rows, layer.hidden), normal(layer.experts, rows, layer.width)
+
+    @torch.no_grad()
+    def call() -> Sequence[torch.Tensor]:
+        h, y = x @ gate_up.mT, a @ down.mT
+        return [y @ down, y.mT @ a, h @ gate_up, h.mT @ x] if is_training else [y]
+
+    return call
+
+
+def captured(call: Call) -> Call:
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        results = call()
+
+    def replay() -> Sequence[torch.Tensor]:
+        graph.replay()
+        return results
+
+    return replay
+
+
+def host_microseconds(call: Call) -> float:
+    """How long Python takes to queue the call. A call is no faster than that."""
+    times = []
+    for _ in range(ROUNDS):
+        torch.cuda.synchronize()
+        began = time.perf_counter()
+        call()
+        times.append(1e6 * (time.perf_counter() - began))
+    return statistics.median(times)
+
+
+def difference(ours: torch.Tensor, eager: torch.Tensor) -> float:
+    norm = functools.partial(torch.linalg.vector_norm, dtype=torch.float32)
+    return (norm(ours - eager) / norm(eager)).item()
+
+
+def prepared(name: str, layer: Layer, kind: str, profiles: bool) -> Callable[[], Row]:
+    """Compiles the layer with both backends, and returns the function that checks and measures it."""
+    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # the other rows use the other cores
+    inputs, is_training = inputs_of(layer), kind == "training"
+    for x in inputs[:-1]:
+        x.requires_grad_(is_training)
+    gradient = normal(layer.tokens, layer.hidden) if is_training else None
+    compiled = {x: torch.compile(experts, backend=x, fullgraph=True, dynamic=False) for x in BACKENDS}
+    calls = {backend: caller(function, inputs, gradient) for backend, function in compiled.items()}
+    for call in calls.values():
+        call()
+
+    def measure() -> Row:
+        peaks = {backend: peak_mib(call) for backend, call in calls.items()}
+        contenders = calls | {"bare": bare_gemms(layer, *inputs[1:3], is_training)}
+        contenders["bare"]()
+        if layer.tokens <= DECODE_TOKENS:
+            contenders = {who: captured(call) for who, call in contenders.items()}
+        eager = caller(experts, inputs, gradient)()
+        differences = [difference(*pair) for pair in zip(contenders["matweld"](), eager, strict=True)]
+        times = dict(zip(contenders, race(list(contenders.values()), ROUNDS, CALLS), strict=True))
+        hosts = {backend: host_microseconds(contenders[backend]) for backend in BACKENDS}
+        row = {"milliseconds": times, "peak_mib": peaks, "host_microseconds": hosts, "differences": differences}
+        row |= {"speed": times["inductor"] / times["matweld"], "unfused": matweld.backend_report().unfused}
+        if not all(x < MAX_DIFFERENCE for x in differences):
+            row["error"] = f"its results differ from eager's by {differences}"
+        print(f"{name} {kind}: {described(row)}", flush=True)
+        if profiles:
+            print(matweld.backend_report(), *(f"{who}:\n{profile(x)}" for who, x in contenders.items()), sep="\n")
+            print(flush=True)
+        return row
+
+    return measure
+
+
+def described(row: Row) -> str:
+    times = ", ".join(f"{who} {milliseconds:.3f}" for who, milliseconds in row["milliseconds"].items())
+    peaks, hosts = (" and ".join(f"{x:.0f}" for x in row[key].values()) for key in ("peak_mib", "host_microseconds"))
+    checks = f"{max(row['differences']):.1e} from eager; {len(row['unfused'])} products left"
+    return f"{row['speed']:.3f} times as fast; {times} ms; peak {peaks} MiB; host {hosts} us; {checks}"
+
+
+def prepared_model(name: str, kind: str, profiles: bool) -> Callable[[], Row]:
+    import models  # which needs transformers
+
+    return models.prepared(name, kind, profiles)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--layers", type=Path, default=Path(__file__).with_name("layers.csv"))
+    parser.add_argument("--only", help="the names of some rows, or an empty string for none")
+    parser.add_argument("--passes", default="forward,training")
+    parser.add_argument("--models", default="", help="models of models.py to compile and time in the same run")
+    parser.add_argument("--profile", action="store_true", help="print the backend's report and each kernel's time")
+    parser.add_argument("--json", type=Path, help="write the rows to this file, as they come")
+    parser.add_argument("--compile-seconds", type=float, default=COMPILE_SECONDS, help="drop rows that need longer")
+    arguments = parser.parse_args()
+    layers, kinds = read_layers(arguments.layers), arguments.passes.split(",")
+    names = list(layers) if arguments.only is None else list(filter(None, arguments.only.split(",")))
+    if unknown := [*(x for x in names if x not in layers), *(x for x in kinds if x not in ("forward", "training"))]:
+        parser.error(f"{unknown[0]} is neither a row ({', '.join(layers)}) nor a pass (forward, training)")
+    jobs = {}
+    for kind in kinds:
+        for name in names:
+            if kind == "forward" or layers[name].tokens > DECODE_TOKENS:
+                jobs[name, kind] = functools.partial(prepared, name, layers[name], kind, arguments.profile)
+        for name in filter(None, arguments.models.split(",")):
+            jobs[f"{name} model", kind] = functools.partial(prepared_model, name, kind, arguments.profile)
+    rows = []
+    for row in take_turns(jobs, arguments.compile_seconds):
+        rows.append(row)
+        if arguments.json:
+            arguments.json.write_text("[\n" + ",\n".join(map(json.dumps, rows)) + "\n]\n")
+    timed = [x for x in rows if "error" not in x and x["name"] in layers and layers[x["name"]].tokens > DECODE_TOKENS]
+    for kind in kinds:
+        if own := [x for x in timed if x["pass"] == kind]:
+            mean = statistics.geometric_mean(x["speed"] for x in own)
+            print(f"{kind.capitalize()} on {own[0]['card']}, geometric mean of {len(own)} layers: {mean:.3f}")
+    if any("error" in row for row in rows):
+        raise SystemExit(1)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,97 @@
+"""Runs benchmarks of compiled functions: all compile at once in processes of their own, and then measure in turn."""
+
+import itertools
+import multiprocessing
+import statistics
+import time
+import traceback
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from multiprocessing.connection import Connection
+from typing import Any
+
+import torch
+
+BACKENDS = "matweld", "inductor"
+COMPILE_SECONDS, MEASURE_SECONDS = 400, 60  # a process that takes longer is taken to hang
+Row = dict[str, Any]
+Job = Callable[[], Callable[[], Row]]  # compiles, and returns the function that measures
+
+
+def take_turns(jobs: Mapping[tuple[str, str], Job], compile_seconds: float = COMPILE_SECONDS) -> Iterator[Row]:
+    """Yields a row for each name and pass. That of a job that fails has an "error". Call this before CUDA starts."""
+    context, started, deadline = multiprocessing.get_context("fork"), {}, time.monotonic() + compile_seconds
+    for key, job in jobs.items():
+        pipe, childs_pipe = context.Pipe()
+        started[key] = context.Process(target=_work, args=(job, childs_pipe)), pipe
+        started[key][0].start()
+        childs_pipe.close()
+    try:
+        rows = {key: _answer(*own, deadline - time.monotonic()) for key, own in started.items()}
+        for (name, kind), (process, pipe) in started.items():
+            row = {"name": name, "pass": kind} | rows[name, kind]
+            if "error" not in row:
+                pipe.send("measure")
+                row |= _answer(process, pipe, MEASURE_SECONDS)
+            if "error" in row:
+                print(f"{name} {kind} FAILED: {row['error']}", flush=True)
+            yield row
+    finally:
+        for process, _ in started.values():
+            process.kill()
+
+
+def _work(job: Job, pipe: Connection) -> None:
+    try:
+        began, measure = time.monotonic(), job()
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()
+        pipe.send({"card": torch.cuda.get_device_name(), "compile_seconds": time.monotonic() - began})
+        pipe.recv()
+        row = measure()
+        torch.cuda.empty_cache()
+        pipe.send(row)
+    except Exception:
+        pipe.send({"error": traceback.format_exc()})
+
+
+def _answer(process: Any, pipe: Connection, seconds: float) -> Row:
+    try:
+        if pipe.poll(max(seconds, 0)):
+            return pipe.recv()
+    except EOFError:
+        return {"error": "its process died"}
+    process.kill()
+    return {"error": "it ran out of time"}
+
+
+def race(calls: Sequence[Callable[[], object]], rounds: int, count: int) -> list[float]:
+    """Median milliseconds of turns of `count` calls. One more call before each turn fills the queue."""
+    times: list[list[float]] = [[] for _ in calls]
+    for first, step in itertools.product(range(rounds), range(len(calls))):
+        turn, (began, ended) = (first + step) % len(calls), (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        calls[turn]()
+        began.record()
+        for _ in range(count):
+            calls[turn]()
+        ended.record()
+        ended.synchronize()
+        times[turn].append(began.elapsed_time(ended) / count)
+    return list(map(statistics.median, times))
+
+
+def peak_mib(call: Callable[[], object]) -> float:
+    """The most memory that the call holds, above what was held before it."""
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    call()
+    return (torch.cuda.max_memory_allocated() - before) / 2**20
+
+
+def profile(call: Callable[[], object]) -> str:
+    """A line for each kernel of the call."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
+        call()
+        torch.cuda.synchronize()
+    kernels = sorted(profiler.key_averages(), key=lambda x: -x.device_time_total)
+    lines = [f"{x.device_time_total:9.1f} us {x.count:4} x {x.key[:100]}" for x in kernels if x.device_time_total]
+    return "\n".join([*lines, f"{sum(x.device_time_total for x in kernels):9.1f} us in all"])
