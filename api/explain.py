@@ -29,8 +29,9 @@ def explain(steps: Sequence[Step], target: Target, verbose: bool) -> str:
     copies = "1 copy" if kinds.count("copy") == 1 else f"{kinds.count('copy')} copies"
     ops = counted(kinds.count("pytorch"), "op")
     lines = [f"{kernels}, {copies}, {ops} in PyTorch. Target: {target.arch} with {target.sm_count} SMs."]
-    fused = (node for step in steps if isinstance(step, KernelStep) for node in step.fused)
-    reduced = {viewed(node.args[0]) for node in fused if isinstance(node, Reduction) and not node.is_product}
+    fused = ((node, step.fused) for step in steps if isinstance(step, KernelStep) for node in step.fused)
+    finished = (node for node, own in fused if isinstance(node, Reduction) and node.args[0] not in own)
+    reduced = {viewed(node.args[0]) for node in finished if not node.is_product}
     for number, (step, report) in enumerate(reported, start=1):
         lines += ["", f"Step {number}{_heading(report)}"]
         lines += map(_wrapped, _details(step, report, reduced))

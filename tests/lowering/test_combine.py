@@ -26,7 +26,7 @@ def check(function, *inputs):
     assert_as_good([fused(*inputs)], [function(*widened(inputs))], [function(*inputs)])
     program = fused.compile(inputs)
     assert [kernel.name for kernel in program.kernels] == ["matweld_combine"]
-    assert program.unfused == []
+    assert program.unfused == [] and "partial" not in program.explain()
     return program
 
 
