@@ -90,7 +90,7 @@ class Compiler:
     def _look_up(self, inputs: Sequence[Any]) -> "Program":
         guard = geometry(inputs, self.static)
         if (program := self.programs.get(guard)) is None:
-            with disable_current_modes():
+            with disable_current_modes() if len_torch_dispatch_stack() else contextlib.nullcontext():
                 program = Program(self, inputs)
         with _bookkeeping:
             self.programs[guard] = program

@@ -4,6 +4,7 @@ One `infer` per node serves twice: on the defined shapes, where -1 is a size kno
 shapes of a call.
 """
 
+import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -26,6 +27,7 @@ class ShapeMismatch(Exception):
     """Raised by `infer`. The caller knows whether the definition or the inputs are to blame."""
 
 
+@functools.lru_cache(maxsize=256)
 def broadcast_shapes(*shapes: Shape) -> Shape:
     if len(shapes) == 1:
         return tuple(shapes[0])
@@ -51,6 +53,7 @@ def refuse_fp4(name: str, nodes: Iterable["Node"]) -> None:
         )
 
 
+@functools.lru_cache(maxsize=256)
 def contiguous_strides(shape: Shape) -> Shape:
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 

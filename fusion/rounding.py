@@ -13,7 +13,10 @@ from matweld.fusion.ir import Alias, Cast, Constant, Foreign, Graph, Matmul, Nod
 
 def rounded_values(graph: Graph) -> set[Node]:
     """The values on any path to a discontinuity, and those on an elementwise path to the edge of a domain."""
-    ops, first = graph.ops(), _first_spellings(graph)
+    ops = graph.ops()
+    if not graph.rounded_outputs and not any(_discontinuous_operands(node) or _has_edge(node) for node in ops):
+        return set()
+    first = _first_spellings(graph)
     to_discontinuity = {first[graph.outputs[position]] for position in graph.rounded_outputs}
     to_edge: set[Node] = set()
     for node in reversed(ops):

@@ -79,12 +79,15 @@ class Space:
         return True
 
     def factors(self, sub_axes: Iterable[SubAxis]) -> Index:
-        return tuple(
-            SubAxis(sub_axis.axis, low, high // low)
-            for sub_axis in sub_axes
-            for high, low in itertools.pairwise(sorted(self.split_points[sub_axis.axis], reverse=True))
-            if sub_axis.stride <= low < sub_axis.stride * sub_axis.size
-        )
+        found: list[SubAxis] = []
+        for sub_axis in sub_axes:
+            axis, stride, size = sub_axis
+            if stride == 1 < size and self.split_points[axis] == {1, size}:
+                found.append(sub_axis)
+                continue
+            pairs = itertools.pairwise(sorted(self.split_points[axis], reverse=True))
+            found += (SubAxis(axis, low, high // low) for high, low in pairs if stride <= low < stride * size)
+        return tuple(found)
 
     def factors_of(self, *roles: Role) -> Index:
         return self.factors(sub_axis for axis in self.axes_of(*roles) for sub_axis in self.whole(axis))

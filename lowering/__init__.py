@@ -8,7 +8,7 @@ import torch
 from matweld.codegen.launch import ALIGNMENT, TensorLayout
 from matweld.fusion.dtypes import DataType
 from matweld.fusion.grouped import Gather, check_index, check_offsets
-from matweld.fusion.ir import Alias, Graph, Node, contiguous_strides
+from matweld.fusion.ir import Alias, Arrange, Graph, Node, contiguous_strides
 from matweld.fusion.partition.regions import CombineRegion, GemmRegion, Leftover, ReductionRegion
 from matweld.fusion.partition.segment import segment
 from matweld.lowering.combine import combine_steps
@@ -56,6 +56,10 @@ def _leftover(leftover: Leftover, placements: Placements, tf32: bool) -> Step:
     if not isinstance(node, Alias) or node.args[0].is_scalar:
         return TorchStep(node, shape, leftover.reason, node.is_product and node.dtype is DataType.Float and not tf32)
     base, layout = placements[node.args[0]]
+    is_row_major = isinstance(node, Arrange) and list(node.order) == sorted(node.order)
+    if is_row_major and layout.strides == contiguous_strides(shape):
+        placements[node] = placements[node.args[0]]
+        return ViewStep(node, placements[node])
     operand = torch.empty_strided(layout.shape, layout.strides, dtype=node.dtype.value, device="meta")
     result = node.evaluate(node.dtype.value, operand)
     if result.untyped_storage() is not operand.untyped_storage():

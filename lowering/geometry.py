@@ -1,5 +1,6 @@
 """Where tensors lie in memory, in terms of a region's factors, and how a kernel sees them as matrices."""
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -76,11 +77,14 @@ class Strided:
         return TensorLayout(self.dtype, tuple(map(size_of, groups)), strides, self.offset, self.misalignment)
 
 
+@functools.lru_cache(maxsize=256)
 def size_of(factors: Index) -> int:
     return math.prod(factor.size for factor in factors)
 
 
 def dense(order: Index, unit: int = 1) -> dict[SubAxis, int]:
+    if len(order) == 1:
+        return {order[0]: unit}
     strides = contiguous_strides(tuple(factor.size for factor in order))
     return {factor: unit * stride for factor, stride in zip(order, strides, strict=True)}
 
@@ -115,9 +119,12 @@ def tma_obstacle(matrix: TensorLayout, inner: int) -> str | None:
     return f"TMA cannot take the stride of its batch, {odd[0]}" if odd else None
 
 
+def _batch_axes(matrix: TensorLayout) -> tuple[int, ...]:
+    return tuple(axis for axis, stride in enumerate(matrix.strides[2:]) if stride)
+
+
 def access_of(matrix: TensorLayout) -> Access:
-    (row_stride, column_stride, *batch_strides), dtype = matrix.strides, matrix.dtype
-    batch = tuple(axis for axis, stride in enumerate(batch_strides) if stride)
+    (row_stride, column_stride, *batch_strides), dtype, batch = matrix.strides, matrix.dtype, _batch_axes(matrix)
     if not row_stride or not column_stride:
         return Access(dtype, "row" if column_stride else "column", None, batch=batch)
     inner = 1 if column_stride == 1 else 0 if row_stride == 1 else None
@@ -130,7 +137,7 @@ def access_of(matrix: TensorLayout) -> Access:
 def operand_access(matrix: TensorLayout, by_tma: bool) -> Access:
     """The access of an MMA operand, which has a contiguous axis and aligned strides. Without TMA, cp.async loads it."""
     inner, size = int(matrix.strides[1] == 1), matrix.dtype.itemsize
-    access = Access(matrix.dtype, inner=inner, tma=True, batch=access_of(matrix).batch)
+    access = Access(matrix.dtype, inner=inner, tma=True, batch=_batch_axes(matrix))
     if by_tma:
         return access
     units = matrix.shape[inner] * size % ALIGNMENT == 0

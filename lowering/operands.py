@@ -147,5 +147,5 @@ def _loadable(tensor: Strided, groups: list[Index], inner: int) -> Placement:
     matrix = tensor.matrix(groups)
     lines, pitch = matrix.shape[1 - inner], matrix.strides[1 - inner]
     pitch = pitch if lines > 1 else round_up(matrix.shape[inner], ALIGNMENT)
-    matrix = replace(matrix, strides=(*((pitch, 1) if inner else (1, pitch)), *matrix.strides[2:]))
-    return Placement(tensor.base, matrix)
+    strides = *((pitch, 1) if inner else (1, pitch)), *matrix.strides[2:]
+    return Placement(tensor.base, matrix if strides == matrix.strides else replace(matrix, strides=strides))

@@ -68,7 +68,7 @@ class Variant:
         a, b = (math.gcd(max(x.strides[:2]) * x.dtype.itemsize, CACHE_LINE) for x in last)
         depths = tuple(self.placements[product.first[0]].layout.shape[1] for product in products)
         m, n = map(size_of, self.sides)
-        self.problem = Problem(signature, m, n, depths, (a, b), math.prod(map(size_of, gemm.batch)))
+        self.problem = Problem(signature.interned(), m, n, depths, (a, b), math.prod(map(size_of, gemm.batch)))
         self.passes, self.buffered_elements = len(self.operands.steps), self.operands.buffered_elements
         copies = (step.bytes for step in self.operands.steps if isinstance(step, CopyStep))
         self.moved_bytes = self.operands.moved_bytes + sum(copies)
@@ -204,9 +204,10 @@ class Variant:
 
     def _written(self, tensor: Strided) -> Placement:
         layout = _without_zero_strides(tensor.matrix([self.gemm.m, self.gemm.n, *self.gemm.batch]))
-        (m, n, *batch), (down, across, *others) = layout.shape, layout.strides
-        turned = replace(layout, shape=(n, m, *batch), strides=(across, down, *others))
-        return Placement(tensor.base, turned if self.swapped else layout)
+        if self.swapped:
+            (m, n, *batch), (down, across, *others) = layout.shape, layout.strides
+            layout = replace(layout, shape=(n, m, *batch), strides=(across, down, *others))
+        return Placement(tensor.base, layout)
 
     # The steps
 
@@ -268,5 +269,7 @@ class Variant:
 def _without_zero_strides(layout: TensorLayout) -> TensorLayout:
     """Gives an axis of one element the stride that it would have in a row-major matrix."""
     row_stride, column_stride, *batch = layout.strides
+    if row_stride and column_stride:
+        return layout
     column_stride = column_stride or 1
     return replace(layout, strides=(row_stride or column_stride * layout.shape[1], column_stride, *batch))

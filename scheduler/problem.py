@@ -1,7 +1,7 @@
 """What the scheduler is told about a GEMM region."""
 
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import dataclass, fields, replace
+from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, NamedTuple
 
 from matweld.codegen.primitives import issue_slots
@@ -73,6 +73,18 @@ class Signature:
     rescale: Rescale | None = None
     batch_rank: int = 0
     batch_invariant: bool = False
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash(tuple(getattr(self, field.name) for field in fields(self)))
+
+    @lru_cache(maxsize=1024)  # noqa: B019
+    def interned(self) -> "Signature":
+        """Returns the first of the signatures that equal this one. It has its derived values, and compares at once."""
+        return self
 
     @cached_property
     def arguments(self) -> tuple[Argument, ...]:

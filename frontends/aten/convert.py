@@ -15,7 +15,7 @@ from matweld.frontends.aten import rules
 from matweld.frontends.aten.builder import Derived, IrBuilder, Traced, examples
 from matweld.frontends.aten.decompositions import mended_dispatch
 from matweld.frontends.aten.graphs import quiet_logs, storage
-from matweld.frontends.aten.layouts import CallLayouts, ResultLayout, SymbolicLayouts
+from matweld.frontends.aten.layouts import CallLayouts, KeptExamples, ResultLayout, SymbolicLayouts
 from matweld.fusion import ir
 from matweld.fusion.caller import traced_line
 from matweld.fusion.dtypes import SCALED_TYPES, DataType, data_type, number_type
@@ -26,7 +26,6 @@ from matweld.runtime.torch_private import (
     FakeTensor,
     FakeTensorMode,
     schema_of,
-    tree_leaves,
 )
 
 aten = torch.ops.aten
@@ -50,23 +49,25 @@ def to_graph(
     placeholders = module.graph.find_nodes(op="placeholder")
     traced, first = next(pair for pair in zip(placeholders, inputs, strict=True) if isinstance(pair[1], torch.Tensor))
     converter = Converter(first.device, traced.meta.get("device") or traced.meta["val"].device)
+    if traced_layouts:
+        converter.examples = traced_layouts.examples
     converter.graph.rounded_outputs = rounded
     values: dict[fx.Node, Any] = {}
     layouts = traced_layouts and CallLayouts(traced_layouts, inputs)
-    with torch.no_grad(), DisableAutocast(), DisableTorchFunction(), quiet_logs():
+    with torch.no_grad(), DisableAutocast(), DisableTorchFunction():
         for position, (node, given) in enumerate(zip(placeholders, inputs, strict=True)):
-            values[node] = converter.input(node.meta["val"], given, position in static)
-        for node in module.graph.nodes:
+            values[node] = converter.input(node, given, position in static)
+        for node in (node for node in module.graph.nodes if node not in values):
             converter.graph.origin, count = node.name, len(converter.graph.nodes)
             args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
             if node.op == "get_attr":
                 values[node] = converter.constant(getattr(module, node.target))
             elif node.op == "call_function":
                 layout = layouts and layouts.result(node, values)
-                known = converter.example_of(layout, values) if layout else None
+                known = converter.example_of(node, layout, values) if layout else None
                 values[node] = converter.call(node.target, args, kwargs, known)
             elif node.op == "output":
-                converter.graph.outputs += starmap(converter.output, zip_longest(tree_leaves(args), orders))
+                converter.graph.outputs += starmap(converter.output, zip_longest(_flat(args), orders))
             for added in converter.graph.nodes[count:]:
                 added.source_line = traced_line(node.meta.get("stack_trace"))
     return converter.graph
@@ -97,15 +98,17 @@ class Converter(IrBuilder):
         self.device, self.traced_device, self.mode = device, traced_device, _thread.fake_mode
         self.owners: dict[ir.Node, object] = {}  # eager's storage, for the roots of inputs and outputs
         self.copies: dict[tuple[ir.Node, object], ir.Node] = {}  # by their original and eager's storage
+        self.examples: KeptExamples = {}
 
-    def input(self, traced: Any, given: Any, is_static: bool) -> Traced | Derived:
+    def input(self, placeholder: fx.Node, given: Any, is_static: bool) -> Traced | Derived:
         if isinstance(given, torch.Tensor):
             node = self.graph.add(ir.TensorInput(data_type(given.dtype), (), tuple(given.shape)))
-            value = Traced(node, self._fake(given))
+            layout = ResultLayout(given.dtype, given.device, node.shape, given.stride(), None)
+            value = Traced(node, self.example_of(placeholder, layout, {}))
             self.owners[node] = storage(value.example)
             return value
         node = self.graph.add(ir.ScalarInput(number_type(given), ()))
-        if isinstance(traced, torch.Tensor):
+        if isinstance(traced := placeholder.meta["val"], torch.Tensor):
             self.result = self._fake(traced)
             tensor = self.foreign(torch.tensor, Traced(node, given), dtype=traced.dtype, device="cpu")
             return Traced(tensor, self.result, node)
@@ -116,11 +119,18 @@ class Converter(IrBuilder):
         fill = self.node(tensor.item()) if tensor.is_cpu and not tensor.ndim else None
         return Traced(self.foreign(torch.clone, tensor), self.result, fill)
 
-    def example_of(self, layout: ResultLayout, values: dict[fx.Node, Any]) -> torch.Tensor:
+    def example_of(self, node: fx.Node, layout: ResultLayout, values: dict[fx.Node, Any]) -> torch.Tensor:
+        """A fake tensor is slow to make, so a node keeps its last one while that fits, as a weight's does."""
+        base = None if layout.base is None else values[layout.base].example
+        key = layout, self.mode, self.device
+        if (kept := self.examples.get(node)) and kept[0] == key and kept[1] is base:
+            return kept[2]
         meta = torch.empty_strided(layout.shape, layout.strides, dtype=layout.dtype, device="meta")
-        if layout.base is not None:
-            meta.set_(values[layout.base].example.untyped_storage(), 0, layout.shape, layout.strides)
-        return FakeTensor(self.mode, meta, self._placed(layout.device))
+        if base is not None:
+            meta.set_(base.untyped_storage(), 0, layout.shape, layout.strides)
+        example = FakeTensor(self.mode, meta, self._placed(layout.device))
+        self.examples[node] = key, base, example
+        return example
 
     def call(self, op: Any, args: Any, kwargs: Any, known: Any = None) -> Any:
         """`known` is an example of the result, if the caller has one. The op is then not run to make one."""
@@ -186,21 +196,22 @@ class Converter(IrBuilder):
         return Traced(self._in_pytorch(op, args, kwargs), result, fill)
 
     def _pointwise(self, op: Any, args: Any, kwargs: Any) -> ir.Node | None:
-        if any(x.node.dtype in SCALED_TYPES for x in _tensors(args, kwargs)):
-            return None
         is_float = self._is_float
         rule = rules.ARITHMETIC.get(op) if is_float else None
         rule = rule or (rules.LOGIC.get(op) if is_float or self.dtype is DataType.Bool else None)
-        if rule and all(x.fill or x.example.device == self.device for x in _tensors(args, kwargs)):
+        if not rule:
+            return None
+        tensors = _tensors(args, kwargs)
+        if all((x.fill or x.example.device == self.device) and x.node.dtype not in SCALED_TYPES for x in tensors):
             return rule(self, *args, **kwargs)
         return None
 
     def _structure(self, op: Any, args: Any, kwargs: Any) -> Any:
-        results = [self.result] if isinstance(self.result, torch.Tensor) else tree_leaves(self.result)
-        touched = [*results, *(x.example for x in _tensors(args, kwargs))]
-        if op in rules.STRUCTURE and all(x.device == self.device for x in touched):
-            return rules.STRUCTURE[op](self, *args, **kwargs)
-        return None
+        if op not in rules.STRUCTURE:
+            return None
+        touched = [*_flat([self.result]), *(x.example for x in _tensors(args, kwargs))]
+        is_here = all(x.device == self.device for x in touched)
+        return rules.STRUCTURE[op](self, *args, **kwargs) if is_here else None
 
     def _fake(self, like: torch.Tensor) -> torch.Tensor:
         meta = torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device="meta")
@@ -211,7 +222,7 @@ class Converter(IrBuilder):
 
     def _example(self, op: Any, args: Any, kwargs: Any) -> Any:
         try:
-            with self.mode:
+            with quiet_logs(), self.mode:
                 return op(*args, **kwargs)
         except (RuntimeError, IndexError, ValueError, ArithmeticError) as error:
             raise InputError(f"PyTorch rejects the arguments of {op.__name__}: {error}") from error
@@ -237,5 +248,10 @@ def _draws(op: Any, args: Any, kwargs: Any) -> bool:
 
 
 def _tensors(args: Any, kwargs: Any) -> list[Traced]:
-    given = (x for arg in (*args, *kwargs.values()) for x in (arg if isinstance(arg, list | tuple) else [arg]))
+    given = _flat((*args, *kwargs.values()))
     return [x for x in given if isinstance(x, Traced) and isinstance(x.example, torch.Tensor)]
+
+
+def _flat(args: Sequence[Any]) -> list[Any]:
+    """An op's arguments and results are values, or lists of values."""
+    return [x for arg in args for x in (arg if isinstance(arg, (list, tuple)) else [arg])]

@@ -29,6 +29,10 @@ class ResultLayout(NamedTuple):
     base: fx.Node | None  # the operand that it is a view of
 
 
+# For each node: what its last fake tensor was made for, the fake that it is a view of, and the fake itself.
+KeptExamples = dict[fx.Node, tuple[object, torch.Tensor | None, torch.Tensor]]
+
+
 class SymbolicLayouts:
     """A graph's layouts, in which a size or a stride is an integer or a SymPy expression."""
 
@@ -40,6 +44,7 @@ class SymbolicLayouts:
             bases = (arg for arg in node.all_input_nodes if arg in tensors and storage(tensors[arg]) == storage(x))
             shape, strides = (tuple(map(_expression, own)) for own in (x.shape, x.stride()))
             self.tensors[node] = ResultLayout(x.dtype, x.device, shape, strides, next(bases, None))
+        self.examples: KeptExamples = {}
         self.inputs = graph.find_nodes(op="placeholder")
         self.integers = {node: _expression(values[node]) for node in self.inputs if type(values[node]) is torch.SymInt}
 

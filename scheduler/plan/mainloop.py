@@ -1,6 +1,7 @@
 """The first half of a plan: how a tile is divided among warps, their registers, and the operands in a stage."""
 
 import copy
+import functools
 import math
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, Self, cast
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 MAX_WARPGROUPS = 4
 SM_REGISTERS = 65536
 WORKING_REGISTERS = 32  # the least that a thread needs beside its accumulators
+_checked_params = functools.lru_cache(maxsize=1024, typed=True)(MatmulParams)
 
 
 class MainLoopPlan:
@@ -83,7 +85,7 @@ class MainLoopPlan:
 
     @property
     def params(self) -> MatmulParams:
-        return MatmulParams(**self.choices)
+        return _checked_params(**self.choices)
 
     def reordered(self, cluster: tuple[int, int], tile_group: int) -> Self:
         """The same plan under another legal cluster and tile order, on which no other rule depends."""

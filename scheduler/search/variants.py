@@ -88,8 +88,13 @@ class VariantSearch(Generic[V]):
         own = self._by_cost(bucket, lower)[0]
         if own[1].problem.tokens == self.m or not CLOSE_M < self.m < M_BUCKETS[-1]:
             return own
-        nearby = own, *(self._by_cost(functools.partial(bucket, step=step), lower)[0] for step in (-1, 1))
-        return min(nearby, key=lambda x: self._microseconds(x[0], cost.estimate(x[0].problem, x[1].plan)))
+        nearby = {own[1].plan.params: own}
+        for step in (-1, 1):
+            other = self._by_cost(functools.partial(bucket, step=step), lower)[0]
+            nearby.setdefault(other[1].plan.params, other)
+        if len(nearby) == 1:
+            return own
+        return min(nearby.values(), key=lambda x: self._microseconds(x[0], cost.estimate(x[0].problem, x[1].plan)))
 
     def shortlist(self, count: int, m: int) -> list[MatmulParams]:
         """The best schedule, and then others by their rank at this M. The first few tilings come in variations too."""

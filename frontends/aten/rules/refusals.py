@@ -3,12 +3,12 @@
 So each pointwise op is tried on real tensors of one element. Those are on the CPU, so that tracing launches nothing.
 """
 
-from typing import Any
+import functools
+from typing import Any, NamedTuple
 
 import torch
-from torch.fx.node import map_aggregate
 
-from matweld.frontends.aten.builder import IrBuilder, OpRule, examples
+from matweld.frontends.aten.builder import Derived, IrBuilder, OpRule, Traced
 from matweld.fusion.errors import InputError
 from matweld.fusion.pointwise import overloads
 
@@ -19,10 +19,21 @@ _WIDE_NUMBERS = overloads(
 )
 
 
+class _Tensor(NamedTuple):
+    """All that a trial needs to know of a tensor."""
+
+    dtype: torch.dtype
+    rank: int
+
+
 def checked(op: Any, rule: OpRule) -> OpRule:
+    def summary(arg: Any) -> Any:
+        x = arg.example if isinstance(arg, Traced | Derived) else arg
+        return _Tensor(x.dtype, x.ndim) if isinstance(x, torch.Tensor) else x
+
     def check_and_apply(b: IrBuilder, *args: Any, **kwargs: Any) -> Any:
         try:
-            _try(op, examples((args, kwargs)), widens=op in _WIDE_NUMBERS)
+            _try(op, *map(summary, args), **{name: summary(x) for name, x in kwargs.items()})
         except (RuntimeError, ValueError, ArithmeticError) as error:
             raise InputError(f"PyTorch rejects the arguments of {op.__name__}: {error}") from error
         return rule(b, *args, **kwargs)
@@ -30,12 +41,12 @@ def checked(op: Any, rule: OpRule) -> OpRule:
     return check_and_apply
 
 
-def _try(op: Any, arguments: Any, widens: bool) -> None:
+@functools.lru_cache(maxsize=1024, typed=True)
+def _try(op: Any, /, *args: Any, **kwargs: Any) -> None:
     def small(x: Any) -> Any:
-        if not isinstance(x, torch.Tensor):
+        if not isinstance(x, _Tensor):
             return x
-        dtype = torch.float32 if widens and x.dtype in (torch.half, torch.bfloat16) else x.dtype
-        return torch.ones((1,) * x.ndim, dtype=dtype, device="cpu")
+        dtype = torch.float32 if op in _WIDE_NUMBERS and x.dtype in (torch.half, torch.bfloat16) else x.dtype
+        return torch.ones((1,) * x.rank, dtype=dtype, device="cpu")
 
-    args, kwargs = map_aggregate(arguments, small)
-    op(*args, **kwargs)
+    op(*map(small, args), **{name: small(x) for name, x in kwargs.items()})
