@@ -7,7 +7,8 @@ from typing import Any
 from matweld.codegen.target import Target
 from matweld.formula import formula, typed
 from matweld.fusion.errors import counted
-from matweld.fusion.ir import Node, Reduction, viewed
+from matweld.fusion.grouped import Gather
+from matweld.fusion.ir import Matmul, Node, Reduction, viewed
 from matweld.runtime.steps import CopyStep, EmptyStep, GemmStep, KernelCopyStep, KernelStep, Step, TorchStep, ZerosStep
 from matweld.scheduler.params import MatmulParams
 from matweld.scheduler.search.reasons import account_of
@@ -59,6 +60,8 @@ def _heading(report: Report) -> str:
         case "plain":
             return f", the kernel {report['kernel']}."
     batch = f"a batch of {report['batches']} with " if report["batches"] > 1 else ""
+    if report["groups"] is not None:
+        batch = f"a grouped product, {counted(report['groups'], 'group')} along {report['cut']}, with "
     sizes = f"M, N, K = {report['m']}, {report['n']}, {report['k']}"
     return f", the kernel {report['kernel']}: {batch}{sizes}, layout {report['layout']}."
 
@@ -82,9 +85,19 @@ def _details(step: Step, report: Report, reduced: set[Node]) -> Iterator[str]:
         reads = tensors([x for x in inputs if x not in finished], finished)
         writes = tensors([x for x in results if x in stored or x not in reduced], [x for x in results if x in reduced])
         yield f"Reads {reads}. Writes {writes}."
+        yield from _gathers(step)
         if isinstance(step, GemmStep):
             yield _schedule(step.kernel.params, report["predicted_microseconds"])
         yield from step.notes
+
+
+def _gathers(step: KernelStep) -> Iterator[str]:
+    operands = {viewed(arg) for node in step.fused if isinstance(node, Matmul) for arg in node.args}
+    for node in (node for node in step.fused if isinstance(node, Gather)):
+        source, index = (viewed(arg).name for arg in node.args)
+        place = "in the load of an operand" if node in operands else "in the epilogue"
+        where = place if isinstance(step, GemmStep) else "as it sums them"
+        yield f"It gathers the rows of {source} by {index} {where}, so {node.name} is never in memory."
 
 
 def _schedule(params: MatmulParams, microseconds: float | None) -> str:
@@ -146,8 +159,12 @@ def _copy(tensor: str, reason: str, kernel: str | None = None) -> Report:
 def _gemm(step: GemmStep) -> Report:
     chosen = step.kernel._schedule
     account = account_of(chosen, step.m)
+    product = next(node for node in step.fused if node.is_product)
+    offsets = product.offsets if isinstance(product, Matmul) else None
     return {
         "kind": "gemm",
+        "groups": offsets.shape[0] if offsets else None,
+        "cut": ("M" if len(product.args[1].shape) == 3 else "K") if offsets else None,
         **{size: getattr(step, size) for size in ("m", "n", "k", "batches")},
         "layout": chosen.plan.signature.layout,
         "predicted_microseconds": account.microseconds,

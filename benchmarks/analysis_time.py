@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import partial
 
 from matweld import BankConflictWarning, MatmulParams
-from matweld.cli.workloads import OPS, SCALED, Workload
+from matweld.cli.workloads import OPS, ROUTED, SCALED, Workload
 
 
 def seconds(function: Callable[[], object]) -> float:
@@ -25,7 +25,8 @@ def main() -> None:
             (kernel,) = work.definition().compile(work.inputs("meta"), params=params).kernels
             reports.append(seconds(kernel.bank_conflicts))
     for op in OPS:
-        work = Workload("simulator", op, "e4m3" if op in SCALED else "bf16", "TN", 256, 256, 256)
+        dtype, groups = "e4m3" if op in SCALED else "bf16", 4 if op in ROUTED else None
+        work = Workload("simulator", op, dtype, "TN", 256, 256, 256, groups=groups)
         simulations.append(seconds(partial(work.definition().execute, work.inputs("cpu"))))
         print(f"Simulating {op}: {simulations[-1]:.3f}")
     for name, times in (("Bank report of a 128x256 kernel", reports), ("Simulating 256x256x256", simulations)):

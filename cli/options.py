@@ -15,7 +15,7 @@ import typer
 
 from matweld.cli.job import Job, flagged_target
 from matweld.cli.output import reserved_stdout
-from matweld.cli.workloads import LAYOUTS, OPS, Workload, default_op
+from matweld.cli.workloads import LAYOUTS, OPS, Workload, default_layout, default_op
 from matweld.codegen.target import TARGETS, Target, either
 from matweld.fusion.errors import InputError
 from matweld.runtime.device import arch_of, is_available
@@ -69,6 +69,8 @@ _CONTEXT = _parameter("context", annotation=typer.Context)
 _PROBLEM = [
     _flag("mnk", str, "M,N,K of a fusion given by flags alone.", "Fusion"),
     _flag("batch", int, "The batch size of a batched matmul.", "Fusion"),
+    _flag("groups", int, "The groups of a grouped matmul. They cut M, or for weight_gradient K.", "Fusion"),
+    _flag("routing", str, "The groups' sizes: uneven (the default), which are drawn, or equal.", "Fusion"),
     _flag("dtype", str, "bf16 (the default), fp16, tf32 for fp32 operands, e4m3 or e5m2 for FP8, or nvfp4.", "Fusion"),
     _flag("layout", str, f"{', '.join(LAYOUTS)}. The default, TN, is a linear layer.", "Fusion"),
     _flag("epilogue", str, f"{', '.join(OPS)}. The default is matmul, or for FP8 and NVFP4 blockwise.", "Fusion"),
@@ -110,12 +112,12 @@ def _job(flags: dict[str, Any]) -> Job:
     sizes = _integers("mnk", problem["mnk"])
     if len(sizes) != 3:
         raise InputError(f"--mnk takes three sizes, such as 4096,4096,4096, not {problem['mnk']!r}")
-    dtype, layout = (problem["dtype"] or "bf16").lower(), problem["layout"] or "TN"
-    op = problem["epilogue"] or default_op(dtype)
-    out_dtype = problem["out_dtype"] and problem["out_dtype"].lower()
-    name = "x".join(map(str, sizes))
-    workload = Workload(name, op.lower(), dtype, layout.upper(), *sizes, out_dtype=out_dtype, batch=problem["batch"])
-    return Job(None, workload, *options)
+    dtype = (problem["dtype"] or "bf16").lower()
+    op = (problem["epilogue"] or default_op(dtype)).lower()
+    layout, name = (problem["layout"] or default_layout(op)).upper(), "x".join(map(str, sizes))
+    others = {key: problem[key] for key in ("batch", "groups")}
+    others |= {key: problem[key].lower() for key in ("out_dtype", "routing") if problem[key]}
+    return Job(None, Workload(name, op, dtype, layout, sizes[0], sizes[1], sizes[2], **others), *options)
 
 
 def with_job(command: Callable[..., None]) -> Callable[..., None]:

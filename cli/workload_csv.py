@@ -7,12 +7,12 @@ import re
 from decimal import Decimal
 from pathlib import Path
 
-from matweld.cli.workloads import OPS, OUTPUT_DTYPES, SCALED_DTYPES, Workload, default_op
+from matweld.cli.workloads import OPS, OUTPUT_DTYPES, SCALED_DTYPES, Workload, default_layout, default_op
 from matweld.fusion.errors import InputError, shortened
 from matweld.scheduler.problem import MAX_SIZE
 
 COLUMNS = ("m", "n", "k")
-OPTIONAL_COLUMNS = ("group", "name", "op", "dtype", "layout", "out_dtype", "batch")
+OPTIONAL_COLUMNS = ("group", "name", "op", "dtype", "layout", "out_dtype", "batch", "groups", "routing")
 KNOWN_COLUMNS = COLUMNS + OPTIONAL_COLUMNS
 DELIMITERS = ",;\t"
 _VALUES = {"op": OPS.keys(), "dtype": {*OUTPUT_DTYPES, *SCALED_DTYPES}}
@@ -79,11 +79,12 @@ def _workload(header: list[str], row: list[str]) -> Workload:
         raise InputError(f"there is no value for {missing[0]}")
     _refuse_misnamed(cells)
     m, n, k = (_size(name, cells[name]) for name in COLUMNS)
-    batch = _size("batch", cells["batch"]) if cells.get("batch") else None
-    dtype, layout = cells.get("dtype", "bf16").lower(), cells.get("layout", "TN").upper()
-    op, group, out_dtype = (cells.get(name, "").lower() for name in ("op", "group", "out_dtype"))
+    batch, groups = (_size(name, cells[name]) if cells.get(name) else None for name in ("batch", "groups"))
+    op, group, out_dtype, routing = (cells.get(name, "").lower() for name in ("op", "group", "out_dtype", "routing"))
+    dtype, layout = cells.get("dtype", "bf16").lower(), cells.get("layout", default_layout(op)).upper()
     name = cells.get("name") or f"{m}x{n}x{k}-{layout}"
-    return Workload(name, op or default_op(dtype), dtype, layout, m, n, k, group, out_dtype or None, batch)
+    op = op or default_op(dtype)
+    return Workload(name, op, dtype, layout, m, n, k, group, out_dtype or None, batch, groups, routing or None)
 
 
 def _refuse_misnamed(cells: dict[str, str]) -> None:

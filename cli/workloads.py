@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from matweld.frontends.nvfuser.definition import FusionDefinition
+from matweld.frontends.nvfuser.ops.values import Value
 from matweld.fusion.dtypes import E4M3_MAX, FP8_TYPES, NVFP4_BLOCK, SCALE_BLOCK, DataType, data_type
 from matweld.fusion.errors import InputError, shortened
 from matweld.fusion.scaled import BLOCKED_AXES, block_scales, quantized, scale_shapes
@@ -22,6 +23,20 @@ FP8 |= {"e5m2": torch.float8_e5m2, "float8_e5m2": torch.float8_e5m2}
 SCALED_DTYPES = FP8 | {"nvfp4": torch.float4_e2m1fn_x2}
 LORA_RANK = 16
 LAYOUTS = ("TN", "TT", "NT", "NN")
+ROUTINGS = ("uneven", "equal")
+TOP_K = 8  # how often a gather takes each row of its source
+IMBALANCE = 0.5  # under uneven routing, the standard deviation of the logarithm of a group's size
+
+
+class _Grouped(Value):
+    """A second operand that makes `a @ b` a grouped product."""
+
+    def __init__(self, b: Value, offsets: Value) -> None:
+        super().__init__(b._ops, b._node)
+        self.offsets = offsets
+
+    def __rmatmul__(self, a: Value) -> Value:
+        return self._ops.grouped_mm(a, self, self.offsets)
 
 
 def _with_preactivation(ops: Any, a: Any, b: Any, bias: Any) -> Any:
@@ -51,8 +66,13 @@ def _int8_swiglu(ops: Any, a: Any, b: Any, scale: Any, b1: Any, scale1: Any) -> 
     return ops.silu(_int8(ops, a, b, scale)) * _int8(ops, a, b1, scale1)
 
 
+def _gather_swiglu(ops: Any, a: Any, b: Any, b1: Any, index: Any) -> Any:
+    rows = ops.index_select(a, index, 0)
+    return ops.silu(rows @ b) * (rows @ b1)
+
+
 def _scaled(ops: Any, a: Any, b: Any, a_scale: Any, b_scale: Any) -> Any:
-    return ops.scaled_mm(a, b, a_scale, b_scale, DataType.Float)
+    return ops.scaled_mm(a, b, a_scale, b_scale, DataType.Float, offs=b.offsets if isinstance(b, _Grouped) else None)
 
 
 def _scaled_swiglu(ops: Any, a: Any, b: Any, a_scale: Any, b_scale: Any, b1: Any, b1_scale: Any) -> Any:
@@ -81,6 +101,14 @@ EPILOGUES: dict[str, tuple[tuple[str, ...], Callable[..., Any]]] = {
     "int8_weights": (("n",), _int8),
     "int8_swiglu": (("n", "b", "n"), _int8_swiglu),
 }
+# Those of a mixture of experts. The input "index" picks M rows of a, and "experts" has the group of each row.
+ROUTED: dict[str, tuple[tuple[str, ...], Callable[..., Any]]] = {
+    "gather": (("index",), lambda ops, a, b, index: ops.index_select(a, index, 0) @ b),
+    "gather_swiglu": (("b", "index"), _gather_swiglu),
+    "expert_bias": (("gn", "experts"), lambda ops, a, b, bias, experts: a @ b + ops.index_select(bias, experts, 0)),
+    "weight_gradient": ((), lambda ops, a, b: a @ b),  # its groups cut K, and those of the others cut M
+}
+NEED_GROUPS = ("expert_bias", "weight_gradient")
 # These take FP8. Their inputs are a, b, a's scale and b's, and then a second weight with its own.
 SCALED: dict[str, tuple[tuple[str, ...], Callable[..., Any]]] = {
     "blockwise": ((), _scaled),
@@ -89,11 +117,15 @@ SCALED: dict[str, tuple[tuple[str, ...], Callable[..., Any]]] = {
     "blockwise_swiglu_quantized": (("b",), lambda ops, *inputs: ops.quantize_activations(_scaled_swiglu(ops, *inputs))),
 }
 NVFP4_OPS = ("blockwise", "blockwise_swiglu")  # those of SCALED that take NVFP4 too
-OPS = EPILOGUES | SCALED
+OPS = EPILOGUES | ROUTED | SCALED
 
 
 def default_op(dtype: str) -> str:
     return "blockwise" if dtype in SCALED_DTYPES else "matmul"
+
+
+def default_layout(op: str) -> str:
+    return "NT" if op == "weight_gradient" else "TN"
 
 
 @dataclass(frozen=True)
@@ -110,6 +142,8 @@ class Workload:
     group: str = ""
     out_dtype: str | None = None
     batch: int | None = None  # the batch size of a, b and any input with the output's shape
+    groups: int | None = None  # of a grouped product, whose M and K are the totals over all groups
+    routing: str | None = None  # how the groups' sizes are chosen; uneven by default
 
     def __post_init__(self) -> None:
         if not all(0 < size <= MAX_SIZE for size in (self.m, self.n, self.k)):
@@ -118,6 +152,10 @@ class Workload:
             raise InputError(f"the batch must be from 1 to {MAX_SIZE:,}, not {self.batch}")
         if self.layout not in LAYOUTS:
             raise InputError(f"the layout must be one of {', '.join(LAYOUTS)}, not {shortened(self.layout)!r}")
+        if self.groups is not None and not 0 < self.groups <= MAX_SIZE:
+            raise InputError(f"the number of groups must be from 1 to {MAX_SIZE:,}, not {self.groups}")
+        if self.routing not in (None, *ROUTINGS):
+            raise InputError(f"the routing must be {' or '.join(ROUTINGS)}, not {shortened(str(self.routing))!r}")
 
     @property
     def label(self) -> str:
@@ -138,6 +176,8 @@ class Workload:
         ):
             if value not in known:
                 return f"the {what} {shortened(value)!r} is not one of {', '.join(known)}"
+        if problem := self._unsupported_routing:
+            return problem
         if self.dtype == "nvfp4":
             return self._unsupported_in_nvfp4
         if self.op in SCALED and self.dtype not in FP8:
@@ -147,6 +187,16 @@ class Workload:
             return (
                 f"the dtype {self.dtype!r} needs scales, so its epilogue is one of {', '.join(SCALED)}, not {self.op!r}"
             )
+        return None
+
+    @property
+    def _unsupported_routing(self) -> str | None:
+        if self.batch and (self.groups or "index" in OPS[self.op][0]):
+            return "a grouped product or a gather takes no batch"
+        if self.groups and self.op.startswith("int8"):
+            return f"the epilogue {self.op!r} takes no groups"
+        if not self.groups and (self.routing or self.op in NEED_GROUPS):
+            return f"{'a routing' if self.routing else f'the epilogue {self.op!r}'} needs a number of groups"
         return None
 
     @property
@@ -162,7 +212,11 @@ class Workload:
     def definition(self) -> FusionDefinition:
         inputs, result_type = self.inputs("meta"), data_type(OUTPUT_DTYPES[self.result_dtype])
         with FusionDefinition() as fd:
-            results = OPS[self.op][1](fd.ops, *map(fd.from_pytorch, inputs))
+            values = list(map(fd.from_pytorch, inputs))
+            if self.groups:
+                offsets = values.pop()
+                values = [_Grouped(x, offsets) if x is values[1] or x.ndim == 3 else x for x in values]
+            results = OPS[self.op][1](fd.ops, *values)
             results = results if isinstance(results, tuple) else [results]
             is_quantized = results[0].dtype in FP8_TYPES
             for result in results:
@@ -171,17 +225,27 @@ class Workload:
         return fd
 
     def inputs(self, device: str) -> list[torch.Tensor]:
-        """Draws standard normal inputs, quantised if scaled. Int8 weights are uniform, and scaled to about 1."""
+        """Draws standard normal inputs, quantised if scaled. Int8 weights are uniform, and scaled to about 1.
+
+        The offsets of a grouped product come last.
+        """
         if self.unsupported:
             raise InputError(self.unsupported)
         dtype = DTYPES.get(self.dtype, torch.float32)
-        sizes = {"m": self.m, "n": self.n, "k": self.k, "r": LORA_RANK, "1": 1}
+        sizes = {"m": self.m, "n": self.n, "k": self.k, "r": LORA_RANK, "1": 1, "g": self.groups or 1}
+        sizes["t"] = -(-self.m // TOP_K)
+        rows, stack = "t" if "index" in OPS[self.op][0] else "m", "g" if self.groups and not self._cuts_k else ""
+        offsets = [self._offsets().to(device)] if self.groups else []
 
         def normal(shape: str) -> torch.Tensor:
             if shape == "a":
-                return normal("mk") if self.layout[0] == "T" else normal("km").mT
+                return normal(f"{rows}k") if self.layout[0] == "T" else normal(f"k{rows}").mT
             if shape == "b":
-                return normal("nk").mT if self.layout[1] == "N" else normal("kn")
+                return normal(f"{stack}nk").mT if self.layout[1] == "N" else normal(f"{stack}kn")
+            if shape == "index":
+                return torch.randperm(self.m, device=device) // TOP_K
+            if shape == "experts":
+                return torch.searchsorted(offsets[0], torch.arange(self.m, device=device), right=True)
             batch = [self.batch] if self.batch and len(set(shape) & set("mnk")) == 2 else []
             make = torch.empty if device == "meta" else torch.randn
             return make([*batch, *map(sizes.__getitem__, shape)], dtype=dtype, device=device)
@@ -189,12 +253,24 @@ class Workload:
         shapes = "a", "b", *OPS[self.op][0]
         if self.op in SCALED:
             (a, a_scale), (b, b_scale), *more = (self._quantized(normal(x), int(x == "b")) for x in shapes)
-            return [a, b, a_scale, b_scale, *itertools.chain(*more)]
+            return [a, b, a_scale, b_scale, *itertools.chain(*more), *offsets]
         inputs = list(map(normal, shapes))
         for i in range(1, len(inputs), 2) if self.op.startswith("int8") else ():
             inputs[i] = torch.empty_like(inputs[i], dtype=torch.int8).random_(-127, 128)
             inputs[i + 1].uniform_(1 / 128, 1 / 64)
-        return inputs
+        return inputs + offsets
+
+    @property
+    def _cuts_k(self) -> bool:
+        return self.op == "weight_gradient"
+
+    def _offsets(self) -> torch.Tensor:
+        """The groups' ends. Uneven ones are drawn from a fixed seed, so that every run times the same routing."""
+        assert self.groups
+        spread = 0.0 if self.routing == "equal" else IMBALANCE
+        drawn = torch.randn(self.groups, dtype=torch.float64, generator=torch.Generator().manual_seed(0), device="cpu")
+        ends = (spread * drawn).exp().cumsum(0)
+        return (ends / ends[-1] * (self.k if self._cuts_k else self.m)).round().int()
 
     def _quantized(self, x: torch.Tensor, side: int) -> tuple[torch.Tensor, torch.Tensor]:
         """Quantises `x` in its layout. In FP8, A's scales have M contiguous, and B's block scales have K."""
@@ -214,8 +290,12 @@ class Workload:
         """Returns PyTorch's GEMM without the epilogue, and its inputs. A dual GEMM becomes one over both weights.
 
         In FP8 the inputs are as cuBLASLt demands: e4m3 and TN, with M padded to 4, N to 16, and K to 16 or to 4 blocks.
-        For NVFP4 they are bf16.
+        For NVFP4 they are bf16. A grouped product becomes a batch of equal groups.
         """
+        if self.groups:
+            batch = min(self.groups, self.k if self._cuts_k else self.m)
+            m, k = (self.m, -(-self.k // batch)) if self._cuts_k else (-(-self.m // batch), self.k)
+            return replace(self, groups=None, routing=None, batch=batch, m=m, k=k).bare(device)
         n = self.n * (1 + OPS[self.op][0].count("b"))
         if self.dtype not in FP8:
             dtype = "bf16" if self.dtype == "nvfp4" else self.dtype

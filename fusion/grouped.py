@@ -18,12 +18,13 @@ INDEX_TYPES = (DataType.Int, DataType.Int32)
 CUTS: dict[tuple[int, int], Cut] = {(2, 3): "m", (3, 2): "n", (2, 2): "k"}  # by the operands' ranks
 
 
-def check_index(index: torch.Tensor, rows: int) -> None:
-    if index.is_cpu and (wrong := ((index < -rows) | (index >= rows)).nonzero()).numel():
+def check_index(index: torch.Tensor, rows: int, wraps: bool = True) -> None:
+    least = -rows if wraps else 0
+    if index.is_cpu and (wrong := ((index < least) | (index >= rows)).nonzero()).numel():
         position = int(wrong[0])
         raise InputError(
             f"index {int(index[position])}, at position {position}, is out of range for a tensor of {rows} rows;"
-            f" an index must be at least {-rows} and less than {rows}"
+            f" an index must be at least {least} and less than {rows}"
         )
 
 
@@ -40,8 +41,12 @@ def check_offsets(offsets: torch.Tensor, size: int) -> None:
 
 
 class Gather(Node):
-    """`source[index]`, with an index of rank 1. A negative index counts from the end."""
+    """`source[index]`, with an index of rank 1. A negative index counts from the end.
 
+    Without `wraps` a negative index is an error where indices are checked, as it is in `index_select` and `embedding`.
+    """
+
+    wraps: bool = True
     takes_fp4 = True
 
     def infer(self, *shapes: Shape) -> Shape:
@@ -56,7 +61,7 @@ class Gather(Node):
 
     def evaluate(self, dtype: torch.dtype, *args: torch.Tensor) -> torch.Tensor:
         source, index = args
-        check_index(index, len(source))
+        check_index(index, len(source), self.wraps)
         return moved(source, lambda rows: rows[index])
 
     def maths(self) -> str:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from functools import partial
 
 import torch
 
@@ -45,7 +46,7 @@ def _offset_checks(region: GemmRegion, placements: Placements) -> list[Step]:
 
 
 def _index_checks(gathers: Iterable[Gather], placements: Placements) -> list[Step]:
-    return [CheckStep(check_index, placements[node.args[1]], node.args[0].shape[0]) for node in gathers]
+    return [CheckStep(partial(check_index, wraps=x.wraps), placements[x.args[1]], x.args[0].shape[0]) for x in gathers]
 
 
 def _leftover(leftover: Leftover, placements: Placements, tf32: bool) -> Step:

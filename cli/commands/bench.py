@@ -75,14 +75,14 @@ def _measured(job: Job, seconds: float, back_to_back: bool) -> Iterator[Row]:
 
 def bare_peer(work: Workload) -> Peer:
     """Which scales PyTorch's FP8 GEMM takes depends on the card. Where it refuses these, the bf16 GEMM stands in."""
-    function, inputs = work.bare()
+    (function, inputs), name = work.bare(), "cuBLAS on equal groups" if work.groups else "cuBLAS"
     try:
         if work.dtype in FP8:
             function(*inputs)
     except (RuntimeError, ValueError):
         halves = replace(work, op="swiglu" if "swiglu" in work.op else "matmul", dtype="bf16")
-        return Peer("cuBLAS in bf16", *halves.bare())
-    return Peer("cuBLAS in bf16" if work.dtype == "nvfp4" else "cuBLAS", function, inputs)
+        return Peer(f"{name} in bf16", *halves.bare())
+    return Peer(f"{name} in bf16" if work.dtype == "nvfp4" else name, function, inputs)
 
 
 def eager_peer(fd: FusionDefinition, inputs: Sequence[Any]) -> Peer:

@@ -13,6 +13,8 @@ from torch.overrides import TorchFunctionMode
 from matweld.frontends.nvfuser.definition import FusionDefinition
 from matweld.fusion import ir
 from matweld.fusion.dtypes import FP4, copyable
+from matweld.fusion.grouped import CUTS
+from matweld.inputs import checked_shapes
 from matweld.request import Request
 from matweld.runtime.torch_private import tree_map
 
@@ -26,14 +28,28 @@ class Recorded:
         self.device = next(x.device for x in inputs if isinstance(x, torch.Tensor))
 
     def load(self, device: str) -> tuple[FusionDefinition, list[Any]]:
-        """A meta tensor of integers may stand for indices, so it becomes zeros."""
+        """A meta tensor of integers may stand for indices, so it becomes zeros. Offsets get equal groups."""
         inputs = moved(self._inputs, device, self._graph)
         for x in inputs if self.device.type == "meta" else ():
             if isinstance(x, torch.Tensor) and x.dtype in (torch.int32, torch.int64):
                 x.zero_()
+        for node, size in _offset_inputs(self._graph, inputs).items() if self.device.type == "meta" else ():
+            ends = inputs[self._graph.inputs.index(node)]
+            ends.copy_(torch.arange(1, len(ends) + 1) * size // max(len(ends), 1))
         with FusionDefinition() as fd:
             vars(fd._graph).update(vars(_retargeted(self._graph, torch.device(device), self.device)))
         return fd, inputs
+
+
+def _offset_inputs(graph: ir.Graph, inputs: Sequence[Any]) -> dict[ir.Node, int]:
+    """Returns the inputs that are the offsets of a grouped product, each with the least size that it cuts."""
+    shapes, sizes = checked_shapes(graph, inputs), dict[ir.Node, int]()
+    for node in graph.ops():
+        if isinstance(node, ir.Matmul) and node.offsets and node.offsets in graph.inputs:
+            a, b = (shapes[arg] for arg in node.args[:2])
+            size = {"m": a[0], "n": b[-1], "k": a[-1]}[CUTS[len(a), len(b)]]
+            sizes[node.offsets] = min(size, sizes.get(node.offsets, size))
+    return sizes
 
 
 def moved(inputs: Sequence[Any], device: str, graph: ir.Graph) -> list[Any]:

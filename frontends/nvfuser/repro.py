@@ -13,6 +13,8 @@ from matweld.request import Request
 from matweld.runtime.executor import Inputs
 from matweld.runtime.steps import allows_tf32
 
+MAX_OFFSETS = 4096
+
 
 def call_source(inputs: Inputs, request: Request) -> str:
     require_list(inputs)
@@ -50,7 +52,14 @@ def _tensor(x: torch.Tensor, has_fp4: bool) -> str:
     size, dtype = shape if is_plain else offset + span, torch.uint8 if is_fp4 else x.dtype
     made = f"torch.testing.make_tensor({size}, dtype={dtype}, device='{x.device}'{_bounds(x, has_fp4)})"
     made += f".view({x.dtype})" if is_fp4 else ""
-    return made if is_plain else f"{made}.as_strided({shape}, {strides}{f', {offset}' if offset else ''})"
+    made += "" if is_plain else f".as_strided({shape}, {strides}{f', {offset}' if offset else ''})"
+    return f"{made}.copy_(torch.tensor({x.tolist()}))" if _may_be_offsets(x) else made
+
+
+def _may_be_offsets(x: torch.Tensor) -> bool:
+    """Random offsets would fall, so a vector that could be the ends of groups keeps its values."""
+    is_vector = x.dtype is torch.int32 and x.ndim == 1 and 0 < len(x) <= MAX_OFFSETS and x.stride(0) > 0
+    return is_vector and not x.is_meta and bool((x.diff() >= 0).all())
 
 
 def _bounds(x: torch.Tensor, has_fp4: bool) -> str:

@@ -51,7 +51,7 @@ FUNCTIONS = """
     fuse(function=None, /, *, params=None, strict=False, tf32=None, batch_invariant=False, autotune=False);
     from_nvfuser(fd);
     backend_report();
-    scaled_mm(a, b, a_scale, b_scale, *, out_dtype=torch.bfloat16, batch_invariant=False);
+    scaled_mm(a, b, a_scale, b_scale, *, offs=None, out_dtype=torch.bfloat16, batch_invariant=False);
     quantize_activations(x); quantize_weights(w); quantize_nvfp4(x);
     bank_conflicts(instruction, addresses=None, *, index=None, layout=None, element_bytes=None, sources=None);
     wavefronts(instruction, addresses, *, sources=None)
@@ -123,7 +123,7 @@ POSITIONAL_OPS = """
 """
 OTHER_OPS = """
     matmul(a, b); linear(input, weight, bias=None); quantize_activations(arg);
-    scaled_mm(a, b, a_scale, b_scale, out_dtype=DataType.BFloat16);
+    scaled_mm(a, b, a_scale, b_scale, out_dtype=DataType.BFloat16, *, offs=None); grouped_mm(mat1, mat2, offsets);
     cast(arg, dtype); set(arg); segment_set(arg); isnan(arg); mod(*args);
     clamp(arg, min_val=None, max_val=None); threshold(arg, threshold, value);
     gelu(arg, approximate='none'); gelu_backward(grad, arg, approximate='none');
@@ -233,7 +233,7 @@ def test_an_import_loads_nothing_that_only_the_command_needs():
 
 FUSION_FLAGS = " ".join(
     [
-        "file --mnk --batch --dtype --layout --epilogue --out-dtype --arch",
+        "file --mnk --batch --groups --routing --dtype --layout --epilogue --out-dtype --arch",
         *(f"--{name}" for name in words(PARAMS)),
         *(f"--{name} --no-{name}" for name in words(f"{SWITCHES} batch-invariant autotune")),
     ]
@@ -253,7 +253,7 @@ COMMANDS = {
 EPILOGUES = """
     matmul bias bias_relu bias_gelu bias_gelu_tanh bias_gelu_tanh_aux dgelu_tanh dgelu_tanh_dbias bias_residual
     bias_gate_residual residual_squares relu_squared swiglu scale_a gelu_a lora int8_weights int8_swiglu
-    blockwise rowwise blockwise_swiglu blockwise_swiglu_quantized
+    gather gather_swiglu expert_bias weight_gradient blockwise rowwise blockwise_swiglu blockwise_swiglu_quantized
 """
 
 
@@ -279,7 +279,7 @@ def test_the_values_of_flags():
 
 def test_the_columns_of_a_csv_file():
     assert set(workload_csv.COLUMNS) == words("m n k")
-    assert set(workload_csv.OPTIONAL_COLUMNS) == words("name op dtype layout group batch out_dtype")
+    assert set(workload_csv.OPTIONAL_COLUMNS) == words("name op dtype layout group batch out_dtype groups routing")
 
 
 # The JSON
@@ -296,7 +296,7 @@ ACCESS = {
 SKIPPED = "instruction buffer line write reason"
 STEPS = {
     "gemm": "kernel fused notes source_line m n k batches layout predicted_microseconds estimate choices runners_up"
-    " passed_over",
+    " passed_over groups cut",
     "plain": "kernel fused notes source_line",
     "copy": "tensor reason kernel",
     "pytorch": "op reason source_line",

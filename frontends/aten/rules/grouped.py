@@ -23,18 +23,18 @@ def _grouped_mm(b: IrBuilder, x: Traced, y: Traced, offs: Traced | None = None, 
 RULES[grouped_mm] = _grouped_mm
 
 
-def _rows(b: IrBuilder, x: Traced, index: Traced) -> ir.Node | None:
+def _rows(b: IrBuilder, x: Traced, index: Traced, wraps: bool = False) -> ir.Node | None:
     """Returns `x[index]`, with an index of any rank."""
     if index.node.dtype not in INDEX_TYPES or not x.node.shape or not x.node.shape[0]:
         return None
     flat = b.reshape(index.node, [index.example.numel()])
-    return b.reshape(b.graph.add(Gather(b.dtype, (x.node, flat))), b.result.shape)
+    return b.reshape(b.graph.add(Gather(b.dtype, (x.node, flat), wraps)), b.result.shape)
 
 
 @rule(RULES, "index.Tensor _unsafe_index.Tensor")
 def _index(b: IrBuilder, x: Traced, indices: Sequence[Traced | None]) -> ir.Node | None:
     first, *others = indices
-    return None if first is None or any(others) else _rows(b, x, first)
+    return None if first is None or any(others) else _rows(b, x, first, wraps=True)
 
 
 @rule(RULES, "index_select")

@@ -10,6 +10,7 @@ from matweld.fusion import ir, scaled
 from matweld.fusion.block_ops import BlockOp
 from matweld.fusion.dtypes import HALF_TYPES, DataType
 from matweld.fusion.errors import DefinitionError, counted
+from matweld.fusion.grouped import GroupedMatmul
 from matweld.fusion.pointwise import POINTWISE, PointwiseOp, gelu_named
 
 
@@ -60,6 +61,16 @@ class Arithmetic(OpGroup):
             result = ir.Pointwise(x.dtype, (self._recorder.add(ir.inner(result)), *added), POINTWISE["add"])
         return self._define(result, "linear", *args)
 
+    def grouped_mm(self, mat1: Value, mat2: Value, offsets: Value, *others: Never, **keywords: Never) -> Value:
+        """`offsets` are the Int32 ends of the groups. The operands' ranks say what they cut, as in `F.grouped_mm`."""
+        if others or keywords:
+            raise DefinitionError(
+                "fd.ops.grouped_mm takes mat1, mat2 and offsets. nvFuser's form with scales is not supported; call"
+                " fd.ops.scaled_mm with offs"
+            )
+        args = *self._same_dtype("grouped_mm", mat1, mat2), self._tensor(offsets)
+        return self._define(GroupedMatmul(args[0].dtype, args), "grouped_mm", *args)
+
     def scaled_mm(
         self,
         a: Value,
@@ -68,18 +79,21 @@ class Arithmetic(OpGroup):
         b_scale: Value,
         out_dtype: DataType = DataType.BFloat16,
         *others: Never,
+        offs: Value | None = None,
         **keywords: Never,
     ) -> Value:
-        """Multiplies FP8 or NVFP4 operands, with their scales as `matweld.scaled_mm` takes them."""
+        """Multiplies FP8 or NVFP4 operands, with their scales and any offsets as `matweld.scaled_mm` takes them."""
         if others or keywords:
             raise DefinitionError(
-                "fd.ops.scaled_mm takes a, b, a_scale, b_scale and out_dtype. nvFuser's op of that name, with its"
-                " further arguments and its own layout of scales, is not supported"
+                "fd.ops.scaled_mm takes a, b, a_scale, b_scale, out_dtype and offs. nvFuser's op of that name, with"
+                " its further arguments and its own layout of scales, is not supported"
             )
         args = tuple(map(self._tensor, (a, b, a_scale, b_scale)))
         if problem := scaled.wrong_dtypes([arg.dtype.value for arg in args], checked_dtype(out_dtype).value):
             raise DefinitionError(f"scaled_mm's {problem}")
-        return self._define(scaled.ScaledMatmul(out_dtype, args), "scaled_mm", *args, out_dtype=out_dtype)
+        grouping = {} if offs is None else {"offs": self._tensor(offs)}
+        product = scaled.ScaledMatmul(out_dtype, (*args, *grouping.values()))
+        return self._define(product, "scaled_mm", *args, out_dtype=out_dtype, **grouping)
 
     def quantize_activations(self, arg: Value) -> tuple[Value, Value]:
         """Returns the tensor in e4m3, and the scale of each 128 elements along its last axis."""

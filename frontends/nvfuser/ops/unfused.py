@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 
 from matweld.frontends.nvfuser.ops.arguments import checked_axis, checked_dtype
 from matweld.frontends.nvfuser.ops.arithmetic import Arithmetic
@@ -120,56 +119,6 @@ class Unfused(Arithmetic):
         upper = Eager(node.dtype, (node,), "triu", lambda _, x: x.triu(diagonal), tuple, f"diagonal={diagonal}")
         return self._define(upper, "triu", node, diagonal=diagonal)
 
-    def index_select(self, arg: Value, index: Value, dim: int) -> Value:
-        """`index` is a vector, which may have been broadcast to the rank of `arg`."""
-        args = node, _ = self._tensor(arg), self._index("index_select", index)
-        axis = checked_axis("index_select's dim", dim, len(node.shape))
-
-        def shape_of(shape: ir.Shape, places: ir.Shape) -> ir.Shape:
-            if len(places) != 1 and (len(places) != len(shape) or set(places[:axis] + places[axis + 1 :]) != {1}):
-                raise ir.ShapeMismatch(f"the index must be a vector, not of shape {list(places)}")
-            return (*shape[:axis], places[axis if len(places) > 1 else 0], *shape[axis + 1 :])
-
-        def function(_: torch.dtype, x: torch.Tensor, places: torch.Tensor) -> torch.Tensor:
-            return x.index_select(axis, places.flatten())
-
-        chosen = Eager(node.dtype, args, "index_select", function, shape_of, f"axis={axis}")
-        return self._define(chosen, "index_select", *args, dim=axis)
-
-    def take_along_axis(self, arg: Value, index: Value, dim: int) -> Value:
-        args = node, _ = self._tensor(arg), self._index("take_along_axis", index)
-        axis = checked_axis("take_along_axis's dim", dim, len(node.shape))
-
-        def shape_of(shape: ir.Shape, places: ir.Shape) -> ir.Shape:
-            if len(places) != len(shape):
-                raise ir.ShapeMismatch(f"the index must have rank {len(shape)}, not shape {list(places)}")
-            return ir.broadcast_shapes((*shape[:axis], 1, *shape[axis + 1 :]), places)
-
-        def function(_: torch.dtype, x: torch.Tensor, places: torch.Tensor) -> torch.Tensor:
-            return x.take_along_dim(places.long(), axis)
-
-        chosen = Eager(node.dtype, args, "take_along_axis", function, shape_of, f"axis={axis}")
-        return self._define(chosen, "take_along_axis", *args, dim=axis)
-
-    def embedding_fwd(
-        self,
-        input: Value,
-        weight: Value,
-        padding_idx: Value | None = None,
-        max_norm: None = None,
-        norm_type: Value | None = None,
-        scale_grad_by_freq: Value | None = None,
-        sparse: Value | None = None,
-    ) -> Value:
-        """Gathers rows of `weight`. The other arguments affect only a gradient or `max_norm`, which must be None."""
-        args = _, table = self._index("embedding_fwd", input), self._tensor(weight)
-        if len(table.shape) != 2 or max_norm is not None:
-            raise DefinitionError(
-                f"embedding_fwd takes a weight of rank 2 and no max_norm, not rank {len(table.shape)} and {max_norm}"
-            )
-        rows = Eager(table.dtype, args, "embedding", lambda _, *xs: F.embedding(*xs), lambda x, w: x + w[1:])
-        return self._define(rows, "embedding_fwd", *args)
-
     def _elementwise(self, name: str, *args: Any) -> Value:
         arity, rule = ELEMENTWISE[name]
         nodes = self._operands(name, arity, args)
@@ -200,9 +149,3 @@ class Unfused(Arithmetic):
             return Eager(dtype, args, name, function, lambda *_: tuple(sizes), f"shape={sizes}", unnamed=1)
 
         return sized(name, build, sizes, [like, *scalars], known(sizes), checked_dtype(dtype))
-
-    def _index(self, name: str, index: Value) -> ir.Node:
-        node = self._tensor(index)
-        if node.dtype not in (DataType.Int, DataType.Int32):
-            raise DefinitionError(f"{name}'s index must be Int or Int32, not {node.dtype.name}; cast it first")
-        return node
