@@ -32,7 +32,7 @@ def main() -> None:
     for m, n, k in SIZES:
         work = Workload("", "matmul", "bf16", "TN", m, n, k)
         ours = checked(work)
-        other = checked(work, ours.inputs, params=MatmulParams(persistent=False))
+        other = checked(work, ours.inputs, params=MatmulParams(dynamic_tiles=False))
         sets = rotation(ours.inputs)
         replays = [Replay(x.function, sets) for x in (Contender(torch.matmul, ours.inputs), ours, other)]
         free = race(replays)
@@ -45,7 +45,9 @@ def main() -> None:
         done.fill_(1)
         torch.cuda.synchronize()
         rows.append([f"{m}, {n}, {k}", schedule(ours.function.kernels[0].params.given()), *free, *held])
-    headings = [f"{state}: {who}" for state in ("Free", "Held") for who in ("cuBLAS", "matweld", "`persistent=False`")]
+    headings = [
+        f"{state}: {who}" for state in ("Free", "Held") for who in ("cuBLAS", "matweld", "`dynamic_tiles=False`")
+    ]
     print(torch.cuda.get_device_name(), table(["M, N, K", "Schedule", *headings], rows, 2), sep="\n")
 
 

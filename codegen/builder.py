@@ -85,8 +85,10 @@ class Builder:
         with self.unrolled(index, array.size) as i:
             self.assign(array[i], value)
 
-    def loop(self, name: str, stop: ExprLike, start: ExprLike = 0, step: ExprLike = 1) -> AbstractContextManager[Expr]:
-        return self._for(For(Var(name), lift(start), lift(stop), lift(step), unrolled=False))
+    def loop(
+        self, name: str, stop: ExprLike, start: ExprLike = 0, step: ExprLike = 1, following: Expr | None = None
+    ) -> AbstractContextManager[Expr]:
+        return self._for(For(Var(name), lift(start), lift(stop), lift(step), unrolled=False, following=following))
 
     def unrolled(self, name: str, count: int | Const) -> AbstractContextManager[Expr]:
         stop = lift(count)

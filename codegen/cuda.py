@@ -81,8 +81,9 @@ class _Printer:
                     if before is not None:
                         self.lines.append("")
                     self.lines += prose_lines(text, f"{indent}// ")
-                case For(var, start, stop, step, unrolled, inner):
+                case For(var, start, stop, step, unrolled, inner, following):
                     advance = f"++{var.name}" if constant(step) == 1 else f"{var.name} += {c_text(step)}"
+                    advance = advance if following is None else f"{var.name} = {c_text(following)}"
                     head = f"for (u32 {var.name} = {c_text(start)}; {var.name} < {c_text(stop)}; {advance})"
                     self.line("#pragma unroll" if unrolled else "#pragma unroll 1", indent)
                     self.compound(head, inner, [], indent, statement)

@@ -91,6 +91,8 @@ class For:
     step: Expr
     unrolled: bool
     body: list["Statement"] = field(default_factory=list)
+    # The variable's next value, if it is found at run time. Over a launch, the trips are still those that `step` gives.
+    following: Expr | None = None
 
 
 @dataclass(eq=False)

@@ -32,8 +32,9 @@ def _statement(statement: Statement) -> Iterator[str]:
             yield f"registers {array.name}: {array.type}[{array.size}]"
         case Assign(target, value):
             yield f"{c_text(target)} = {c_text(value)}"
-        case For(var, start, stop, step, unrolled, body):
-            bounds = ", ".join(map(c_text, (start, stop, step)))
+        case For(var, start, stop, step, unrolled, body, following):
+            advance = c_text(step) if following is None else f"then {c_text(following)}"
+            bounds = f"{c_text(start)}, {c_text(stop)}, {advance}"
             yield f"{'unrolled ' if unrolled else ''}for {var.name} in range({bounds}):"
             yield from _block(body)
         case If(condition, body, otherwise):

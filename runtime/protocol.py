@@ -14,6 +14,7 @@ from matweld.codegen.launch import ALIGNMENT, TensorLayout
 from matweld.scheduler.arguments import Access, Argument, IndexAxis
 from matweld.scheduler.elementwise.kernels import FINISHING_WARPS
 from matweld.scheduler.mainloop.stream_k import fan_in
+from matweld.scheduler.mainloop.tile_queue import queue_length
 from matweld.scheduler.plan.kernel import Plan
 
 RAGGED = 8  # elements short of whole tiles, which keeps every pitch aligned
@@ -38,6 +39,12 @@ def check_protocol(plan: Plan, kernel: KernelIR, source: Source) -> None:
     if plan.tile_scheduler.shares_tiles:
         for ir, sizes, order in _shared_tiles(plan, kernel):
             run(ir, sizes, **order)
+    if plan.has_tile_queue:
+        # The second cluster starts when the first has taken all other tiles, and has gone round its queue.
+        two = replace(kernel, launch=replace(kernel.launch, grid=lift(2 * plan.cluster)))
+        *_, sizes = _sizes(plan)
+        rows = (queue_length(plan) + 3) * plan.tile_rows * plan.cluster_m
+        run(_cut(two, parts=1), sizes | {"M": rows}, resident=1)
 
 
 def _cut(kernel: KernelIR, **numbers: int) -> KernelIR:

@@ -146,8 +146,10 @@ class TmaGemmBuilder(GemmBuilder):
         code.comment("Producer: one thread keeps the pipeline full.")
         with code.when(self.context.warp.equals(0) & elect_one()):
             writer = self.pipeline.producer_state()
-            with self.scheduler.work_tiles() as tile, code.loop("step", tile.steps) as step:
+            with self.scheduler.work_tiles("producer") as tile, code.loop("step", tile.steps) as step:
                 self._load(tile, step, writer, ALWAYS)
+                if self.scheduler.queue:
+                    self.scheduler.queue.take_ticket(step, tile.steps)
             self._drain(writer)
 
     def _drain(self, writer: PipelineState) -> None:

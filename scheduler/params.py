@@ -68,6 +68,9 @@ class MatmulParams:
     warp_specialized: bool | None = _switch("A producer warp issues the loads, by TMA.", needs="tma")
     pingpong: bool | None = _switch("Ping-pong: two warpgroups each own a tile and take turns on the tensor cores.")
     persistent: bool | None = _switch("A persistent kernel: one CTA on each SM loops over the tiles.")
+    dynamic_tiles: bool | None = _switch(
+        "Persistent CTAs take their tiles from a counter, not in a fixed order.", "tma"
+    )
     cluster: tuple[int, int] | None = _param(
         "CTAs along M and N that share their loads by multicast.", _tuple_of(2, _is_count), "two integers (m, n)"
     )

@@ -46,6 +46,8 @@ def _compile(statement: Statement, shape: TripCounts) -> WarpFunction:
             return lambda warp: warp.values.__setitem__(array, RegisterFile(array, shape))
         case InstructionCall():
             return _vectorized_load(statement, shape) if shape else _call(statement)
+        case For(following=Expr() as following):
+            return _loop_by_value(statement, following)
         case For() if registers := pinned(statement):
             return _pin_all(statement.body[0], *registers)
         case For():
@@ -97,6 +99,19 @@ def _loop(loop: For) -> WarpFunction:
     def run(warp: Warp) -> Iterator[Wait]:
         for warp.values[loop.var] in range(*[warp.same(bound(warp.values)) for bound in bounds]):
             yield from body(warp)
+
+    return run
+
+
+def _loop_by_value(loop: For, following: Expr) -> WarpFunction:
+    body = prepare(loop.body)
+
+    def run(warp: Warp) -> Iterator[Wait]:
+        value, stop = (warp.same(bound.evaluator(warp.values)) for bound in (loop.start, loop.stop))
+        while value < stop:
+            warp.values[loop.var] = value
+            yield from body(warp)
+            value = warp.same(following.evaluator(warp.values))
 
     return run
 

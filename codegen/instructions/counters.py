@@ -11,6 +11,12 @@ take_ticket = Instruction(
     "atom.relaxed.gpu.global.add.u32 $before, [$counter], 1;",
     (Operand("before", mode="out"), _COUNTER),
 )
+take_ticket_and_wrap = Instruction(
+    "take_ticket_and_wrap",
+    "atom.inc",
+    "atom.relaxed.gpu.global.inc.u32 $before, [$counter], $last;",
+    (*take_ticket.operands, Operand("last")),
+)
 
 
 def add(semantics: str = "release") -> Instruction:

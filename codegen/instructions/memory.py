@@ -38,12 +38,13 @@ def store(space: str, bits: int) -> Instruction:
     return Instruction(f"store_{space}_b{bits}", "st", ptx, operands, facts=(space, bits))
 
 
-def store_in_cluster() -> Instruction:
-    """Stores 128 bits to another CTA's shared memory, and completes that many bytes on an mbarrier of that CTA."""
-    values, vector = _values(4)
-    operands = (_address("shared", SmemAccess("st.b128", write=True)), *values, BARRIER)
-    ptx = f"st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32\n[$address], {vector}, [$barrier];"
-    return Instruction("store_in_cluster", "st.async", ptx, operands, "cluster")
+def store_in_cluster(bits: int) -> Instruction:
+    """Stores 32 to 128 bits to any CTA of the cluster, and completes that many bytes on an mbarrier of that CTA."""
+    suffix, count = _words(bits)
+    values, vector = _values(count)
+    operands = (_address("shared", SmemAccess(f"st.b{bits}", write=True)), *values, BARRIER)
+    ptx = f"st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.{suffix}\n[$address], {vector}, [$barrier];"
+    return Instruction(f"store_in_cluster_b{bits}", "st.async", ptx, operands, "cluster")
 
 
 def copy_async(cache: str, bits: int) -> Instruction:

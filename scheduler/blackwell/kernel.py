@@ -46,7 +46,7 @@ class BlackwellKernel(TmaGemmBuilder):
     def _multiply(self) -> None:
         code, pipeline, tmem, by_step = self.code, self.pipeline, self.tmem, self.plan.signature.promotes
         reader, writer = pipeline.consumer_state(), tmem.pipeline.producer_state()
-        with self.scheduler.work_tiles() as tile:
+        with self.scheduler.work_tiles("thread") as tile:
             if not by_step:
                 tmem.pipeline.wait_empty(writer)
             for product, k_range in enumerate(tile.k_ranges):

@@ -46,6 +46,10 @@ class BlackwellPlan(Plan):
             return self.accumulators
         return sum(visitor.retained_registers(self) for visitor in signature.visitors)
 
+    @property
+    def consumer_lag(self) -> int:
+        return self.tmem_stages
+
     def _hands_over(self) -> bool:
         return False
 

@@ -56,7 +56,7 @@ class HopperKernel(TmaGemmBuilder):
             with code.when(group.equals(1)):
                 self._pass_turn(group)
                 self.pipeline.skip(reader, self.scheduler.steps_at(self.scheduler.own))
-        with self.scheduler.work_tiles(*((group, 2) if plan.pingpong else ())) as tile:
+        with self.scheduler.work_tiles("warp", *((group, 2) if plan.pingpong else ())) as tile:
             part = self._part(tile, warp, group_m, group_n)
             code.remark("no instruction: it keeps the divisions here, where the wait for a stage hides them")
             code.emit(sync.compute_now(part.m, part.n))
@@ -124,7 +124,7 @@ class HopperKernel(TmaGemmBuilder):
             self._pass_turn(group)
         main_loop.finish()
         if plan.pingpong:
-            pipeline.skip(reader, self.scheduler.steps_at(part.index + self.scheduler.stride))
+            pipeline.skip(reader, self.scheduler.steps_at(self.scheduler.following(part)))
 
     def _fetch_step(self, steps: Expr) -> Expr:
         """Each warp fetches its epilogue inputs at a step of its own, since one burst would starve the pipeline."""

@@ -25,10 +25,10 @@ class Arrivals(NamedTuple):
 
 
 class Pipeline(KernelPart):
-    """The arrivals of its `producers` fill a stage, and those of its `consumers` free it."""
+    """The arrivals of its `producers` fill a stage, and those of its `consumers` free it, if it must be freed."""
 
     def __init__(
-        self, context: Context, stages: int, producers: Arrivals, consumers: Arrivals, prefix: str = ""
+        self, context: Context, stages: int, producers: Arrivals, consumers: Arrivals | None, prefix: str = ""
     ) -> None:
         super().__init__(context)
         self.producers, self.consumers, self.prefix = producers, consumers, prefix
@@ -42,9 +42,10 @@ class Pipeline(KernelPart):
 
     def initialise(self) -> None:
         with self.code.unrolled("stage", self.stages) as stage:
-            for barrier, (number, who) in ((self.full(stage), self.producers), (self.empty(stage), self.consumers)):
-                self.code.remark(who)
-                self.code.emit(sync.barrier_init(barrier, number))
+            for barrier, arrivals in ((self.full, self.producers), (self.empty, self.consumers)):
+                if arrivals:
+                    self.code.remark(arrivals.who)
+                    self.code.emit(sync.barrier_init(barrier(stage), arrivals.number))
 
     def producer_state(self) -> PipelineState:
         return self._state(self.prefix or "load_", 1, "a fresh barrier passes a wait for 1, so all stages start free")

@@ -83,7 +83,7 @@ class SplitKScheduler(TileScheduler):
             barrier = code.let("barrier", in_cta(self.barrier, rank))
             with code.unrolled("i", accumulators.size // CHUNK) as i:
                 words = (as_bits(accumulators[i * CHUNK + j]) for j in range(CHUNK))
-                code.emit(memory.store_in_cluster()(to + i * (32 * 4 * CHUNK), *words, barrier))
+                code.emit(memory.store_in_cluster(128)(to + i * (32 * 4 * CHUNK), *words, barrier))
 
     def _add_up(self, accumulators: Registers) -> None:
         code, splits = self.code, self.plan.split_k

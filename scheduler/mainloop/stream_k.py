@@ -16,10 +16,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from matweld.codegen.expr import Expr, ExprLike, Registers, Var, ceil_div, lift
 from matweld.codegen.instructions import counters, memory, sync
-from matweld.codegen.launch import CountersParam, ScratchParam
+from matweld.codegen.launch import ScratchParam
 from matweld.codegen.primitives import Maths, as_bits, as_float, choose, minimum, uniform, widen
 from matweld.scheduler.context import Context
 from matweld.scheduler.legality import BrokenRule
+from matweld.scheduler.mainloop.tile_queue import Reader
 from matweld.scheduler.mainloop.tile_scheduler import TileScheduler
 from matweld.scheduler.work import KRange, WorkTile
 
@@ -94,13 +95,18 @@ class StreamKScheduler(TileScheduler):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         code, plan = self.code, self.plan
-        self.tile_warps = plan.groups_per_tile * plan.group_warps
         slots = self.cut_tiles * self.parts * (plan.cluster * self.tile_warps)
         size = choose(self.parts > 1, slots * self._slot_bytes, 0)
         self.scratch = code.param(ScratchParam(Var("scratch", "char*"), size)).var
-        most = MAX_WAVES * plan.resident_clusters * plan.cluster * self.tile_warps
-        self.counters = code.param(CountersParam(Var("counters", "char*"), lift(4 * most))).var
         self.items = code.let("items", self.whole_tiles + self.cut_tiles * self.parts, counted_as=self.tile_count)
+
+    @property
+    def tile_warps(self) -> int:
+        return self.plan.groups_per_tile * self.plan.group_warps
+
+    def counter_count(self) -> int:
+        """Each slot has one. That of the first slot is never a node's, which leaves it to the tile queue."""
+        return MAX_WAVES * self.plan.resident_clusters * self.plan.cluster * self.tile_warps
 
     def clusters(self, tiles: Expr) -> Expr:
         code, plan = self.code, self.plan
@@ -113,9 +119,9 @@ class StreamKScheduler(TileScheduler):
         return minimum(items, plan.resident_clusters) if plan.persistent else super().clusters(items)
 
     @contextmanager
-    def work_tiles(self, first_turn: ExprLike = 0, turns: int = 1) -> Iterator[WorkTile]:
+    def work_tiles(self, reader: Reader = "warp", first_turn: ExprLike = 0, turns: int = 1) -> Iterator[WorkTile]:
         code = self.code
-        with self.turns("item", self.items, first_turn, turns) as item:
+        with self.turns("item", self.items, reader, first_turn, turns) as item:
             self.part, self.sharers, k_ranges = self._part_of(item)
             self.tile = code.let("tile", item - self.part * self.cut_tiles, counted_as=item)
             steps = code.let("part_steps", sum((k_range.steps for k_range in k_ranges), lift(0)))

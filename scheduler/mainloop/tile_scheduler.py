@@ -7,8 +7,10 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from matweld.codegen.builder import Builder
 from matweld.codegen.expr import BLOCK, GRID, Expr, ExprLike, Registers, Var, ceil_div, lift
+from matweld.codegen.launch import CountersParam
 from matweld.codegen.primitives import choose, minimum
 from matweld.scheduler.context import ALWAYS, Context, KernelPart
+from matweld.scheduler.mainloop.tile_queue import Reader, TileQueue
 from matweld.scheduler.memory.tiles import Reservation
 from matweld.scheduler.work import KRange, WorkTile
 
@@ -70,6 +72,13 @@ class TileScheduler(KernelPart):
         self.steps = code.let("steps", sum((k_range.steps for k_range in self.k_ranges), lift(0)))
         self.own, self.stride = BLOCK // plan.cluster, GRID // plan.cluster  # a cluster's first number, and the step
         self._is_explained = False
+        if count := self.counter_count():
+            self.counters = code.param(CountersParam(Var("counters", "char*"), lift(4 * count))).var
+        self.queue = TileQueue(context, self.counters, self.own, self.stride) if plan.has_tile_queue else None
+
+    def counter_count(self) -> int:
+        """The counters in global memory that the launch needs. The first is that of the tile queue."""
+        return int(self.plan.has_tile_queue)
 
     def clusters(self, tiles: Expr) -> Expr:
         """How many clusters to launch for this many tiles."""
@@ -80,16 +89,24 @@ class TileScheduler(KernelPart):
         return KRange(lift(0), self.code.let(f"{prefix}steps", ceil_div(k, self.plan.tile_k)), k)
 
     @contextmanager
-    def work_tiles(self, first_turn: ExprLike = 0, turns: int = 1) -> Iterator[WorkTile]:
+    def work_tiles(self, reader: Reader = "warp", first_turn: ExprLike = 0, turns: int = 1) -> Iterator[WorkTile]:
         """Loops over this CTA's tiles, from number `first_turn`, taking every `turns`-th."""
-        with self.turns("tile", self.tile_count, first_turn, turns) as index:
+        with self.turns("tile", self.tile_count, reader, first_turn, turns) as index:
             yield self.tile_at(index)
 
-    def turns(self, name: str, count: Expr, first_turn: ExprLike, turns: int) -> AbstractContextManager[Expr]:
+    def turns(
+        self, name: str, count: Expr, reader: Reader, first_turn: ExprLike, turns: int
+    ) -> AbstractContextManager[Expr]:
         """Loops over this CTA's share of the numbers below `count`."""
+        if self.queue:
+            return self.queue.items(name, count, reader, first_turn, turns)
         if not self.plan.has_tile_loop:
             return nullcontext(self.code.let(name, self.own))
         return self.code.loop(name, count, self.own + self.stride * first_turn, self.stride * turns)
+
+    def following(self, tile: WorkTile) -> Expr:
+        """The number of this CTA's next work tile. Only ping-pong asks, once for each tile."""
+        return self.queue.take() if self.queue else tile.index + self.stride
 
     def steps_at(self, number: Expr) -> Expr:
         """The steps of the work tile with this number, which under ping-pong the other warpgroup takes."""
@@ -124,6 +141,8 @@ class TileScheduler(KernelPart):
 
     def initialise(self) -> None:
         """Runs in the one thread that initialises the kernel's mbarriers."""
+        if self.queue:
+            self.queue.ring.initialise()
 
     def enter(self) -> Expr:
         """Runs where a consumer warp begins. The result says whether that warp runs the epilogue."""

@@ -12,6 +12,7 @@ from matweld.codegen.ir import SharedBuffer
 from matweld.codegen.target import Target
 from matweld.scheduler.arguments import PER_WARP, Access, Argument, IndexAxis
 from matweld.scheduler.legality import BrokenRule
+from matweld.scheduler.mainloop.tile_queue import TileQueue
 from matweld.scheduler.memory.tiles import MAX_BOX, MBARRIER_BYTES, Reservation, StagedSlab, mbarriers
 from matweld.scheduler.plan.mainloop import MainLoopPlan
 from matweld.scheduler.problem import Signature
@@ -127,6 +128,7 @@ class Plan(MainLoopPlan):
                 f" use {f'stages={fit}' if fit >= 2 else 'a smaller cta_tile'}",
                 excess_bytes=layer - spare,
             )
+        self._queue = TileQueue.shared_memory(self) if self.has_tile_queue else []
         self.staging_depth = min(self.slabs, spare // layer) if layer else self.slabs
         self.epilogue_bytes = whole + layer * self.staging_depth
 
@@ -153,7 +155,7 @@ class Plan(MainLoopPlan):
             wanted.append(mbarriers("empty", stages, "and another: its consumers are done"))
         if self.staged_inputs:
             wanted.append(mbarriers("inputs_loaded", warps, "an mbarrier for each warp: its inputs have landed"))
-        return wanted + self._requests()
+        return wanted + self._queue + self._requests()
 
     def buffers(self) -> tuple[SharedBuffer, ...]:
         """Lays out shared memory, from the widest alignment to the narrowest."""

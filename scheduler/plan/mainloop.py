@@ -59,6 +59,7 @@ class MainLoopPlan:
         self.evict_weights: bool = choices["evict_weights"]
         self.tile_scheduler = tile_scheduler_for(choices)
         self.has_tile_loop = self.tile_scheduler.loops_over_tiles or self.pingpong
+        self.has_tile_queue: bool = choices["dynamic_tiles"] and self.persistent
         self.groups_can_meet &= not self.tile_scheduler.shares_tiles
         self.cooperating_warps = max(visitor.cooperating_warps for visitor in signature.visitors)
         self._follow(self._modes, self._tiling, self._outputs, self._groups, self._registers, self._operands)
@@ -110,6 +111,8 @@ class MainLoopPlan:
                 raise BrokenRule(
                     f"{name}={self.choices[name]} needs a Hopper macro, which only sm_90a has; use {name}={value}"
                 )
+        if self.has_tile_queue and not self.warp_specialized:
+            raise BrokenRule("under dynamic_tiles the producer finds the tiles, so warp_specialized must be True")
         self.tile_scheduler.check(self._whole)
 
     def _tiling(self) -> None:
@@ -286,6 +289,11 @@ class MainLoopPlan:
     def cluster_tiles(self, m: Any, n: Any) -> tuple[Any, Any]:
         """The rows and columns of the grid of tiles, where a tile is what one cluster computes at a time."""
         return ceil_div(m, self.tile_rows * self.cluster_m), ceil_div(n, self.tile_columns * self.cluster_n)
+
+    @property
+    def consumer_lag(self) -> int:
+        """The tiles by which a warp may be behind the one that frees a stage."""
+        return 2 if self.pingpong else 0
 
     @property
     def resident_clusters(self) -> int:

@@ -18,7 +18,7 @@ from matweld.scheduler.legality import BrokenRule, NearestMiss
 from matweld.scheduler.params import SWIZZLES, MatmulParams
 from matweld.scheduler.problem import Problem
 from matweld.scheduler.search import cost, occupancy
-from matweld.scheduler.search.defaults import LINE_BYTES, Choices, stores, usual
+from matweld.scheduler.search.defaults import LINE_BYTES, Choices, stores, usual, with_tile_order
 from matweld.scheduler.search.tilings import Tiling, hopper_tilings
 
 CLUSTERS = ((1, 1), (1, 2), (2, 1), (2, 2), (1, 4), (4, 1))
@@ -240,7 +240,8 @@ class _CostSearch:
         }
         for store in stores(signature, tiling.warp[1] // signature.b_parts, tiling.macro.n, fixed):
             try:
-                plan = HopperPlan(signature, {**self.usual, **tiled, **store, **fixed}, self.target)
+                choices = with_tile_order(self.problem, {**self.usual, **tiled, **store, **fixed}, self.target)
+                plan = HopperPlan(signature, choices, self.target)
             except BrokenRule as broken:
                 self.nearest.note(broken)
                 if not broken.depends_on_store:

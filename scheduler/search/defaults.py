@@ -5,7 +5,9 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from matweld.codegen.expr import ceil_div
 from matweld.codegen.target import Target
+from matweld.scheduler.mainloop.tile_queue import MAX_QUEUE_STAGES
 from matweld.scheduler.params import DIRECT_STORE, SWIZZLES
 from matweld.scheduler.plan.kernel import can_stage
 from matweld.scheduler.problem import Problem, Signature
@@ -30,6 +32,14 @@ def usual(problem: Problem, target: Target) -> Choices:
         "swap_ab": signature.weight_side == 0,
         "fuse_prologue": signature.prologue is not None,
     }
+
+
+def with_tile_order(problem: Problem, choices: Choices, target: Target) -> Choices:
+    """Adds `dynamic_tiles`, unless it is forced. It serves a persistent kernel whose CTAs take several tiles."""
+    (tile_m, tile_n, _), signature = choices["cta_tile"], problem.signature
+    tiles = ceil_div(problem.m * signature.a_parts, tile_m) * ceil_div(problem.n * signature.b_parts, tile_n)
+    is_possible = choices["persistent"] and choices["warp_specialized"] and (choices["stages"] or 0) <= MAX_QUEUE_STAGES
+    return {"dynamic_tiles": is_possible and problem.batches * tiles > target.sm_count, **choices}
 
 
 def stores(signature: Signature, width: int, unit: int, fixed: Choices, by_tma: bool = True) -> Iterator[Choices]:

@@ -118,6 +118,9 @@ def _effects(plan: Plan) -> dict[str, str]:
         if plan.pingpong
         else "the tensor cores wait during the epilogue, and all warpgroups' registers serve one tile.",
         "persistent": "the set-up is paid once an SM." if plan.persistent else "each tile pays for a CTA's set-up.",
+        "dynamic_tiles": "an SM that another kernel holds leaves its tiles to the others."
+        if plan.has_tile_queue
+        else "each CTA's tiles are fixed.",
         "tile_group": f"the tiles of a wave come from groups of {counted(plan.tile_group, 'row')}, and meet in L2.",
         "dependent_launch": "programmatic dependent launch overlaps the set-up with the previous kernel."
         if plan.dependent_launch

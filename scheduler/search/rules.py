@@ -18,7 +18,7 @@ from matweld.scheduler.legality import BrokenRule, NearestMiss
 from matweld.scheduler.params import MatmulParams
 from matweld.scheduler.plan.kernel import Plan
 from matweld.scheduler.problem import Problem
-from matweld.scheduler.search.defaults import LINE_BYTES, stores, usual
+from matweld.scheduler.search.defaults import LINE_BYTES, stores, usual, with_tile_order
 from matweld.scheduler.search.tilings import Tiling, ampere_tilings, blackwell_tilings
 
 LEAST_STAGES = 3
@@ -123,7 +123,7 @@ class _RuleSearch:
     def __init__(self, problem: Problem, forced: MatmulParams, target: Target) -> None:
         given, by_tma, self.family = forced.given(), uses_tma(forced, target), family_of(forced, target)
         self.signature, self.given, self.target, self.by_tma = problem.signature, given, target, by_tma
-        self.nearest = NearestMiss()
+        self.problem, self.nearest = problem, NearestMiss()
         self.usual = {**usual(problem, target), "pingpong": False, "split_k": 1}
         self.usual |= {"warp_specialized": by_tma, "persistent": by_tma}
         self.usual |= {} if by_tma else {"evict_outputs": False, "evict_weights": False}
@@ -143,7 +143,7 @@ class _RuleSearch:
             for k in list(depths):
                 tiled = {"mma_macro": str(tiling.macro), "cta_tile": (*tiling.cta, k), "warp_tile": (*tiling.warp, k)}
                 try:
-                    choices = {**self.usual, **tiled, **store, **self.given}
+                    choices = with_tile_order(self.problem, {**self.usual, **tiled, **store, **self.given}, self.target)
                     yield FAMILIES[self.family].plan(self.signature, choices, self.target)
                 except BrokenRule as broken:
                     self.nearest.note(broken)

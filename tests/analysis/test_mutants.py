@@ -22,6 +22,7 @@ from matweld.scheduler.mainloop.stream_k import STORED
 from matweld.scheduler.params import DIRECT_STORE
 
 STAGED = dict(smem_epilogue=True, stream_k=False, persistent=True, dependent_launch=True, warp_specialized=True)
+STAGED |= dict(dynamic_tiles=False)
 KERNELS = {
     # The pipeline leaves room for two of a warp's four slabs, so staging buffers are reused within a tile.
     "cooperative": ("matmul", dict(cta_tile=(128, 256, 64), warp_tile=(64, 256, 64), stages=4, cluster=(2, 1))),
@@ -43,6 +44,12 @@ KERNELS = {
         "blockwise_swiglu_quantized",
         dict(cta_tile=(256, 8, 128), warp_tile=(256, 8, 128), stages=2, cluster=(1, 1), pingpong=False)
         | dict(swap_ab=True, stream_k=True, **DIRECT_STORE),
+    ),
+    # Of these two, only the tile queue is mutated.
+    "queue": ("matmul", dict(cta_tile=(64, 8, 16), stages=2, cluster=(1, 1), pingpong=False, dynamic_tiles=True)),
+    "queue-cluster": (
+        "matmul",
+        dict(cta_tile=(64, 8, 16), stages=2, cluster=(1, 2), pingpong=True, dynamic_tiles=True),
     ),
     "cp.async": (
         "bias_residual",
@@ -77,6 +84,7 @@ HARMLESS = {
     "split sync_warp 1 removed": _ONE_SCALE,
     "split barrier_expect 2 neighbour": "The CTA's two summing warps expect the same bytes, each for the other.",
     "split barrier_wait_for_cluster 1 parity=0": "That is its parity: the barrier has one phase.",
+    "queue-cluster barrier_wait_for_cluster 3 parity=0": "That is its parity: it waits for the queue's first number.",
     "stream-k-quantised named_barrier_sync 1 other-id": "No other warps use that barrier meanwhile.",
     "cp.async sync_warp 2 removed": "The tile has one slab, and the CTA meets again in the next tile's main loop.",
     "tcgen05 barrier_wait 2 removed": _DRAIN,
@@ -136,6 +144,9 @@ def alterations(issue):
     if family == "atom.add":
         yield "twice", [issue, dataclasses.replace(issue)]
         yield "neighbour", argument(1, lambda address: address + 4)
+    if family == "atom.inc":
+        yield "twice", [issue, dataclasses.replace(issue)]
+        yield "last+1", argument(2, lambda last: last + 1)
     if family == "red.add":
         yield "relaxed", [counters.add("relaxed")(*issue.args)]
         yield "twice", [issue, dataclasses.replace(issue)]
@@ -149,11 +160,18 @@ def alterations(issue):
         yield "pending+1", [wait(issue.instruction.facts[0] + 1)()]
 
 
+def operands_of(issue):
+    return [node for arg in issue.args for node in arg.walk()]
+
+
 def mutants():
     for name in KERNELS:
         seen, body = collections.Counter(), kernel_of(name).ir.body
         fixup = [x for x in walk(body) if isinstance(x, For) and x.var.name == "level"]
         for issue in (x for x in walk(fixup or body) if isinstance(x, InstructionCall)):
+            of_queue = any(getattr(x, "name", "") in ("queue_full", "counters") for x in operands_of(issue))
+            if name.startswith("queue") and not of_queue:
+                continue
             if issue.instruction.family not in WORK or (fixup and issue.instruction.family == "st"):
                 seen[issue.instruction.name] += 1
                 for how, replacement in alterations(issue):

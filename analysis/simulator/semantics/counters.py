@@ -17,20 +17,26 @@ def _counter(warp: Warp, address: Any) -> tuple[ScratchMemory, int]:
     return memory, int(memory.indices(offsets, 4, 4)[0, 0])
 
 
-def _add(warp: Warp, address: Any, amount: int, releases: bool) -> int:
+def _add(warp: Warp, address: Any, amount: int, releases: bool, last: int = 2**32 - 1) -> int:
     warp.require_one_thread()
     memory, offset = _counter(warp, address)
     memory.admit(warp, warp.each(offset), 4, write=True, is_atomic=True)
     if releases:
         memory.released[offset] = merged(memory.released[offset], known_to(warp))
     before = int(memory.words[offset // 4])
-    memory.words[offset // 4] = (before + amount) % 2**32
+    memory.words[offset // 4] = 0 if before >= last else (before + amount) % 2**32
     return before
 
 
 @handles("atom.add")
 def _take_ticket(warp: Warp, before: RegisterSpan, address: Any) -> Wait:
     before.file.assign(before.indices, _add(warp, address, 1, releases=False), warp.mask)
+    return Wait()
+
+
+@handles("atom.inc")
+def _take_ticket_and_wrap(warp: Warp, before: RegisterSpan, address: Any, last: Any) -> Wait:
+    before.file.assign(before.indices, _add(warp, address, 1, False, warp.same(last)), warp.mask)
     return Wait()
 
 

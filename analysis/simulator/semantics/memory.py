@@ -112,7 +112,8 @@ def _store_in_cluster(warp: Warp, address: Any, *operands: Any) -> None:
     (cta, state), addresses = mbarrier_at(warp, warp.same(barrier)), warp.each(address)
     if (addresses >> 24 != warp.same(barrier) >> 24).any():
         raise Fault("bounds", f"is out of bounds: it must write to CTA {cta.index}, which has its barrier")
-    indices, footprint, owners = _plain_pattern((addresses.astype(np.int64) & 0xFFFFFF).tobytes(), 16, warp.active)
+    offsets = (addresses.astype(np.int64) & 0xFFFFFF).tobytes()
+    indices, footprint, owners = _plain_pattern(offsets, 4 * len(words), warp.active)
     event = cta.cluster.history.event(is_generic=True)
     values = _by_word(warp, words).T.astype(np.uint32, order="C").view(np.uint8)
 
