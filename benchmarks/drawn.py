@@ -36,6 +36,7 @@ FP8 = ["blockwise", "blockwise", "blockwise", "rowwise", "blockwise_swiglu"]
 KINDS = {
     "any": (["matmul"], LAYOUTS, (16, 16384, 8), (16, 16384, 8), (128, 262144, 8)),
     "deep": (["matmul"], LAYOUTS, (64, 4096, 8), (64, 4096, 8), (2048, 262144, 8)),
+    "middle": (["matmul"], LAYOUTS, (256, 6144, 8), (256, 6144, 8), (512, 32768, 8)),
     "decode": ([*FUSED, "int8_weights"], ["TN", "TN", "TT"], (1, 512, 1), (1024, 32768, 128), (1024, 16384, 128)),
     "training": (
         [*FUSED, "scale_a"],
@@ -47,7 +48,7 @@ KINDS = {
     "fp8": (FP8, ["TN"], (4, 8192, 4), (512, 32768, 64), (512, 16384, 128)),
     "small": (FUSED, LAYOUTS, (8, 8192, 8), (8, 8192, 8), (16, 2048, 8)),
 }
-MIX = "any", "deep", "decode", "training", "fp8", "small", "deep"
+MIX = "any,deep,decode,training,fp8,small,deep"
 MAX_PRODUCTS, MAX_ELEMENTS = 6e11, 5e8
 UNFITTED = 5  # one problem in so many
 SHORTLISTED, VARIED, ROUNDS = 22, 14, 3
@@ -69,11 +70,11 @@ CHANGES = [
 Row = dict[str, Any]
 
 
-def problems(seed: int, count: int) -> list[Workload]:
+def problems(seed: int, count: int, mix: list[str]) -> list[Workload]:
     """Sizes are uniform in their logarithm."""
     draw, found = random.Random(seed), list[Workload]()
     while len(found) < count:
-        ops, layouts, *ranges = KINDS[kind := MIX[len(found) % len(MIX)]]
+        ops, layouts, *ranges = KINDS[kind := mix[len(found) % len(mix)]]
         m, n, k = (unit * round(low * (high / low) ** draw.random() / unit) for low, high, unit in ranges)
         op, group = draw.choice(ops), f"{'fitted' if len(found) % UNFITTED else 'unfitted'} {kind}"
         if m * n * k < MAX_PRODUCTS and m * n + n * k + m * k < MAX_ELEMENTS:
@@ -87,7 +88,7 @@ def changed(params: MatmulParams, change: dict[str, Any]) -> MatmulParams:
     if k := choices.pop("tile_k", None):
         choices |= {name: (*choices[name][:2], k) for name in ("cta_tile", "warp_tile")}
         choices |= dict(stages=None, operand_swizzle=None)
-    return MatmulParams(**choices)
+    return MatmulParams(**choices | dict(dynamic_tiles=None))
 
 
 def lowered(work: Workload) -> Gemm:
@@ -181,11 +182,12 @@ def main() -> None:
     parser.add_argument("timings", type=Path)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--count", type=int, default=300, help="of drawn problems")
+    parser.add_argument("--kinds", default=MIX, help="of drawn problems, which take turns")
     parser.add_argument("--rows", default="", help="groups of workloads.csv to time too, which no fit takes")
     arguments = parser.parse_args()
     if arguments.action == "time":
         rows = [x for x in ROWS.values() if x.group in arguments.rows.split(",")]
-        time_all(rows + problems(arguments.seed, arguments.count), arguments.timings)
+        time_all(rows + problems(arguments.seed, arguments.count, arguments.kinds.split(",")), arguments.timings)
     report(arguments.timings)
 
 
