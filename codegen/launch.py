@@ -93,6 +93,7 @@ class TensorMap:
     swizzle: int
     rounds_to_tf32: bool
     l2_promotion: int = 128  # the bytes that L2 fetches at a time
+    lead: int = 0  # the bytes by which the map's address lies before the tensor
 
     @property
     def data_type(self) -> str:
@@ -102,12 +103,19 @@ class TensorMap:
 
 @dataclass(frozen=True)
 class MapParam(ArgumentParam):
+    """A map that `is_ragged` lets a box end at any line, though a map's sizes are fixed.
+
+    It has two axes with the lines' pitch: one as long as a box, and one that counts to the line at which the box ends.
+    With the address moved back by a box, the lines from that end on fall outside the first.
+    """
+
     inner_axis: int
     box: tuple[int, int]
     swizzle: int
     batch: tuple[int, ...] = ()  # the batch axes along which the tensor varies
     rounds_to_tf32: bool = False
     is_streamed: bool = False  # the tensor is read once, from DRAM
+    is_ragged: bool = False
 
     def describe(self, layout: TensorLayout) -> TensorMap:
         inner, outer, itemsize = self.inner_axis, 1 - self.inner_axis, layout.dtype.itemsize
@@ -116,7 +124,10 @@ class MapParam(ArgumentParam):
         pitch = layout.strides[outer] * itemsize if sizes[1] > 1 else round_up(sizes[0] * itemsize, ALIGNMENT)
         pitches = pitch, *(layout.strides[2 + axis] * itemsize for axis in self.batch)
         promotion = 256 if self.is_streamed and pitch % 256 == 0 else 128  # 256 is slower on other pitches
-        return TensorMap(itemsize, sizes, pitches, self.box, self.swizzle, self.rounds_to_tf32, promotion)
+        lead = self.box[1] * pitch if self.is_ragged else 0
+        if self.is_ragged:
+            sizes, pitches = (sizes[0], self.box[1], sizes[1] + 1), (pitch, pitch)
+        return TensorMap(itemsize, sizes, pitches, self.box, self.swizzle, self.rounds_to_tf32, promotion, lead)
 
 
 @dataclass(frozen=True)

@@ -92,10 +92,12 @@ def _shuffled(x: Any, at: Any) -> Any:
 
 
 minimum = _primitive("min", "u32", np.minimum, "u32 a, u32 b", c="min($a, $b)")
+maximum = _primitive("max", "u32", np.maximum, "u32 a, u32 b", c="max($a, $b)")
 widen = _primitive("widen", "u64", lambda x: x, "u32 x", c="u64($x)")
 choose = _primitive("choose", "u32", np.where, "bool p, u32 a, u32 b", c="($p ? $a : $b)")
 uniform = _primitive("uniform", "u32", lambda x: x[..., :1], "u32 x", c="__shfl_sync(~0u, $x, 0)")
 shuffle = _primitive("shuffle", "float", _shuffled, "float x, u32 at", c="__shfl_sync(~0u, $x, $at)")
+shuffle_word = _primitive("shuffle_word", "u32", _shuffled, "u32 x, u32 at", c="__shfl_sync(~0u, $x, $at)")
 elect_one = _primitive(
     "elect_one",
     "bool",

@@ -10,6 +10,7 @@ from matweld.fusion.errors import InputError, ScheduleError
 from matweld.fusion.partition.regions import MAX_BATCH_AXES, GemmRegion
 from matweld.fusion.space import RESULT_ROLES, Index, SubAxis, Use
 from matweld.lowering.elementwise import Partials, allocate, copied, place, readable
+from matweld.lowering.gathers import Gathers
 from matweld.lowering.geometry import Placements, Strided, dense, runs, size_of
 from matweld.lowering.options import Options
 from matweld.lowering.variant import Variant
@@ -31,10 +32,11 @@ class Gemm:
         sizes = space.size_of("m"), space.size_of("n"), max(space.sizes[x.k_axis] for x in region.products)
         if max(sizes) > MAX_SIZE:
             raise InputError(f"M, N, K = {', '.join(map(str, sizes))}, and the limit for each is {MAX_SIZE:,}")
-        self.before: list[Step] = []
+        self.gathers, self.cuts = Gathers(region, placements, options), region.products[0].groups
+        self.before = self.gathers.steps
         self.outputs = allocate(region, placements)
         self.writes = [Strided.of(use, space, placements) for use in region.outputs]
-        reads = readable(region.epilogue, space, placements, self.before)
+        reads = readable(region.epilogue, space, self.gathers.placements, self.before)
         self.m, self.n, *self.batch = groups = self._groups(reads)
         for i, read in enumerate(reads):
             if not read.fits(groups):
@@ -70,17 +72,32 @@ class Gemm:
     def search(self) -> VariantSearch[Variant]:
         region, options = self.region, self.options
         first, is_single = region.products[0], region.is_dual or len(region.products) == 1
+        may_fuse = is_single and not self.gathers.is_in_operand and not (self.cuts and self.cuts.cut == "k")
         sums_rows = any(x.op.name == "add" and "n" in x.roles for x in region.reductions)
         return VariantSearch(
             self.variant,
             options.params,
             options.target,
-            size_of(self.m),
+            self.mean_group[1] if self.cuts and self.cuts.cut == "m" else size_of(self.m),
             has_prologue=any(x.a.prologue or x.b.prologue for x in region.products),
-            fusable=(bool(first.a.prologue), bool(first.b.prologue)) if is_single else (False, False),
+            fusable=(bool(first.a.prologue), bool(first.b.prologue)) if may_fuse else (False, False),
             batch_invariant=options.batch_invariant,
             sums_rows=sums_rows,
         )
+
+    @property
+    def mean_group(self) -> tuple[int, int]:
+        """How many groups the heuristic plans for, and their size. Few rows leave most groups empty."""
+        assert self.cuts is not None
+        groups, size = self.region.space.sizes[self.cuts.axis], self.cut_size
+        if self.cuts.cut == "m":
+            groups = min(groups, 1 << (size - 1).bit_length())
+        return groups, ceil_div(size, groups)
+
+    @property
+    def cut_size(self) -> int:
+        """The rows or the K that a grouped product's offsets cut."""
+        return size_of(self.m) if self.cuts and self.cuts.cut == "m" else self.region.depth
 
     def _block_result(self, source: Use, node: BlockResult) -> tuple[Strided, Index]:
         """Allocates it, and gives its columns too. One with blocks has M contiguous, as a GEMM loads scales best."""
@@ -96,11 +113,14 @@ class Gemm:
         """The factors of M, of N and of each batch axis, chosen so that few tensors need a copy."""
         space = self.region.space
         batch, m, n = (space.factors_of(role) for role in RESULT_ROLES)
+        if self.cuts and self.cuts.cut == "m":
+            return [m, n, space.factors_of("group")]
         operands = (x for product in self.region.products for x in (product.a, product.b))
         uses = (use for x in operands for use in (*x.uses, x.scale) if use and 0 not in use.node.shape)
-        every = [*self.writes, *reads, *(Strided.of(use, space, self.placements) for use in uses)]
+        every = [*self.writes, *reads, *(Strided.of(use, space, self.gathers.placements) for use in uses)]
         *outer, inner = runs(m, every) or [()]
         axes = runs(batch, every)
-        if len(axes + outer) <= MAX_BATCH_AXES and round_up(size_of(inner), 128) <= MAX_PADDING * size_of(inner):
+        may_split = len(axes + outer) <= MAX_BATCH_AXES and not self.cuts and not self.gathers.fused
+        if may_split and round_up(size_of(inner), 128) <= MAX_PADDING * size_of(inner):
             return [inner, n, *axes, *outer]
         return [m, n, *(axes if len(axes) <= MAX_BATCH_AXES else runs(batch, self.writes))]

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import MutableMapping, Sequence
 from dataclasses import dataclass, replace
 
 from matweld.codegen.expr import round_up
@@ -19,7 +19,7 @@ CACHE_LINE = 128  # a pitch of whole lines loads fastest
 MAX_PITCH = 1 << 40
 
 
-Placements = dict[Node, Placement]
+Placements = MutableMapping[Node, Placement]
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,11 @@
 """Brings a product's operands into matrices that a kernel can load: as they are, by a copy, or by a prologue."""
 
 from dataclasses import replace
+from typing import NamedTuple
 
 from matweld.codegen.expr import round_up
 from matweld.codegen.launch import ALIGNMENT
-from matweld.fusion.dtypes import FP4, FP8_TYPES, NVFP4_BLOCK_BYTES, DataType
+from matweld.fusion.dtypes import FP4, FP8_TYPES, HALF_TYPES, NVFP4_BLOCK_BYTES, DataType
 from matweld.fusion.errors import ScheduleError
 from matweld.fusion.partition.products import ProductOperand
 from matweld.fusion.scaled import K_AXES
@@ -17,6 +18,13 @@ from matweld.scheduler.families import uses_tma
 from matweld.scheduler.problem import MAX_SCALE_STRIDE, PREFETCHED_VECTORS, PrologueMaths
 
 
+class Demand(NamedTuple):
+    """The axis of an operand that must be contiguous, and why."""
+
+    inner: int | None
+    reason: str
+
+
 class OperandLowering:
     """`groups` are an operand's rows, its K and the batch's axes. What must run first is added to `steps`."""
 
@@ -26,10 +34,10 @@ class OperandLowering:
         self.steps: list[Step] = []
         self.moved_bytes = self.buffered_elements = 0  # by the kernels of prologues
 
-    def load(self, operand: ProductOperand, groups: list[Index], inner: int | None, why_apart: str) -> Placement:
-        """The operand as a matrix in memory. If `inner` is given, that axis must be the contiguous one."""
+    def load(self, operand: ProductOperand, groups: list[Index], demand: Demand | None, why_apart: str) -> Placement:
+        """The operand as a matrix in memory."""
         name, dtype = operand.use.node.name, operand.use.node.dtype
-        need = "the other weight of the dual GEMM has another layout"
+        inner, need = demand or (None, "")
         if dtype.itemsize == 1 or (dtype is DataType.Float and self.uses_tma):
             kind = "FP8" if dtype in FP8_TYPES else "NVFP4" if dtype is FP4 else "TF32"
             inner, need = 1, f"the tensor cores take {kind} only with K contiguous"
@@ -52,6 +60,22 @@ class OperandLowering:
         if reason := _obstacle(tensor, groups) or (own != inner and need) or overrun:
             tensor = copied(tensor, _order([tensor], groups, inner), reason, self.steps)
         return _loadable(tensor, groups, inner)
+
+    def interleaved(
+        self, weights: list[ProductOperand], groups: list[Index]
+    ) -> tuple[Placement, tuple[int, ...]] | None:
+        """The matrix of which a dual GEMM's weights are every other row, and the first row of each, if there is one."""
+        if any(x.prologue or x.use.node.dtype not in HALF_TYPES for x in weights):
+            return None
+        tensors = [Strided.of(x.use, self.space, self.placements) for x in weights]
+        even, odd = sorted(tensors, key=lambda x: x.offset)
+        if (even.base, even.strides, even.offset + 1) != (odd.base, odd.strides, odd.offset) or not even.fits(groups):
+            return None
+        half = even.matrix(groups)
+        whole = replace(half, shape=(2 * half.shape[0], *half.shape[1:]), strides=(1, *half.strides[1:]))
+        if half.strides[0] != 2 or tma_obstacle(whole, 0):
+            return None
+        return Placement(even.base, whole), tuple(x.offset - even.offset for x in tensors)
 
     def scales(self, operand: ProductOperand, groups: list[Index], is_weights: bool) -> Placement | None:
         """The operand's scales, as a matrix of its rows, or of the weights' blocks of rows, by blocks of K."""

@@ -9,21 +9,24 @@ from typing import TYPE_CHECKING
 from matweld.codegen.launch import ALIGNMENT, TensorLayout
 from matweld.fusion.dtypes import FP4, NVFP4_BLOCK_BYTES, SCALE_BLOCK, DataType
 from matweld.fusion.errors import InputError, ScheduleError
-from matweld.fusion.ir import in_order
+from matweld.fusion.ir import Node, in_order
 from matweld.fusion.partition.products import Product, ProductOperand
 from matweld.fusion.partition.regions import ReductionRegion
 from matweld.fusion.partition.writer import literal_of
 from matweld.fusion.space import RESULT_ROLES, Index, SubAxis
 from matweld.lowering.elementwise import Partials, with_one_copy_kernel
 from matweld.lowering.geometry import CACHE_LINE, Strided, access_of, dense, operand_access, size_of
-from matweld.lowering.operands import OperandLowering
-from matweld.runtime.kernel import GemmKernel
-from matweld.runtime.steps import CopyStep, GemmStep, Placement, Step
+from matweld.lowering.operands import Demand, OperandLowering
+from matweld.runtime.kernel import ElementwiseKernel, GemmKernel
+from matweld.runtime.steps import CopyStep, GemmStep, KernelStep, Placement, Step
 from matweld.scheduler.arguments import OUTPUT_AXES, PER_WARP, Access, Argument, ArgumentRole, IndexAxis
+from matweld.scheduler.elementwise.tile_table import OFFSETS, TILE_TABLE, TileTableSignature, table_layout
 from matweld.scheduler.epilogue.blocks import block_visitor
+from matweld.scheduler.epilogue.gather import GatheredLoad
 from matweld.scheduler.epilogue.reductions import ReduceAlongM, ReduceAlongN
 from matweld.scheduler.epilogue.tensors import TensorLoad, TensorStore, VectorLoad
 from matweld.scheduler.epilogue.visitor import Visitor
+from matweld.scheduler.families import family_of
 from matweld.scheduler.plan.kernel import Plan
 from matweld.scheduler.problem import (
     MAX_SIZE,
@@ -32,6 +35,7 @@ from matweld.scheduler.problem import (
     MmaOperands,
     Problem,
     PrologueMaths,
+    Ragged,
     Rescale,
     Signature,
 )
@@ -47,10 +51,11 @@ class Variant:
     def __init__(self, gemm: "Gemm", swapped: bool, fused: bool, why_apart: str) -> None:
         self.gemm, self.swapped, region = gemm, swapped, gemm.region
         self.sides = (gemm.n, gemm.m) if swapped else (gemm.m, gemm.n)  # the kernel's M and N
-        self.operands = OperandLowering(region.space, gemm.placements, gemm.options)
+        self.operands = OperandLowering(region.space, gemm.gathers.placements, gemm.options)
         self.placements: dict[Argument, Placement] = {}
         self.prologue: PrologueMaths | None = None
-        self.scalars, self.fused = list(region.epilogue.scalars), frozenset(region.fused)
+        self.interleaved: tuple[int, ...] = ()
+        self.scalars, self.fused = list(region.epilogue.scalars), frozenset((*region.fused, *gemm.gathers.fused))
         summed = region.products[:1] if region.is_dual else region.products
         products = tuple(self._product(i if len(summed) > 1 else "", x, fused, why_apart) for i, x in enumerate(summed))
         signature = Signature(
@@ -63,12 +68,19 @@ class Variant:
             rescale=self._rescale(),
             batch_rank=len(gemm.batch),
             batch_invariant=gemm.options.batch_invariant,
+            ragged=self._ragged(),
+            interleaved=self.interleaved,
         )
         last = (self.placements[operand].layout for operand in products[-1].first)
         a, b = (math.gcd(max(x.strides[:2]) * x.dtype.itemsize, CACHE_LINE) for x in last)
-        depths = tuple(self.placements[product.first[0]].layout.shape[1] for product in products)
+        extents = (product.a[0].extent(1) for product in products)
+        depths = tuple(self.placements[argument].layout.shape[axis] for argument, axis in extents)
         m, n = map(size_of, self.sides)
         self.problem = Problem(signature.interned(), m, n, depths, (a, b), math.prod(map(size_of, gemm.batch)))
+        if gemm.cuts:
+            groups, size = gemm.mean_group
+            mean = replace(self.problem, depths=(size,)) if signature.has_ragged_k else self.problem.with_tokens(size)
+            self.problem = replace(mean, batches=groups)
         self.passes, self.buffered_elements = len(self.operands.steps), self.operands.buffered_elements
         copies = (step.bytes for step in self.operands.steps if isinstance(step, CopyStep))
         self.moved_bytes = self.operands.moved_bytes + sum(copies)
@@ -81,22 +93,30 @@ class Variant:
         placement: Placement,
         access: Access | None = None,
     ) -> Argument:
-        argument = Argument(name, role, axes, access or access_of(placement.layout))
+        access = access or access_of(placement.layout)
+        cuts_rows = self.gemm.cuts and self.gemm.cuts.cut == "m"
+        if role in ("input", "output", "result", "gathered") and (cuts_rows or role == "gathered"):
+            if access.inner == int(self.swapped):  # a group or a gathered row may start at any element of a line
+                access = replace(access, pairs=False, tma=False)
+        argument = Argument(name, role, axes, access)
         self.placements[argument] = placement
         return argument
 
     # The main loop's arguments
 
     def _product(self, number: int | str, product: Product, fused: bool, why_apart: str) -> MmaOperands:
-        region, weight_side = self.gemm.region, 0 if self.swapped else 1
+        region, options, weight_side = self.gemm.region, self.gemm.options, 0 if self.swapped else 1
         operands = [(0, product.b), (1, product.a)] if self.swapped else [(0, product.a), (1, product.b)]
-        if region.is_dual:
-            operands.append((weight_side, region.products[1].b))
         k = region.space.factors(region.space.whole(product.k_axis))
+        packed = None
+        if region.is_dual and weight_side and k and family_of(options.params, options.target) == "Hopper":
+            packed = self.operands.interleaved([x.b for x in region.products], [self.gemm.n, k, *self.gemm.batch])
+        if region.is_dual and not packed:
+            operands.append((weight_side, region.products[1].b))
         lowered: tuple[list[MmaOperand], list[MmaOperand]] = [], []
         for side, operand in operands:
             first = lowered[side][0] if lowered[side] else None
-            name = f"{'ab'[side]}{len(lowered[side]) if region.is_dual and side == weight_side else number}"
+            name = f"{'ab'[side]}{len(lowered[side]) if len(operands) > 2 and side == weight_side else number}"
             role: ArgumentRole = "weights" if side == weight_side else "activations"
             axes, groups = (OUTPUT_AXES[side], IndexAxis(f"K{number}")), [self.sides[side], k, *self.gemm.batch]
             vectors: tuple[Argument, ...] = ()
@@ -106,13 +126,47 @@ class Variant:
                 if fused and side == 0:
                     values, vectors = self._fuse_prologue(name, operand, axes, groups, first)
                     why_apart = "the main loop takes the prologue of one operand"
+                elif packed and side:
+                    values, self.interleaved = packed
+                    axes = IndexAxis("interleaved N"), axes[1]
                 else:
-                    inner = first.values.access.inner if first else None
-                    values = self.operands.load(operand, groups, inner, why_apart)
+                    values = self.operands.load(operand, groups, self._demand(role, first), why_apart)
                 scales = self.operands.scales(operand, groups, role == "weights")
-            own = self._argument(name, role, axes, values, operand_access(values.layout, self.operands.uses_tma))
-            lowered[side].append(MmaOperand(own, self._scales(own, scales) if scales else None, vectors))
+            is_gathered = operand.use.node in self.gemm.gathers.fused
+            access, index = operand_access(values.layout, self.operands.uses_tma and not is_gathered), None
+            own = self._argument(name, role, axes, values, access)
+            own_scales = self._scales(own, scales) if scales else None
+            if is_gathered:
+                index, own = self._gathered(own, operand.use.node, int(not access.inner))
+            lowered[side].append(MmaOperand(own, own_scales, vectors, index))
         return MmaOperands(tuple(lowered[0]), tuple(lowered[1]))
+
+    def _demand(self, role: ArgumentRole, first: MmaOperand | None) -> Demand | None:
+        cuts, unaligned = self.gemm.cuts, "a group may start at any element, and a load only at a multiple of 16 bytes"
+        if cuts and (cuts.cut == "k" or role == "activations"):
+            return Demand(int(cuts.cut == "m"), unaligned)
+        return first and Demand(first.values.access.inner, "the other weight of the dual GEMM has another layout")
+
+    def _gathered(self, rows: Argument, gather: Node, axis: int) -> tuple[Argument, Argument]:
+        """The index and the source that take the place of `rows`, which are gathered along `axis`."""
+        gathers, axes = self.gemm.gathers, [*rows.axes]
+        column, along = Access(gather.args[1].dtype, "column", None), axes[axis]
+        index = self._argument(f"{rows.name}_index", "index", (along, along), gathers.index(gather), column)
+        axes[axis] = IndexAxis("source rows")
+        source = replace(rows, axes=tuple(axes))
+        self.placements[source] = gathers.source(gather, self.placements.pop(rows), axis)
+        return index, source
+
+    def _ragged(self) -> Ragged | None:
+        """The size of the table of tiles follows from the plan, so `steps` places it."""
+        if not (cuts := self.gemm.cuts):
+            return None
+        base, layout = self.gemm.placements[cuts.offsets]
+        size = self.gemm.cut_size
+        self.placements[OFFSETS] = Placement(
+            base, replace(layout, shape=(*layout.shape, size), strides=(*layout.strides, 0))
+        )
+        return Ragged(cuts.cut == "k", OFFSETS if cuts.cut == "k" else TILE_TABLE)
 
     def _scales(self, operand: Argument, scales: Placement) -> Argument:
         """TMA loads those of NVFP4. Threads load those of FP8, which may therefore have any strides."""
@@ -161,11 +215,14 @@ class Variant:
 
     def _loads(self) -> Iterator[Visitor]:
         prefetched = 0
-        for i, tensor in enumerate(self.gemm.reads):
+        for i, (use, tensor) in enumerate(zip(self.gemm.region.epilogue.reads, self.gemm.reads, strict=True)):
             placement = tensor.placed([*self.sides, *self.gemm.batch])
             kind = access_of(placement.layout).kind
             name = f"in{i}" if kind == "whole" else f"{kind}{i}"
-            if kind != "whole" and prefetched < PREFETCHED_VECTORS:
+            if use.node in self.gemm.gathers.fused:
+                rows = self._argument(name, "gathered", OUTPUT_AXES, placement)
+                yield GatheredLoad(self._gathered(rows, use.node, int(self.swapped)))
+            elif kind != "whole" and prefetched < PREFETCHED_VECTORS:
                 prefetched += 1
                 yield VectorLoad((self._argument(name, "vector", OUTPUT_AXES, placement),))
             else:
@@ -214,9 +271,11 @@ class Variant:
     def steps(self, schedule: Schedule, partials: Partials) -> list[Step]:
         """Adds the region's reductions to `partials`."""
         gemm, plan, problem, signature = self.gemm, schedule.plan, self.problem, self.problem.signature
-        if (tiles := math.prod(plan.cluster_tiles(problem.m, problem.n)) * problem.batches * plan.cluster) > MAX_SIZE:
+        if (tiles := problem.tile_count(plan.cluster_extents) * plan.cluster) > MAX_SIZE // (2 if gemm.cuts else 1):
             raise InputError(f"the product has {tiles:,} tiles, and the limit is {MAX_SIZE:,}")
-        outputs = list(gemm.outputs)
+        outputs, before = list(gemm.outputs), [*gemm.before, *with_one_copy_kernel(self.operands.steps, gemm.options)]
+        if signature.ragged_side is not None:
+            before.append(self._tile_table(plan.cluster_extents[signature.ragged_side]))
         for reduction, argument in zip(gemm.region.reductions, signature.having("partials"), strict=True):
             axis = "MN".index(argument.axes[0].of)
             parts = plan.extent(argument.axes[0], size_of(self.sides[axis]))
@@ -234,9 +293,21 @@ class Variant:
             m=size_of(gemm.m),
             n=size_of(gemm.n) * signature.weight_count,
             k=gemm.region.depth,
-            batches=problem.batches,
+            batches=1 if gemm.cuts else problem.batches,
+            groups=gemm.region.space.sizes[gemm.cuts.axis] if gemm.cuts else 0,
         )
-        return [*gemm.before, *with_one_copy_kernel(self.operands.steps, gemm.options), step]
+        return [*before, step]
+
+    def _tile_table(self, unit: int) -> KernelStep:
+        offsets = self.placements[OFFSETS]
+        table = self.placements[TILE_TABLE] = Placement(
+            Node(DataType.Int32, ()), table_layout(*offsets.layout.shape, unit)
+        )
+        kernel = ElementwiseKernel(
+            TileTableSignature(unit), self.gemm.options.elementwise_target, [offsets.layout, table.layout]
+        )
+        note = f"It lists the tiles of the grouped product that follows, of {unit} rows each, from its offsets."
+        return KernelStep(kernel, [offsets.base, table.base], [table], [], [], [note])
 
     def _partials(self, reduction: ReductionRegion, parts: int, kept: Index) -> tuple[Placement, int]:
         """The buffer of a reduction's partial results, and their count for each element over the whole batch."""
@@ -249,6 +320,10 @@ class Variant:
 
     def _notes(self, plan: Plan) -> Iterator[str]:
         region = self.gemm.region
+        if cuts := self.gemm.cuts:
+            yield f"It is grouped: {cuts.offsets.name} cuts {cuts.cut.upper()} into {region.space.sizes[cuts.axis]} groups."
+        for node in self.gemm.gathers.fused:
+            yield f"It gathers the rows of {node.args[0].name} as it loads them, so {node.name} is never in memory."
         if region.is_dual:
             yield "It is a dual GEMM: N counts both weights, which share each load of the other operand."
         elif len(region.products) > 1:
@@ -257,7 +332,7 @@ class Variant:
         if self.prologue:
             yield f"The prologue of {'AB'[self.swapped]} runs in the main loop, between shared memory and the MMA."
         for use, visitor in zip((*region.epilogue.reads, *region.outputs), plan.signature.visitors, strict=False):
-            (tensor,) = visitor.arguments
+            tensor = visitor.arguments[-1]
             if tensor in plan.copied and not tensor.access.tma:
                 mover = "TMA" if plan.uses_tma else "A 16-byte store"
                 yield f"{mover} cannot take the pitch of {use.node.name}, so warps copy it out of shared memory."

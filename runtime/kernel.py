@@ -22,6 +22,7 @@ from matweld.runtime.protocol import check_elementwise, check_protocol
 from matweld.scheduler.elementwise.combine import CombineSignature
 from matweld.scheduler.elementwise.copy import CopySignature
 from matweld.scheduler.elementwise.kernels import ElementwiseSignature
+from matweld.scheduler.elementwise.tile_table import TileTableSignature
 from matweld.scheduler.families import build_kernel
 from matweld.scheduler.params import MatmulParams
 from matweld.scheduler.search.remedies import remedies
@@ -119,7 +120,7 @@ class Kernel:
 class ElementwiseKernel(Kernel):
     def __init__(
         self,
-        signature: ElementwiseSignature | CopySignature | CombineSignature,
+        signature: ElementwiseSignature | CopySignature | CombineSignature | TileTableSignature,
         target: Target,
         layouts: Sequence[TensorLayout],
     ) -> None:

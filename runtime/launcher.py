@@ -143,11 +143,11 @@ class Launcher:
             if isinstance(param, MapParam):
                 position = param.argument
                 spec = param.describe(self.layouts[position])
-                encoded = _encode(spec, self.addresses[position] + offsets[position])
+                encoded = _encode(spec, self.addresses[position] + offsets[position] - spec.lead)
                 ctypes.memmove(cell, encoded.getPtr(), CELL)
                 if torch.cuda.get_device_capability(self.device) >= (10, 0):
                     _mend_small_map(spec, cell)
-                self.maps.append((position, offsets[position], driver.CUtensorMap(_ptr=cell)))
+                self.maps.append((position, offsets[position] - spec.lead, driver.CUtensorMap(_ptr=cell)))
             elif isinstance(param, PointerParam):
                 self.pointers.append((param.argument, offsets[param.argument], ctypes.c_uint64.from_address(cell)))
             elif isinstance(param, ScalarParam):

@@ -8,11 +8,12 @@ import torch
 
 from matweld.analysis.simulator.launch import simulate
 from matweld.codegen.cuda import Source
-from matweld.codegen.expr import lift, round_up
+from matweld.codegen.expr import ceil_div, lift, round_up
 from matweld.codegen.ir import KernelIR
 from matweld.codegen.launch import ALIGNMENT, TensorLayout
 from matweld.scheduler.arguments import Access, Argument, IndexAxis
 from matweld.scheduler.elementwise.kernels import FINISHING_WARPS
+from matweld.scheduler.mainloop.grouped import TABLE_WORDS
 from matweld.scheduler.mainloop.stream_k import fan_in
 from matweld.scheduler.mainloop.tile_queue import queue_length
 from matweld.scheduler.plan.kernel import Plan
@@ -29,10 +30,14 @@ def check_protocol(plan: Plan, kernel: KernelIR, source: Source) -> None:
     signature = plan.signature
 
     def run(kernel: KernelIR, sizes: dict[str, int], **order: Any) -> None:
-        def extent(axis: IndexAxis) -> int:
-            return plan.extent(axis, sizes[axis.of[0]])
+        bounds = _bounds(plan, sizes)
+        others = {"source rows": 8, "interleaved N": 2 * sizes["N"], "groups": 1, "cut": 1}
+        others |= {"tiles": len(bounds), "words": TABLE_WORDS}
 
-        _simulate(kernel, source, signature.arguments, extent, signature.batch_rank, **order)
+        def extent(axis: IndexAxis) -> int:
+            return others.get(axis.of) or plan.extent(axis, sizes[axis.of[0]])
+
+        _simulate(kernel, source, signature.arguments, extent, signature.batch_rank, bounds, **order)
 
     for sizes in _sizes(plan):
         run(_cut(one, parts=1), sizes)
@@ -45,6 +50,17 @@ def check_protocol(plan: Plan, kernel: KernelIR, source: Source) -> None:
         *_, sizes = _sizes(plan)
         rows = (queue_length(plan) + 3) * plan.tile_rows * plan.cluster_m
         run(_cut(two, parts=1), sizes | {"M": rows}, resident=1)
+
+
+def _bounds(plan: Plan, sizes: dict[str, int]) -> list[list[int]]:
+    """The offsets or the table of tiles of one group. If rows are cut, those of the last tile lie past its end."""
+    if (side := plan.signature.ragged_side) is None:
+        return [[sizes["K"] - 1]]
+    size, unit = sizes["MN"[side]], plan.cluster_extents[side]
+    live = max(1, ceil_div(size, unit) - 1)
+    end = min(size, live * unit)
+    tiles = [[0, first, end if first < end else size, 0] for first in range(0, size, unit)]
+    return [[live, len(tiles), 0, 0], *tiles]
 
 
 def _cut(kernel: KernelIR, **numbers: int) -> KernelIR:
@@ -70,6 +86,7 @@ def _shared_tiles(plan: Plan, kernel: KernelIR) -> Iterator[tuple[KernelIR, dict
 def check_elementwise(arguments: Sequence[Argument], kernel: KernelIR, source: Source) -> None:
     """The columns end inside a warp, and a reduction's parts go round the warps more than once."""
     sizes = {"row": 1, "parts": FINISHING_WARPS + 1, "columns": 32 + RAGGED, "padded columns": 32 + RAGGED_BYTES}
+    sizes |= {"groups": 33, "cut": 1, "tiles": 2, "words": TABLE_WORDS}
     _simulate(kernel, source, arguments, lambda axis: sizes[axis.of], max(len(x.access.batch) for x in arguments))
 
 
@@ -79,9 +96,10 @@ def _sizes(plan: Plan) -> Iterator[dict[str, int]]:
     n = max(RAGGED, plan.tile_columns * plan.cluster_n - RAGGED)
     short = RAGGED_BYTES if plan.a.itemsize == 1 else RAGGED
     for count, steps in ((tiles, plan.split_k * (plan.stages + 1)), (tiles + plan.pingpong, 1)):
+        m = count * plan.tile_rows * plan.cluster_m - short
         yield {
-            "M": count * plan.tile_rows * plan.cluster_m - short,
-            "N": n,
+            "M": m,
+            "N": n if plan.signature.ragged_side != 1 else n + plan.cluster_extents[1],
             "K": max(short, steps * plan.tile_k - short),
         }
 
@@ -92,11 +110,15 @@ def _simulate(
     arguments: Sequence[Argument],
     extent: Callable[[IndexAxis], int],
     batch_rank: int,
+    bounds: Sequence[Sequence[int]] = (),
     **order: Any,
 ) -> None:
-    """The tensors are zeros, with one matrix along each batch axis."""
+    """The tensors are zeros but for a grouped product's `bounds`, with one matrix along each batch axis."""
     layouts = [_layout(x.access, *map(extent, x.axes), batch_rank=batch_rank) for x in arguments if x.role != "scalar"]
     tensors = [torch.zeros(x.span * x.dtype.itemsize, dtype=torch.uint8).view(x.dtype.value) for x in layouts]
+    for argument, tensor in zip(arguments, tensors, strict=False):
+        if bounds and argument.role in ("offsets", "tile table"):
+            tensor[:] = torch.tensor(bounds).flatten()
     simulate(kernel, source, layouts, [*tensors, *[1.0] * (len(arguments) - len(tensors))], **order)
 
 

@@ -221,9 +221,12 @@ class GemmStep(KernelStep):
     n: int
     k: int
     batches: int
+    groups: int = 0  # of a grouped product, whose `m` or `k` counts over all of them
     tuned: Tuned | None = None
 
     def prepare(self, device: torch.device) -> None:
         if device.type != "cuda":
             check_work(self.m, self.n, self.k, self.batches)
+            if self.kernel._plan.signature.has_ragged_k:
+                check_work(self.m, self.n, self.k // self.groups, self.groups)
         super().prepare(device)

@@ -9,6 +9,9 @@ ArgumentRole = Literal[
     "activations",  # an operand of the MMA that is the fusion's left operand
     "weights",  # an operand of the MMA that is the fusion's right operand
     "scales",  # the block scales of an operand
+    "gathered",  # a tensor of which the epilogue reads the rows that an index picks
+    "offsets",  # where the groups of a grouped product end
+    "tile table",  # the tiles of a product whose rows are grouped, which a kernel before it lists
     "prologue vector",  # a row or column that a prologue reads
     "vector",  # a row or column that the epilogue reads, and that waits in registers during the main loop
     "input",  # any other tensor that the epilogue reads; the plan may stage it in shared memory

@@ -7,7 +7,7 @@ from matweld.codegen.builder import Builder
 from matweld.codegen.expr import BLOCK, THREAD, Expr, Named, Var, lift
 from matweld.codegen.instructions import counters, sync
 from matweld.codegen.launch import MapParam, ScalarParam, SizeParam
-from matweld.codegen.primitives import uniform
+from matweld.codegen.primitives import minimum, uniform
 from matweld.scheduler.arguments import Argument
 
 if TYPE_CHECKING:
@@ -46,12 +46,10 @@ class Context:
         stride = {"a": plan.a_stride, "b": plan.b_stride, "scale": plan.scale_stride}[part]
         return self.shared[name] + stage * Named(stride, "u32", f"{part.upper()}_BYTES", f"of one stage in {name}")
 
-    def tensor_map(
-        self, argument: Argument, box: tuple[int, int], swizzle: int, to_tf32: bool = False, is_streamed: bool = False
-    ) -> Expr:
+    def tensor_map(self, argument: Argument, box: tuple[int, int], swizzle: int, **options: bool) -> Expr:
         access, var = argument.access, Var(f"{argument.name}_map", "TensorMap")
         assert access.inner is not None
-        param = MapParam(var, self.positions[argument], access.inner, box, swizzle, access.batch, to_tf32, is_streamed)
+        param = MapParam(var, self.positions[argument], access.inner, box, swizzle, access.batch, **options)
         return self.code.param(param).var
 
 
@@ -59,6 +57,13 @@ def map_coordinates(argument: Argument, row: Expr, column: Expr, batch: Sequence
     """An element's coordinates, in the order of the argument's tensor map."""
     access = argument.access
     return [*((column, row) if access.inner else (row, column)), *(batch[axis] for axis in access.batch)]
+
+
+def ragged_coordinates(code: Builder, at: Sequence[Expr], end: Expr, lines: int) -> list[Expr]:
+    """The coordinates in a ragged map of a box of so many `lines`, of which those from `end` on do not exist."""
+    along, line = at
+    last = code.let("box_end", minimum(line + lines, end))
+    return [along, line + lines - last, last]
 
 
 class KernelPart:

@@ -11,6 +11,7 @@ from matweld.scheduler.context import ALWAYS, Context, KernelPart
 from matweld.scheduler.epilogue.loop import Epilogue
 from matweld.scheduler.header import header
 from matweld.scheduler.mainloop.accumulators import Accumulators
+from matweld.scheduler.mainloop.gather_loader import GatherLoader
 from matweld.scheduler.mainloop.pipeline import Arrivals, Pipeline, PipelineState
 from matweld.scheduler.mainloop.scales import StagedScales
 from matweld.scheduler.mainloop.tma_loader import TmaLoader
@@ -70,6 +71,7 @@ class GemmBuilder(KernelPart):
     def _enter_consumer(self, warp: Expr) -> None:
         self.context.consumer_warp = warp
         self.epilogue.staging.enter()
+        self.scheduler.prepare()
 
     def _finish(self, part: WorkTile, accumulators: Accumulators) -> None:
         """Completes the sum, if other CTAs have parts of it, and runs the epilogue."""
@@ -92,8 +94,13 @@ class TmaGemmBuilder(GemmBuilder):
     def __init__(self, context: Context, readers: Arrivals, loader: type[TmaLoader] = TmaLoader) -> None:
         super().__init__(context)
         self.loader, self.scales = loader(context), StagedScales(context)
-        writers = "the thread that starts TMA" + (", and each warp that loads scales" if self.scales.warps else "")
-        self.pipeline = Pipeline(context, self.plan.stages, Arrivals(1 + self.scales.warps, writers), readers)
+        side, gathering = self.plan.signature.gathered_side, 32 * self.plan.gather_warps
+        self.gather = None if side is None else GatherLoader(context, side)
+        who = "the thread that starts TMA" + (", each thread that gathers" if gathering else "")
+        who += ", and each warp that loads scales" if self.scales.warps else ""
+        writers = Arrivals(1 + self.scales.warps + gathering, who)
+        self.pipeline = Pipeline(context, self.plan.stages, writers, readers)
+        self.pipeline.is_written_by_threads = gathering > 0 and self.plan.macro.family != "Ampere"
 
     def _body(self) -> None:
         code, warp = self.code, self.context.warp
@@ -143,9 +150,12 @@ class TmaGemmBuilder(GemmBuilder):
             code.remark("the consumers get the rest")
             code.emit(sync.set_registers("dec", plan.producer_registers)())
         self.scales.load(self.scheduler, self.pipeline)
+        if self.gather:
+            self.gather.load(self.scheduler, self.pipeline, 1 + self.scales.warps)
         code.comment("Producer: one thread keeps the pipeline full.")
         with code.when(self.context.warp.equals(0) & elect_one()):
             writer = self.pipeline.producer_state()
+            self.scheduler.prepare()
             with self.scheduler.work_tiles("producer") as tile, code.loop("step", tile.steps) as step:
                 self._load(tile, step, writer, ALWAYS)
                 if self.scheduler.queue:

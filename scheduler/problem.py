@@ -1,9 +1,11 @@
 """What the scheduler is told about a GEMM region."""
 
+import math
 from dataclasses import dataclass, fields, replace
 from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, NamedTuple
 
+from matweld.codegen.expr import ceil_div
 from matweld.codegen.primitives import issue_slots
 from matweld.fusion import formula
 from matweld.fusion.dtypes import FP4, FP8_TYPES, DataType
@@ -20,11 +22,24 @@ PREFETCHED_VECTORS = 3  # row and column inputs that wait in registers, for the 
 
 
 class MmaOperand(NamedTuple):
-    """A as [M, K] or B as [N, K], with its block scales and with the vectors that its prologue reads."""
+    """A as [M, K] or B as [N, K], with its block scales and with the vectors that its prologue reads.
+
+    With an `index`, the lines of `values` are gathered: its rows if K is contiguous, and otherwise its K.
+    """
 
     values: Argument
     scales: Argument | None = None
     vectors: tuple[Argument, ...] = ()
+    index: Argument | None = None
+
+    @property
+    def depth_name(self) -> str:
+        argument, axis = self.extent(1)
+        return argument.axes[axis].of
+
+    def extent(self, axis: int) -> tuple[Argument, int]:
+        """The argument and the axis whose size is that of the operand's rows, or with 1 of its K."""
+        return (self.index, 0) if self.index and axis != self.values.access.inner else (self.values, axis)
 
 
 class MmaOperands(NamedTuple):
@@ -57,6 +72,14 @@ class Rescale(NamedTuple):
     constant: formula.Literal | None
 
 
+class Ragged(NamedTuple):
+    """A grouped product cuts the activations' rows, with the groups as the weights' only batch axis, or else K, with
+    the groups as the batch. `bounds` is the table of tiles for the first, and the offsets for the second."""
+
+    cuts_k: bool
+    bounds: Argument
+
+
 @dataclass(frozen=True)
 class Signature:
     """All that a kernel is specialised on besides its params. It holds no size.
@@ -73,6 +96,8 @@ class Signature:
     rescale: Rescale | None = None
     batch_rank: int = 0
     batch_invariant: bool = False
+    ragged: Ragged | None = None
+    interleaved: tuple[int, ...] = ()  # if a dual GEMM's weights are every other row of B, the first row of each
 
     def __hash__(self) -> int:
         return self._hash
@@ -90,7 +115,8 @@ class Signature:
     def arguments(self) -> tuple[Argument, ...]:
         """A launch's arguments, in their order. The scalars are the epilogue's, the prologue's and the rescale's."""
         operands = (x for product in self.products for x in product.every)
-        tensors = [tensor for x in operands for tensor in (x.values, x.scales, *x.vectors) if tensor]
+        tensors = [tensor for x in operands for tensor in (x.values, x.scales, *x.vectors, x.index) if tensor]
+        tensors += [self.ragged.bounds] if self.ragged else []
         tensors += [argument for visitor in self.visitors for argument in visitor.arguments]
         count = self.epilogue.arguments + (self.prologue.formula.arguments if self.prologue else 0)
         if self.rescale and self.rescale.constant is None:
@@ -124,7 +150,20 @@ class Signature:
 
     @cached_property
     def b_parts(self) -> int:
-        return len(self.products[0].b)
+        return 2 if self.interleaved else len(self.products[0].b)
+
+    @cached_property
+    def gathered_side(self) -> int | None:
+        return next((side for side in (0, 1) if self.products[0][side][0].index), None)
+
+    @cached_property
+    def ragged_side(self) -> int | None:
+        """Whether groups cut the kernel's M or its N."""
+        return 1 - self.weight_side if self.ragged and not self.ragged.cuts_k else None
+
+    @property
+    def has_ragged_k(self) -> bool:
+        return bool(self.ragged and self.ragged.cuts_k)
 
     @cached_property
     def weight_count(self) -> int:
@@ -168,6 +207,8 @@ def _issue_slots(maths: Formula) -> float:
 
 @dataclass(frozen=True)
 class Problem:
+    """A grouped product counts as a batch of its mean group."""
+
     signature: Signature
     m: int
     n: int
@@ -195,6 +236,17 @@ class Problem:
     @property
     def has_small_m(self) -> bool:
         return self.weight_reuse <= SMALL_M
+
+    def tiles(self, extents: tuple[int, int]) -> tuple[float, float]:
+        """The rows and columns of tiles that cover one matrix. Uneven groups leave half a tile empty on average."""
+        rows, columns = (
+            max(1, size / extent + 0.5) if side == self.signature.ragged_side else ceil_div(size, extent)
+            for side, (size, extent) in enumerate(zip((self.m, self.n), extents, strict=True))
+        )
+        return rows, columns
+
+    def tile_count(self, extents: tuple[int, int]) -> int:
+        return math.ceil(self.batches * math.prod(self.tiles(extents)))
 
     def bytes_of(self, role: ArgumentRole) -> int:
         """The bytes of the epilogue's whole tensors that have this role."""

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from matweld.codegen.expr import Expr
+from matweld.codegen.expr import Expr, ExprLike, lift
 
 
 class KRange(NamedTuple):
@@ -12,6 +12,11 @@ class KRange(NamedTuple):
     first: Expr
     steps: Expr
     end: Expr  # the element of K from which the operands count as zero
+    start: Expr = lift(0)  # the element at which step 0 begins
+
+    def at(self, step: ExprLike, tile_k: int) -> Expr:
+        """The element at which the work tile's step with this number begins."""
+        return self.start + (self.first + step) * tile_k
 
 
 @dataclass(frozen=True)

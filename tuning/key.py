@@ -15,17 +15,25 @@ def problem_key(gemm: Gemm) -> str:
     """Problems that are alike may share a key."""
     product = gemm.region.products[0]
     problem = gemm.variant(False, False, "").problem
-    signature, depths = problem.signature, "+".join(map(str, problem.depths))
+    signature, depths = (
+        problem.signature,
+        "+".join(map(str, map(tuned_m, problem.depths) if problem.signature.has_ragged_k else problem.depths)),
+    )
     batches = f"{problem.batches} of " if problem.batches > 1 else ""
     head = f"{batches}{tuned_m(problem.m)}x{problem.n}x{depths} {signature.dtype.name} {signature.layout}"
     if signature.weight_count > 1:
         head += " dual"
     if signature.having("scales"):
         head += " scaled"
+    if gemm.cuts:
+        head += f" grouped along {gemm.cuts.cut.upper()}"
+    if signature.interleaved:
+        head += " interleaved"
     shared = (name for name, x in zip("ab", signature.products[-1].first, strict=True) if not x.access.batch)
     written = (x for visitor in signature.stores for x in visitor.arguments if x.axes == OUTPUT_AXES)
     parts = {
         "shared": ", ".join(shared) if batches else "",
+        "gathers": ", ".join(x.name.removesuffix("_index") for x in signature.having("index")),
         "before a": _prologue(gemm, product.a),
         "before b": _prologue(gemm, product.b),
         "maths": _ops(signature.epilogue),

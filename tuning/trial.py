@@ -19,6 +19,7 @@ from rich.progress import Progress
 from matweld.fusion.caller import warn
 from matweld.fusion.dtypes import FP4, DataType, copyable
 from matweld.fusion.errors import BankConflictWarning, InputError, ScheduleError
+from matweld.fusion.ir import Node
 from matweld.fusion.space import RESULT_ROLES
 from matweld.lowering.elementwise import Partials
 from matweld.lowering.gemm import Gemm
@@ -164,6 +165,7 @@ def _random_inputs(gemm: Gemm, schedule: Contender, signed: bool) -> Values:
     device, nodes = schedule.device, schedule.inputs
     generator, given = torch.Generator(device).manual_seed(0), Values()
     has_fp4 = any(node.dtype is FP4 for node in nodes)
+    routing = _routing(gemm, generator)
     for node in sorted(nodes, key=lambda node: node.position):
         if node.is_scalar:
             given[node] = 0.5
@@ -172,7 +174,9 @@ def _random_inputs(gemm: Gemm, schedule: Contender, signed: bool) -> Values:
         shape, strides = layout.shape, layout.strides
         distinct = [size if stride else min(size, 1) for size, stride in zip(shape, strides, strict=True)]
         values = torch.randn(distinct, device=device, generator=generator)
-        if node.dtype is FP4:
+        if node in routing:
+            values = routing[node](distinct)
+        elif node.dtype is FP4:
             values = (64 * values.abs()).to(torch.uint8).view(dtype)
         elif node.dtype is DataType.Bool:
             values = values > 0
@@ -185,6 +189,25 @@ def _random_inputs(gemm: Gemm, schedule: Contender, signed: bool) -> Values:
         copyable(storage).as_strided(distinct, strides, offset).copy_(copyable(values.to(dtype)))
         given[node] = storage.as_strided(shape, strides, offset)
     return given
+
+
+def _routing(gemm: Gemm, generator: torch.Generator) -> dict[Node, Callable[[list[int]], torch.Tensor]]:
+    """Draws each index among its source's rows, and the offsets of groups that differ by about a third."""
+
+    def uniform(shape: list[int]) -> torch.Tensor:
+        return torch.rand(shape, device=generator.device, generator=generator, dtype=torch.double)
+
+    def index(rows: int, shape: list[int]) -> torch.Tensor:
+        return uniform(shape) * rows
+
+    def offsets(size: int, shape: list[int]) -> torch.Tensor:
+        ends = (0.5 + uniform(shape)).flatten().cumsum(0)
+        return (ends / ends[-1] * size).view(shape)
+
+    draws = {x.args[1]: functools.partial(index, x.args[0].shape[0]) for x in gemm.region.gathers}
+    if gemm.cuts:
+        draws[gemm.cuts.offsets] = functools.partial(offsets, gemm.cut_size)
+    return {gemm.placements[node].base: draw for node, draw in draws.items()}
 
 
 def _poisoned(output: torch.Tensor) -> torch.Tensor:

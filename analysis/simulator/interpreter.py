@@ -34,6 +34,9 @@ def prepare(body: Sequence[Statement], shape: TripCounts = ()) -> Callable[[Warp
 
 def _compile(statement: Statement, shape: TripCounts) -> WarpFunction:
     match statement:
+        case Let(var, Element() as element):
+            read = evaluator(element)
+            return _let(var, lambda values: read(values).copy())  # the register may change afterwards
         case Let(var, value):
             return _let(var, evaluator(value))
         case Assign(Element(array, index), value):

@@ -50,6 +50,13 @@ class CommitGroups:
         self._committed.append((self._open, bool(self._open) << self._event))
         self._open = []
 
+    def detach(self) -> Callable[[], Events]:
+        """Takes out the open group, and returns a function that forces it to run."""
+        apart = CommitGroups()
+        apart._open, apart._event, self._open = self._open, self._event, []
+        apart.commit()
+        return lambda: apart.wait(0)
+
     def wait(self, pending: int) -> Events:
         done = 0
         while len(self._committed) > pending:

@@ -58,9 +58,11 @@ class BoundMap:
         assert spec.swizzle in (0, line), "only boxes exactly one swizzle wide are simulated"
         if x * size % 16:
             raise Fault("alignment", f"is misaligned: a box starts on a multiple of 16 bytes, not at element {x}")
-        if any(index >= count for index, count in zip(batch, spec.sizes[2:], strict=True)):
+        lines = min(height, spec.sizes[1] - y)
+        if lines <= 0 or any(index >= count for index, count in zip(batch, spec.sizes[2:], strict=True)):
             return np.zeros((0, 0), np.uint8)
-        first = sum(index * pitch for index, pitch in zip(batch, spec.pitches[1:], strict=True))
-        shape = spec.sizes[1], spec.sizes[0] * size
-        rows = np.ndarray(shape, np.uint8, self.memory.bytes, first, (spec.pitches[0], 1))
-        return rows[y : y + height, x * size : (x + width) * size]
+        first = sum(index * pitch for index, pitch in zip((y, *batch), spec.pitches, strict=True)) - spec.lead
+        if first < 0 or first + (lines - 1) * spec.pitches[0] + spec.sizes[0] * size > len(self.memory.bytes):
+            raise Fault("bounds", "is out of bounds: its tensor map reaches outside the tensor")
+        rows = np.ndarray((lines, spec.sizes[0] * size), np.uint8, self.memory.bytes, first, (spec.pitches[0], 1))
+        return rows[:, x * size : (x + width) * size]

@@ -70,6 +70,13 @@ def copy_part() -> Instruction:
 
 
 commit_copies = Instruction("commit_copies", "cp.async.commit", "cp.async.commit_group;")
+arrive_after_copies = Instruction(
+    "arrive_after_copies",
+    "cp.async.arrive",
+    "cp.async.mbarrier.arrive.noinc.shared::cta.b64 [$barrier];",
+    (BARRIER,),
+    "mbarrier",
+)
 
 
 def wait_for_copies(pending: int) -> Instruction:

@@ -6,13 +6,9 @@ from matweld.fusion.partition.products import are_same
 from matweld.fusion.partition.regions import GemmRegion
 from matweld.fusion.space import Index, Use
 
-LOWERS_GATHERS = False
-
 
 def fused_gathers(region: GemmRegion) -> list[Gather]:
     """The gathers of a matrix's rows that the region takes only as an operand, as its scale, or in the epilogue."""
-    if not LOWERS_GATHERS:
-        return []
     space, m = region.space, region.space.factors_of("m")
     fuses: dict[Gather, bool] = {}
 

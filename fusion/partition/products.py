@@ -11,7 +11,6 @@ from matweld.fusion.scaled import ScaledMatmul
 from matweld.fusion.space import Axes, Role, Space, Use, aligned, arguments, is_transparent
 
 TF32_IS_OFF = "the operands are Float, and TF32 is off; pass tf32=True, or leave it unset and allow TF32 in PyTorch"
-LOWERS_GROUPS = False
 
 
 class Unfusable(Exception):
@@ -164,8 +163,6 @@ def _groups_of(node: Node) -> Groups | None:
     """A rewrite has turned every product whose columns are cut into one whose rows are."""
     if not isinstance(node, Matmul) or not node.offsets:
         return None
-    if not LOWERS_GROUPS:
-        raise Unfusable("it is a grouped product")
     if 0 in node.args[1].shape:
         raise Unfusable("it is a grouped product of an empty operand")
     return Groups(node.offsets, "m", 3) if len(node.args[1].shape) == 3 else Groups(node.offsets, "k", 0)

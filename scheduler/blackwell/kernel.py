@@ -46,6 +46,7 @@ class BlackwellKernel(TmaGemmBuilder):
     def _multiply(self) -> None:
         code, pipeline, tmem, by_step = self.code, self.pipeline, self.tmem, self.plan.signature.promotes
         reader, writer = pipeline.consumer_state(), tmem.pipeline.producer_state()
+        self.scheduler.prepare()
         with self.scheduler.work_tiles("thread") as tile:
             if not by_step:
                 tmem.pipeline.wait_empty(writer)

@@ -6,16 +6,16 @@ from dataclasses import dataclass
 from matweld.codegen.expr import BLOCK, THREAD, Expr, Registers, ceil_div, lift
 from matweld.codegen.instructions import memory
 from matweld.codegen.ir import KernelIR
-from matweld.codegen.primitives import choose, minimum, widen
+from matweld.codegen.primitives import minimum, widen
 from matweld.codegen.target import Target
 from matweld.fusion.formula import Formula
 from matweld.scheduler.arguments import Argument, scalars
 from matweld.scheduler.elementwise.kernels import LOADS_IN_FLIGHT, RUN, THREADS, FormulaBuilder, words_in_run
 from matweld.scheduler.mainloop.tile_scheduler import batch_coordinates
 from matweld.scheduler.memory.elements import compute
+from matweld.scheduler.memory.indices import picked_row
 
 WORDS_IN_FLIGHT = 48  # a thread's registers for loads that have not arrived
-ALL_ONES = 0xFFFFFFFF
 
 
 @dataclass(frozen=True)
@@ -113,10 +113,6 @@ class _CombineBuilder(FormulaBuilder):
 
     def _row(self, index: int, words: Registers, at: Expr) -> tuple[Expr, Expr]:
         """The row that a signed index picks, and whether there is such a row."""
-        code, rows, tensor = self.code, self.rows[index], self.tensors[index]
-        sign = code.let("sign", (words[at] >> 31) * ALL_ONES)
-        distance = code.let("distance", words[at] ^ sign, "from the first row, or for a negative index from the last")
-        exists = distance < rows
-        if tensor.dtype.itemsize == 8:
-            exists &= words[at + 1].equals(sign)
-        return code.let("row", choose(sign.equals(0), distance, rows - 1 - minimum(distance, rows - 1))), exists
+        rows, width = self.rows[index], self.tensors[index].dtype.itemsize // 4
+        row = self.code.let("row", picked_row(self.code, words, at, width, rows))
+        return row, row < rows

@@ -11,7 +11,7 @@ from matweld.codegen.instructions import memory, sync, tma
 from matweld.codegen.layout import swizzled
 from matweld.codegen.primitives import elect_one
 from matweld.scheduler.arguments import Argument
-from matweld.scheduler.context import ALWAYS, Context, KernelPart, map_coordinates
+from matweld.scheduler.context import ALWAYS, Context, KernelPart, map_coordinates, ragged_coordinates
 from matweld.scheduler.memory.fragments import Fragment, SharedSlab, Slab, slabs
 from matweld.scheduler.memory.global_memory import GlobalTensor
 from matweld.scheduler.memory.tiles import WARP_ROWS
@@ -123,11 +123,14 @@ class StagedTensor(KernelPart):
 
 
 class TmaTensor(StagedTensor):
-    """One thread moves a slab to or from global memory."""
+    """One thread moves a slab to or from global memory. A store stops where its group's rows end."""
 
     def __init__(self, context: Context, argument: Argument) -> None:
         super().__init__(context, argument)
-        self.map = context.tensor_map(argument, self.shape.box, self.shape.swizzle)
+        self.ragged_side = self.plan.signature.ragged_side if argument.role == "output" else None
+        self.map = context.tensor_map(
+            argument, self.shape.box, self.shape.swizzle, is_ragged=self.ragged_side is not None
+        )
 
     def fetch(self, address: Expr, slab: Slab, barrier: Expr) -> None:
         with self._boxes(address, slab) as (box, at):
@@ -141,6 +144,8 @@ class TmaTensor(StagedTensor):
     def _boxes(self, address: Expr, slab: Slab) -> Iterator[tuple[Expr, list[Expr]]]:
         with self.code.unrolled("box", self.shape.boxes) as box:
             at = map_coordinates(self.argument, slab.m, slab.n + box * self.shape.box_columns, slab.batch)
+            if self.ragged_side is not None:
+                at = ragged_coordinates(self.code, at, slab.end[self.ragged_side], self.shape.box[1])
             yield address + box * (self.shape.bytes // self.shape.boxes), at
 
 

@@ -50,6 +50,10 @@ class Visitor:
         """A line of the kernel's header, with `{}` in the place of the value that it takes."""
         return f"{self.name} = {{}}"
 
+    def describe_read(self) -> str:
+        """What the kernel's header calls the value that it gives."""
+        return self.name
+
     def check(self, plan: "Plan") -> None:
         """Raises BrokenRule for a tile that it cannot serve. The plan has only divided the tile so far."""
 

@@ -35,7 +35,7 @@ class HopperKernel(TmaGemmBuilder):
 
     @property
     def _waits_late(self) -> bool:
-        return self.plan.warp_specialized and self.plan.dependent_launch
+        return self.plan.warp_specialized and self.plan.dependent_launch and not self.scheduler.reads_bounds
 
     def _consume(self, number: Expr) -> None:
         code, plan = self.code, self.plan

@@ -11,7 +11,7 @@ from matweld.scheduler.plan.mainloop import WORKING_REGISTERS
 from matweld.scheduler.plan.registers import epilogue_registers, scale_registers, working_registers
 
 MAX_CLUSTER = 8
-SCALE_LOADER_REGISTERS = 56  # what a producer that loads scales keeps, if the consumers can spare it
+LOADER_REGISTERS = 56  # what a producer that loads scales or gathers keeps, if the consumers can spare it
 
 
 class HopperPlan(Plan):
@@ -27,6 +27,8 @@ class HopperPlan(Plan):
         super()._modes()
         if self.signature.having("scales") and not self.warp_specialized:
             raise BrokenRule("the producer's warps load the scales of blocks, so warp_specialized must be True")
+        if self.gather_warps and not self.warp_specialized:
+            raise BrokenRule("the producer's warps gather the operand, so warp_specialized must be True")
         if self.pingpong and not self.warp_specialized:
             raise BrokenRule("pingpong needs a producer warp, but warp_specialized is False; set it to True")
 
@@ -45,8 +47,8 @@ class HopperPlan(Plan):
         """40 spares the producer spills, but 192 accumulators then spill."""
         column_scales = 0 if self.signature.weight_side else self.macro_n // 4
         enough = self.held_registers + 40 + column_scales
-        if self.signature.has_block_scales and pool - warpgroups * enough >= SCALE_LOADER_REGISTERS:
-            return SCALE_LOADER_REGISTERS
+        if (self.signature.has_block_scales or self.gather_warps) and pool - warpgroups * enough >= LOADER_REGISTERS:
+            return LOADER_REGISTERS
         return 32 if warpgroups > 2 else 24 if self.accumulators > 160 else 40
 
     def _registers(self) -> None:

@@ -31,7 +31,7 @@ class Prologue(KernelPart):
 
     def start(self, part: WorkTile, first_row: Expr) -> None:
         """`first_row` is the warp's, within a stage."""
-        ((self.first_step, _, self.k),) = part.k_ranges
+        ((self.first_step, _, self.k, _),) = part.k_ranges
         self.part, self.first_row = part, self.code.let("a_row", first_row)
         for vector in self.vectors.values():
             vector.declare()

@@ -27,6 +27,8 @@ class Arrivals(NamedTuple):
 class Pipeline(KernelPart):
     """The arrivals of its `producers` fill a stage, and those of its `consumers` free it, if it must be freed."""
 
+    is_written_by_threads = False  # and read by MMAs, which go through the async proxy
+
     def __init__(
         self, context: Context, stages: int, producers: Arrivals, consumers: Arrivals | None, prefix: str = ""
     ) -> None:
@@ -74,6 +76,9 @@ class Pipeline(KernelPart):
 
     def wait_full(self, state: PipelineState) -> None:
         self.code.emit(self.context.wait(self.full(state.stage), state.phase))
+        if self.is_written_by_threads:
+            self.code.remark("orders the gathered rows before the MMAs")
+            self.code.emit(sync.fence_async_proxy())
 
     def release(self, stage: Expr, condition: Expr) -> None:
         """Each warp releases for itself, since wgmma's wait covers one warp, and in every CTA that may write here."""

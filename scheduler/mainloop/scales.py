@@ -80,6 +80,11 @@ class Scales(KernelPart):
         """The scales of a thread's two neighbouring rows or columns: two of the activations, or one of the weights."""
         return 1 + (side in self.sides and self.sides[side].granule == 1)
 
+    def _exist(self, tile: WorkTile) -> Expr:
+        """A tile past the last group takes a step past the end of K, whose scales count as zero."""
+        (k_range,) = tile.k_ranges
+        return k_range.at(0, self.plan.tile_k) < k_range.end if self.plan.signature.ragged else lift(True)
+
     def _of_side(self, side: int) -> tuple[Argument, ...]:
         return tuple(scales for scales, tile in self.plan.scales.items() if tile.side == side)
 
@@ -104,7 +109,10 @@ class DirectScales(Scales):
             for number, scales in enumerate(self._of_side(side)):
                 with self.code.when(weight.equals(number)), self.code.unrolled("i", count) as i:
                     at = self.tensors[scales].at(self._block(scales, tile, entry + i), first + step, tile.batch)
-                    self.code.emit(memory.load("global", 32)(self.ahead[side][place + i], at))
+                    if self.plan.signature.ragged:
+                        self.code.assign(self.ahead[side][place + i], 0)
+                    with self.code.when(self._exist(tile)):
+                        self.code.emit(memory.load("global", 32)(self.ahead[side][place + i], at))
 
         self._gather(load)
 
@@ -119,7 +127,7 @@ class StagedScales(Scales):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        tiles, spare = self.plan.scales, self.plan.spare_warps - len(self.plan.scales)
+        tiles, spare = self.plan.scales, self.plan.spare_warps - self.plan.gather_warps - len(self.plan.scales)
         jobs = [(x,) for x in tiles] if spare >= 0 else [self._of_side(0), self._of_side(1)]
         self.loaders = {
             job: 1 + (spare > 0 and tiles[job[0]].count > 32 and tiles[job[0]].granule == 1) for job in jobs
@@ -136,6 +144,7 @@ class StagedScales(Scales):
             with code.when((warp > first - 1) & (warp < first + warps)):
                 thread = code.let("loader", (warp - first) * 32 + self.context.lane if warps > 1 else self.context.lane)
                 writer = pipeline.producer_state()
+                scheduler.prepare()
                 with scheduler.work_tiles() as tile:
                     self._load_tile(job, thread, tile, pipeline, writer)
             first += warps
@@ -143,7 +152,7 @@ class StagedScales(Scales):
     def _load_tile(
         self, job: tuple[Argument, ...], thread: Expr, tile: WorkTile, pipeline: Pipeline, writer: PipelineState
     ) -> None:
-        code, ((first_step, steps, _),) = self.code, tile.k_ranges
+        code, ((first_step, steps, *_),) = self.code, tile.k_ranges
         shape, threads = self.plan.scales[job[0]], 32 * self.loaders[job]
         each, is_ragged = ceil_div(shape.count, threads), shape.count % threads > 0
         is_cramped = self.plan.tile_scheduler.loops_over_tiles and 0 < self.plan.producer_registers < 40
@@ -156,7 +165,7 @@ class StagedScales(Scales):
                 with code.unrolled("later", ahead) as later:
                     for scales, words in held.items():
                         code.assign(words[later * each + i], 0)
-                        with code.when(step + later < steps):
+                        with code.when((step + later < steps) & self._exist(tile)):
                             at = self.tensors[scales].at(block, first_step + step + later, tile.batch)
                             code.emit(memory.load("global", 32)(words[later * each + i], at))
             with code.unrolled("later", ahead) as later, code.when(step + later < steps):

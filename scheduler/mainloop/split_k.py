@@ -1,8 +1,8 @@
 """Split-K within a cluster: each CTA takes a range of K, and their accumulators meet in distributed shared memory."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from matweld.codegen.expr import Expr, Registers, Var, ceil_div
 from matweld.codegen.instructions import memory, sync
@@ -14,6 +14,7 @@ from matweld.scheduler.work import KRange
 
 if TYPE_CHECKING:
     from matweld.scheduler.plan.kernel import Plan
+    from matweld.scheduler.plan.mainloop import MainLoopPlan
 
 CHUNK = 4  # accumulators that a thread moves at once
 
@@ -30,8 +31,8 @@ class SplitKScheduler(TileScheduler):
     has_empty_ranges = True
 
     @staticmethod
-    def applies(choices: Mapping[str, Any]) -> bool:
-        return choices["split_k"] > 1
+    def applies(plan: "MainLoopPlan") -> bool:
+        return plan.split_k > 1 and not plan.signature.ragged
 
     @staticmethod
     def check(plan: "Plan") -> None:

@@ -9,7 +9,7 @@ are running and wait for nothing, so the launch ends however few of its CTAs are
 """
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -26,6 +26,7 @@ from matweld.scheduler.work import KRange, WorkTile
 
 if TYPE_CHECKING:
     from matweld.scheduler.plan.kernel import Plan
+    from matweld.scheduler.plan.mainloop import MainLoopPlan
 
 MAX_WAVES = 3  # that the parts may take
 STORED = 1 << 16  # a counter has the tickets in its low half, and the warps that have stored in its high half
@@ -82,8 +83,8 @@ class StreamKScheduler(TileScheduler):
     loops_over_tiles = shares_tiles = True
 
     @staticmethod
-    def applies(choices: Mapping[str, Any]) -> bool:
-        return choices["stream_k"]
+    def applies(plan: "MainLoopPlan") -> bool:
+        return plan.choices["stream_k"] and not plan.signature.ragged
 
     @staticmethod
     def check(plan: "Plan") -> None:
@@ -136,7 +137,7 @@ class StreamKScheduler(TileScheduler):
         code, k_ranges = self.code, []
         part = code.let("part", (item - minimum(item, self.whole_tiles)) // self.cut_tiles)
         sharers = code.let("sharers", choose(item < self.whole_tiles, 1, self.parts), counted_as=lift(1))
-        for _, every, k in self.k_ranges:
+        for _, every, k, _ in self.k_ranges:
             each = code.let("each", every // sharers)
             longer = code.let("longer", every - each * sharers)
             first = code.let("first_step", part * each + minimum(part, longer), counted_as=lift(0))

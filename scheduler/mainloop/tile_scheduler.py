@@ -1,9 +1,9 @@
 """Tile schedulers: which output tiles and which steps of K a CTA computes, and in which order."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 from matweld.codegen.builder import Builder
 from matweld.codegen.expr import BLOCK, GRID, Expr, ExprLike, Registers, Var, ceil_div, lift
@@ -16,12 +16,13 @@ from matweld.scheduler.work import KRange, WorkTile
 
 if TYPE_CHECKING:
     from matweld.scheduler.plan.kernel import Plan
+    from matweld.scheduler.plan.mainloop import MainLoopPlan
 
 TILE_SCHEDULERS: list[type["TileScheduler"]] = []  # each subclass, the latest first
 
 
-def tile_scheduler_for(choices: Mapping[str, Any]) -> type["TileScheduler"]:
-    return next((kind for kind in TILE_SCHEDULERS if kind.applies(choices)), TileScheduler)
+def tile_scheduler_for(plan: "MainLoopPlan") -> type["TileScheduler"]:
+    return next((kind for kind in TILE_SCHEDULERS if kind.applies(plan)), TileScheduler)
 
 
 class TileScheduler(KernelPart):
@@ -33,15 +34,17 @@ class TileScheduler(KernelPart):
     loops_over_tiles: ClassVar[bool] = False
     has_empty_ranges: ClassVar[bool] = False  # whether a work tile may have no step of K
     shares_tiles: ClassVar[bool] = False  # whether a warp learns only after the main loop if it runs the epilogue
+    reads_bounds: ClassVar[bool] = False  # from global memory, which the previous kernel may write
 
     def __init_subclass__(cls) -> None:
-        TILE_SCHEDULERS.insert(0, cls)
+        if "applies" in vars(cls):
+            TILE_SCHEDULERS.insert(0, cls)
 
     # What it declares to the plan
 
     @staticmethod
-    def applies(choices: Mapping[str, Any]) -> bool:
-        """`choices` has every field of MatmulParams."""
+    def applies(plan: "MainLoopPlan") -> bool:
+        """The plan has only its signature and its params so far."""
         raise NotImplementedError
 
     @staticmethod
@@ -57,14 +60,17 @@ class TileScheduler(KernelPart):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         code, plan, signature = self.code, self.plan, self.plan.signature
-        a, b = signature.products[0].first
-        self.m, self.n = context.size("M", a, 0), context.size("N", b, 0)
-        self.depths = [context.size(x.axes[1].of, x, 1) for x, _ in (product.first for product in signature.products)]
-        self.batch_sizes = [context.size(f"Z{axis}", a, 2 + axis) for axis in range(signature.batch_rank)]
+        (a, *_), (b, *_) = signature.products[0]
+        self.m, self.n = context.size("M", *a.extent(0)), context.size("N", *b.extent(0))
+        if signature.interleaved:
+            self.n = code.from_host(code.on_host("features", self.n // 2))
+        firsts = (product.a[0] for product in signature.products)
+        self.depths = [context.size(x.depth_name, *x.extent(1)) for x in firsts]
+        self.batch_sizes = [context.size(f"Z{axis}", a.values, 2 + axis) for axis in range(signature.batch_rank)]
         rows, columns = plan.cluster_tiles(self.m, self.n)
-        self.grid = self.clusters(math.prod(self.batch_sizes, start=rows * columns)) * plan.cluster
+        self.grid = self.clusters(self.most_tiles(rows, columns)) * plan.cluster
         self.rows = code.let("tile_rows", rows)
-        shape = f"{plan.tile_rows * plan.cluster_m}x{plan.tile_columns * plan.cluster_n}"
+        shape = "x".join(map(str, plan.cluster_extents))
         remark = f"a {'cluster' if plan.cluster > 1 else 'CTA'} computes {shape} outputs at a time"
         self.columns = code.let("tile_columns", columns, remark)
         self.tile_count = math.prod(self.batch_sizes, start=self.rows * self.columns)
@@ -79,6 +85,13 @@ class TileScheduler(KernelPart):
     def counter_count(self) -> int:
         """The counters in global memory that the launch needs. The first is that of the tile queue."""
         return int(self.plan.has_tile_queue)
+
+    def most_tiles(self, rows: Expr, columns: Expr) -> Expr:
+        """The tiles of a launch, or a bound on them, if its M and N hold so many."""
+        return math.prod(self.batch_sizes, start=rows * columns)
+
+    def prepare(self) -> None:
+        """Runs in each warp role, before it asks for work."""
 
     def clusters(self, tiles: Expr) -> Expr:
         """How many clusters to launch for this many tiles."""
@@ -113,29 +126,34 @@ class TileScheduler(KernelPart):
         return self.steps
 
     def tile_at(self, number: Expr) -> WorkTile:
-        code, plan, rank, index = self.code, self.plan, self.context.rank, number
+        code, plan, index = self.code, self.plan, number
         batch: tuple[Expr, ...] = ()
         if self.batch_sizes:
             matrix = code.let("matrix", index // (self.rows * self.columns))
             batch = batch_coordinates(code, matrix, self.batch_sizes)
             index = code.let("in_matrix", index - matrix * self.rows * self.columns)
-        row, column = self.rasterize(index)
-        m = code.let("m0", (row * plan.cluster_m + rank % plan.cluster_m) * plan.tile_rows)
-        n = code.let("n0", (column * plan.cluster_n + rank // plan.cluster_m) * plan.tile_columns)
+        row, column = self.rasterize(index, self.rows, self.columns)
+        m, n = self.origin(row * plan.cluster_extents[0], column * plan.cluster_extents[1])
         return WorkTile(m, n, batch, self.m, self.n, self.k_ranges, self.steps, number, ALWAYS)
 
-    def rasterize(self, index: Expr) -> tuple[Expr, Expr]:
+    def origin(self, m: Expr, n: Expr) -> tuple[Expr, Expr]:
+        """Where this CTA starts, in a cluster that starts at this row and column."""
+        code, plan, rank = self.code, self.plan, self.context.rank
+        down, right = rank % plan.cluster_m * plan.tile_rows, rank // plan.cluster_m * plan.tile_columns
+        return code.let("m0", m + down), code.let("n0", n + right)
+
+    def rasterize(self, index: Expr, rows: Expr, columns: Expr) -> tuple[Expr, Expr]:
         """Where tile number `index` of a matrix lies in its grid of `rows` by `columns` tiles."""
         code, size = self.code, self.plan.tile_group
         if not self._is_explained:
             groups = f"groups of {size} tile rows" if size > 1 else "rows of tiles"
             code.comment(f"Rasterization: {groups} sweep along N and back, so that neighbours share L2.")
             self._is_explained = True
-        group = code.let("tile_group", index // self.columns // size)  # the product of the divisors may overflow
-        within = code.let("within", index - group * size * self.columns)
-        height = code.let("height", minimum(self.rows - group * size, size) if size > 1 else 1)
+        group = code.let("tile_group", index // columns // size)  # the product of the divisors may overflow
+        within = code.let("within", index - group * size * columns)
+        height = code.let("height", minimum(rows - group * size, size) if size > 1 else 1)
         column = code.let("across", within // height)
-        return group * size + within % height, choose((group % 2).equals(0), column, self.columns - 1 - column)
+        return group * size + within % height, choose((group % 2).equals(0), column, columns - 1 - column)
 
     # How partial accumulators meet, in a scheduler that splits K
 
@@ -160,8 +178,8 @@ class PersistentScheduler(TileScheduler):
     loops_over_tiles = True
 
     @staticmethod
-    def applies(choices: Mapping[str, Any]) -> bool:
-        return choices["persistent"]
+    def applies(plan: "MainLoopPlan") -> bool:
+        return plan.persistent and not plan.signature.ragged
 
     def clusters(self, tiles: Expr) -> Expr:
         return minimum(tiles, self.plan.resident_clusters)

@@ -6,9 +6,9 @@ from matweld.codegen.expr import Expr, Named, ceil_div, constant, lift
 from matweld.codegen.instructions import sync, tma
 from matweld.fusion.dtypes import DataType
 from matweld.scheduler.arguments import Argument
-from matweld.scheduler.context import Context, KernelPart, map_coordinates
+from matweld.scheduler.context import Context, KernelPart, map_coordinates, ragged_coordinates
 from matweld.scheduler.memory.tiles import OperandTile
-from matweld.scheduler.work import WorkTile
+from matweld.scheduler.work import KRange, WorkTile
 
 
 @dataclass(frozen=True)
@@ -16,7 +16,7 @@ class _Side:
     """A or B of one product."""
 
     tile: OperandTile
-    name: str
+    number: int
     maps: dict[Argument, Expr]  # a dual GEMM's weights are two
     multicast_ctas: int
     share: Expr  # which of those CTAs this one is
@@ -32,17 +32,19 @@ class TmaLoader(KernelPart):
         same_row = sum(1 << i * plan.cluster_m for i in range(plan.cluster_n)) << row + first
         same_column = (1 << plan.cluster_m) - 1 << column * plan.cluster_m + first
         sharing = (plan.cluster_n, column, same_row), (plan.cluster_m, row, same_column)
-        self.products = [[self._side(x, side, *sharing[side]) for side in range(2)] for x in range(len(plan.tiles))]
+        sides = [side for side in range(2) if side != plan.signature.gathered_side]
+        self.products = [[self._side(x, side, *sharing[side]) for side in sides] for x in range(len(plan.tiles))]
 
     def _side(self, product: int, side: int, multicast_ctas: int, share: Expr, mask: Expr) -> _Side:
         signature, tile, name = self.plan.signature, self.plan.tiles[product][side], "ab"[side]
         box, to_tf32 = (tile.line, tile.lines // tile.pieces(multicast_ctas)), signature.dtype is DataType.Float
         operands = [operand.values for operand in signature.products[product][side]]
         is_streamed = self.plan.evict_weights and operands[0].role == "weights"
-        maps = {x: self.context.tensor_map(x, box, tile.swizzle, to_tf32, is_streamed) for x in operands}
+        options = dict(rounds_to_tf32=to_tf32, is_streamed=is_streamed, is_ragged=signature.has_ragged_k)
+        maps = {x: self.context.tensor_map(x, box, tile.swizzle, **options) for x in operands}
         if (bits := constant(mask)) is not None:
             mask = Named(bits, "u32", f"{name.upper()}_CTAS", "a bit for each CTA that a multicast reaches")
-        return _Side(tile, name, maps, multicast_ctas, share, mask, is_streamed)
+        return _Side(tile, side, maps, multicast_ctas, share, mask, is_streamed)
 
     def load(self, tile: WorkTile, step: Expr, stage: Expr, barrier: Expr, product: int = 0) -> None:
         """One thread loads a stage. `step` counts on through the products, from the start of `product`."""
@@ -58,30 +60,33 @@ class TmaLoader(KernelPart):
     def _load_stage(self, product: int, tile: WorkTile, step: Expr, stage: Expr, barrier: Expr) -> None:
         """Boxes past a tensor's edge are filled with zeros, and count in full."""
         barrier = self.code.let("barrier", barrier)
-        k = self.code.let("k0", (tile.k_ranges[product].first + step) * self.plan.tile_k)
+        k = self.code.let("k0", tile.k_ranges[product].at(step, self.plan.tile_k))
         size = sum(side.tile.bytes for side in self.products[product]) + self.plan.boxed_scale_bytes
         name = f"TMA_BYTES_{product}" if len(self.products) > 1 else "TMA_BYTES"
         self.code.emit(sync.barrier_expect(barrier, Named(size, "u32", name, "that land in a CTA for one step of K")))
-        for side, first_row in zip(self.products[product], tile.origin, strict=True):
-            self._load_operand(side, first_row, k, tile.batch, stage, barrier)
+        for side in self.products[product]:
+            self._load_operand(side, tile, tile.k_ranges[product], k, stage, barrier)
 
     def _load_operand(
-        self, side: _Side, first_row: Expr, first_k: Expr, batch: tuple[Expr, ...], stage: Expr, barrier: Expr
+        self, side: _Side, work: WorkTile, k_range: KRange, first_k: Expr, stage: Expr, barrier: Expr
     ) -> None:
-        code, tile, multicast_ctas = self.code, side.tile, side.multicast_ctas
+        code, tile, multicast_ctas, signature = self.code, side.tile, side.multicast_ctas, self.plan.signature
+        first_row = work.origin[side.number] * (2 if side.number and signature.interleaved else 1)
         pieces = tile.pieces(multicast_ctas)
         boxes, masks = tile.chunks * pieces, [side.mask] if multicast_ctas > 1 else []
         with code.unrolled("i", ceil_div(boxes, multicast_ctas)) as i:
             box = i * multicast_ctas + side.share
             with code.when(box < boxes):
                 row, k = tile.origin(box // pieces, box % pieces * (tile.lines // pieces))
-                to, weight = self.context.stage(side.name, stage) + box * (tile.bytes // boxes), lift(0)
+                to, weight = self.context.stage("ab"[side.number], stage) + box * (tile.bytes // boxes), lift(0)
                 if len(side.maps) > 1:
                     half = tile.rows // tile.parts
                     row = code.let("row", row, f"the stage takes {half} rows from each weight in turn")
                     weight, row = row // half % 2, row // (2 * half) * half + row % half
                 for number, (argument, tensor_map) in enumerate(side.maps.items()):
-                    at = map_coordinates(argument, first_row + row, first_k + k, batch)
+                    at = map_coordinates(argument, first_row + row, first_k + k, work.batch)
+                    if signature.has_ragged_k:
+                        at = ragged_coordinates(code, at, k_range.end, tile.lines // pieces)
                     load = tma.load(len(at), multicast_ctas > 1, side.is_streamed, self.plan.tma_scope)
                     with code.when(weight.equals(number)):
                         code.emit(load(to, tensor_map, *at, barrier, *masks))

@@ -57,7 +57,7 @@ class MainLoopPlan:
         self._set_order(choices["cluster"], choices["tile_group"])
         self.dependent_launch: bool = choices["dependent_launch"]
         self.evict_weights: bool = choices["evict_weights"]
-        self.tile_scheduler = tile_scheduler_for(choices)
+        self.tile_scheduler = tile_scheduler_for(self)
         self.has_tile_loop = self.tile_scheduler.loops_over_tiles or self.pingpong
         self.has_tile_queue: bool = choices["dynamic_tiles"] and self.persistent
         self.groups_can_meet &= not self.tile_scheduler.shares_tiles
@@ -202,14 +202,16 @@ class MainLoopPlan:
 
     def _producer_share(self, pool: int, warpgroups: int) -> int:
         """What the producer keeps of the registers that it and so many warpgroups have."""
-        return 40 if self.signature.has_block_scales else 24
+        return 40 if self.signature.has_block_scales or self.gather_warps or self.signature.ragged else 24
 
     def _operand_rows(self) -> tuple[tuple[int, int, int], ...]:
         """Gives for A and for B: the rows that start a chunk, the rows that a line should fill, and the runs."""
         signature, columns = self.signature, math.gcd(self.macro_n, self.warp_columns)
         return (
             (self.macro_m, self.macro_m, 2 * self.groups_m if signature.a_parts > 1 else 1),
-            (self.macro_n, columns, 2 * self.groups_n) if signature.b_parts > 1 else (self.macro_n, self.macro_n, 1),
+            (self.macro_n, columns, 2 * self.groups_n)
+            if signature.products[0].b[1:]
+            else (self.macro_n, self.macro_n, 1),
         )
 
     def _operands(self) -> None:
@@ -248,7 +250,7 @@ class MainLoopPlan:
         if not self.a.k_major and self.macro_m % self.a.line:
             raise BrokenRule(f"A is M-major, so its operand_swizzle is at most {self.macro_m * self.a.itemsize} bytes")
         columns = math.gcd(self.warp_columns, self.macro_n)
-        if self.signature.b_parts > 1 and not self.b.k_major and columns % self.b.line:
+        if self.signature.products[0].b[1:] and not self.b.k_major and columns % self.b.line:
             raise BrokenRule(
                 f"the weights of this dual GEMM are N-major, so the {self.b.line} elements of their operand_swizzle"
                 f" must divide half of warp_tile's n, {self.warp_columns}, and the macro's N, {self.macro_n}"
@@ -288,7 +290,24 @@ class MainLoopPlan:
 
     def cluster_tiles(self, m: Any, n: Any) -> tuple[Any, Any]:
         """The rows and columns of the grid of tiles, where a tile is what one cluster computes at a time."""
-        return ceil_div(m, self.tile_rows * self.cluster_m), ceil_div(n, self.tile_columns * self.cluster_n)
+        return ceil_div(m, self.cluster_extents[0]), ceil_div(n, self.cluster_extents[1])
+
+    @property
+    def cluster_extents(self) -> tuple[int, int]:
+        return self.tile_rows * self.cluster_m, self.tile_columns * self.cluster_n
+
+    @property
+    def narrow_copies(self) -> int:
+        """Counts the operands that cp.async copies in lines of less than 128 bytes, which have bank conflicts."""
+        copied = [side for side in (0, 1) if not self.uses_tma or side == self.signature.gathered_side]
+        return sum(tiles[side].swizzle < 128 for tiles in self.tiles for side in copied)
+
+    @property
+    def gather_warps(self) -> int:
+        """The producer's warps that gather an operand. FP8's scales need two others."""
+        if self.signature.gathered_side is None:
+            return 0
+        return min(2, self.spare_warps - 2 * self.signature.has_block_scales)
 
     @property
     def consumer_lag(self) -> int:

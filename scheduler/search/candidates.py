@@ -74,7 +74,7 @@ class CostedSchedule:
         """The fastest legal schedule with this tiling and another value of one param."""
         plan = self.best.plan
         search = _CostSearch(self.problem, self.forced.given(), plan.target)
-        search.accepts_spills = plan.may_spill()
+        search.accepts_spills = plan.may_spill() or plan.narrow_copies > 0
         kept = _order(plan) | _residence(plan) | {"tile_k": plan.tile_k}
         found = (search.complete(self.best.tiling, kept | {name: value}) for value in ALTERNATIVES[name])
         others = [other for other in found if other and _value(other.plan, name) != _value(plan, name)]
@@ -126,7 +126,7 @@ class _CostSearch:
         is_ordered = signature.batch_invariant and given.get("split_k", 1) > 1
         narrowest = min(signature.dtype.itemsize, signature.arguments[0].dtype.itemsize)
         self.accepts_spills, self.usual_k = False, LINE_BYTES // (signature.dtype.itemsize if is_ordered else narrowest)
-        if not signature.promotes and not is_ordered:  # a short K needs no whole line
+        if not signature.promotes and not is_ordered and signature.gathered_side is None:  # a short K needs no whole line
             self.usual_k = min(self.usual_k, max(SWIZZLES[0] // narrowest, 1 << (max(problem.depths) - 1).bit_length()))
         self.usual = usual(problem, target)
         tile = given.get("cta_tile") or given.get("warp_tile")
@@ -151,10 +151,14 @@ class _CostSearch:
         ranked = sorted(found, key=BY_TIME)
         return sorted([*map(self._regrouped, ranked[:REGROUPED]), *ranked[REGROUPED:]], key=BY_TIME)
 
+    @property
+    def _may_divide_k(self) -> bool:
+        return not self.problem.signature.batch_invariant and not self.problem.signature.ragged
+
     def _splits(self) -> tuple[int, ...]:
         """K is split only where tiles of 128 x 128 would leave SMs idle, or where M is small."""
         problem = self.problem
-        if "split_k" in self.given or self.given.get("stream_k") or problem.signature.batch_invariant:
+        if "split_k" in self.given or self.given.get("stream_k") or not self._may_divide_k:
             return (self.given.get("split_k", 1),)
         tiles = problem.batches * ceil_div(problem.m, 128) * ceil_div(problem.n, 128)
         is_small = problem.has_small_m or 2 * tiles <= self.target.sm_count * (1 + problem.signature.promotes)
@@ -171,7 +175,7 @@ class _CostSearch:
             yield sms, unit, places, usual, given.get("stream_k", False)
         for count in splits:
             yield count * self.target.resident_clusters(count), 16, 4 if count == 2 else 2, count, False
-        is_free = given.keys().isdisjoint(("split_k", "stream_k")) and not problem.signature.batch_invariant
+        is_free = given.keys().isdisjoint(("split_k", "stream_k")) and self._may_divide_k
         if is_free and min(problem.depths) >= STREAM_K_STEPS * self.usual_k:
             yield from ((every, unit, places, 1, True) for unit, places in ((64, 4), (16, 3), (1, 2)))
 
@@ -247,6 +251,6 @@ class _CostSearch:
                 if not broken.depends_on_store:
                     return None
             else:
-                if self.accepts_spills or not plan.may_spill():
+                if self.accepts_spills or not (plan.may_spill() or plan.narrow_copies):
                     return Candidate(tiling, plan, cost.estimate(self.problem, plan))
         return None

@@ -29,8 +29,7 @@ class Estimate(NamedTuple):
 def rough(problem: Problem, tiling: Tiling, sms: int) -> float:
     """Clocks by a model so simple that it can screen every tiling: full waves, MMAs against loads, the epilogue."""
     (tile_m, tile_n), signature, splits = tiling.cta, problem.signature, tiling.split_k
-    tiles = ceil_div(problem.m * signature.a_parts, tile_m) * ceil_div(problem.n * signature.b_parts, tile_n)
-    tiles *= problem.batches * splits
+    tiles = problem.tile_count((tile_m // signature.a_parts, tile_n // signature.b_parts)) * splits
     prologue = prologue_clocks(signature, tile_m * 64 / WARPGROUP, tiling.pingpong) / 64
     limits = tile_m * tile_n / FMAS_PER_CLOCK + prologue, (tile_m + tile_n) / 36
     main_loop = problem.k / splits * signature.dtype.itemsize / 2 * _slowest(4, *limits)

@@ -83,8 +83,8 @@ class Counts(NamedTuple):
 
 
 def count(problem: Problem, plan: HopperPlan) -> Counts:
-    signature, (rows, columns) = plan.signature, plan.cluster_tiles(problem.m, problem.n)
-    items, resident = rows * columns * problem.batches, plan.resident_clusters  # each is the work of a cluster
+    signature, (rows, columns) = plan.signature, problem.tiles(plan.cluster_extents)
+    items, resident = problem.tile_count(plan.cluster_extents), plan.resident_clusters  # each is the work of a cluster
     steps: float = sum(ceil_div(k, plan.tile_k * plan.split_k) for k in problem.depths)
     all_steps, cut_tiles, parts, rounds = items * steps, 0, 1, 0
     if plan.choices["stream_k"]:
@@ -165,7 +165,7 @@ def prologue_clocks(signature: Signature, values: float, is_alone: bool) -> floa
     return slots and (PROLOGUE_LATENCY + 2 * PROLOGUE_CLOCKS * slots if is_alone else PROLOGUE_CLOCKS * slots)
 
 
-def _load_counts(problem: Problem, plan: HopperPlan, rows: int, columns: int, waves: int) -> dict[str, float]:
+def _load_counts(problem: Problem, plan: HopperPlan, rows: float, columns: float, waves: int) -> dict[str, float]:
     issued = straddled = unaligned = outside = received = shared = private = repeated = hot = new = 0.0
     wave_rows, wave_columns = _wave(plan, rows, columns)
     down_first = min(plan.tile_group, rows) > 1  # then neighbouring clusters load the same B, and otherwise the same A
@@ -175,6 +175,8 @@ def _load_counts(problem: Problem, plan: HopperPlan, rows: int, columns: int, wa
         (plan.b, plan.cluster_m, b_rows, columns * plan.cluster_n, problem.pitch_alignments[1]),
     ):
         lines = tile.bytes / tile.swizzle
+        if plan.signature.gathered_side == (tile is plan.b):
+            multicast_ctas = 1
         own, overhang = lines / multicast_ctas, tiles - size / tile.rows
         inside = 1 - overhang / tiles
         issued += own
@@ -205,13 +207,13 @@ def _load_counts(problem: Problem, plan: HopperPlan, rows: int, columns: int, wa
     )
 
 
-def _wave(plan: HopperPlan, rows: int, columns: int) -> tuple[float, float]:
+def _wave(plan: HopperPlan, rows: float, columns: float) -> tuple[float, float]:
     """The rows and columns of clusters' tiles that a wave covers: whole groups of rows, or part of one."""
     group, resident = min(plan.tile_group, rows), plan.resident_clusters
     return min(rows, max(group, resident / columns)), min(columns, resident / group)
 
 
-def _operand_dram_bytes(problem: Problem, plan: HopperPlan, rows: int, columns: int) -> float:
+def _operand_dram_bytes(problem: Problem, plan: HopperPlan, rows: float, columns: float) -> float:
     """What a wave read stays in L2 for the next wave if it fits."""
     a_bytes, l2 = plan.a.itemsize * problem.m * plan.signature.a_parts * problem.k, plan.target.l2_bytes
     b_bytes = plan.b.itemsize * problem.n * plan.signature.b_parts * problem.k
@@ -222,7 +224,8 @@ def _operand_dram_bytes(problem: Problem, plan: HopperPlan, rows: int, columns: 
     a_again, b_again = (columns / wave_columns - 1) * (1 - a_kept), (rows / wave_rows - 1) * (1 - b_kept)
     a, b = (operand.access for operand in plan.signature.products[-1].first)
     a_count, b_count = (
-        1 + (problem.batches - 1) * (1 if x.batch else 1 - kept) for x, kept in ((a, a_kept), (b, b_kept))
+        1 + (problem.batches - 1) * (1 if x.batch or plan.signature.ragged else 1 - kept)
+        for x, kept in ((a, a_kept), (b, b_kept))
     )
     return a_bytes * a_count * (1 + a_again) + b_bytes * b_count * (1 + b_again)
 

@@ -37,9 +37,9 @@ def usual(problem: Problem, target: Target) -> Choices:
 def with_tile_order(problem: Problem, choices: Choices, target: Target) -> Choices:
     """Adds `dynamic_tiles`, unless it is forced. It serves a persistent kernel whose CTAs take several tiles."""
     (tile_m, tile_n, _), signature = choices["cta_tile"], problem.signature
-    tiles = ceil_div(problem.m * signature.a_parts, tile_m) * ceil_div(problem.n * signature.b_parts, tile_n)
+    tiles = problem.tile_count((ceil_div(tile_m, signature.a_parts), ceil_div(tile_n, signature.b_parts)))
     is_possible = choices["persistent"] and choices["warp_specialized"] and (choices["stages"] or 0) <= MAX_QUEUE_STAGES
-    return {"dynamic_tiles": is_possible and problem.batches * tiles > target.sm_count, **choices}
+    return {"dynamic_tiles": is_possible and tiles > target.sm_count, **choices}
 
 
 def stores(signature: Signature, width: int, unit: int, fixed: Choices, by_tma: bool = True) -> Iterator[Choices]:

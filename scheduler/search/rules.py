@@ -4,8 +4,6 @@ The rules are in order of rank. Where no tile keeps them all, the one that comes
 """
 
 import functools
-import itertools
-import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -27,7 +25,7 @@ LEAST_LOAD = 0.7
 
 
 def tiles(problem: Problem, plan: Plan) -> int:
-    return problem.batches * math.prod(plan.cluster_tiles(problem.m, problem.n))
+    return problem.tile_count(plan.cluster_extents)
 
 
 def waves(problem: Problem, plan: Plan) -> int:
@@ -43,10 +41,6 @@ def _padding(problem: Problem, plan: Plan) -> float:
     return max(round_up(size, tile) / round_up(size, 16) for size, tile in sides)
 
 
-def _narrow_lines(problem: Problem, plan: Plan) -> int:
-    return 0 if plan.uses_tma else sum(tile.swizzle < LINE_BYTES for tile in itertools.chain(*plan.tiles))
-
-
 class TileRule(NamedTuple):
     name: str
     miss: Callable[[Problem, Plan], float]  # positive where the rule is broken, and more where it is broken further
@@ -54,7 +48,7 @@ class TileRule(NamedTuple):
 
 
 RULES = (
-    TileRule("whole lines", _narrow_lines, lambda problem, plan: "cp.async would copy lines of less than 128 bytes"),
+    TileRule("whole lines", lambda problem, plan: plan.narrow_copies, lambda problem, plan: "cp.async would copy lines of less than 128 bytes"),
     TileRule(
         "no spills",
         lambda problem, plan: plan.may_spill() * (1 + plan.accumulators),

@@ -160,6 +160,21 @@ def _commit_copies(warp: Warp) -> None:
     warp.copies.commit()
 
 
+@handles("cp.async.arrive")
+def _arrive_after_copies(warp: Warp, address: Any) -> None:
+    """The copies land, and each lane arrives, when a warp waits on the barrier."""
+    warp.require_converged()
+    (_, barrier), site = mbarrier_at(warp, warp.same(address)), warp.site
+    known, finish = warp.knowledge.of_all(warp.active), warp.copies.detach()
+
+    def land() -> None:
+        landed = finish()
+        for _ in LANES:
+            barrier.arrive(known | landed, site, 0)
+
+    barrier.in_flight.append((site, land))
+
+
 @handles("ldmatrix")
 def _ldmatrix(warp: Warp, count: int, transposed: bool, words: RegisterSpan, address: Any) -> None:
     memory, indices = _shared(warp, _matrix_pattern(_offsets(warp, address), count, transposed), write=False)

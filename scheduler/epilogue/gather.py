@@ -1,0 +1,61 @@
+"""The visitor that loads gathered rows, such as a bias for each row's expert."""
+
+from typing import TYPE_CHECKING
+
+from matweld.codegen.expr import Expr, ceil_div
+from matweld.codegen.instructions import memory
+from matweld.codegen.instructions.mma import FRAGMENT_COLUMN, FRAGMENT_ROW
+from matweld.scheduler.epilogue.visitor import Visitor
+from matweld.scheduler.memory.elements import element
+from matweld.scheduler.memory.fragments import Fragment, Slab, assign_pair
+from matweld.scheduler.memory.global_memory import GlobalTensor
+from matweld.scheduler.memory.indices import RowIndex
+
+if TYPE_CHECKING:
+    from matweld.scheduler.plan.kernel import Plan
+
+
+class GatheredLoad(Visitor):
+    """Its arguments are an index along the activations' rows, and the tensor. A row out of range reads as zeros."""
+
+    def describe_read(self) -> str:
+        return f"{self.name}[{self.arguments[0].name}]"
+
+    def registers(self, plan: "Plan") -> int:
+        return plan.slab_columns // 2 + (12 if plan.signature.weight_side else plan.slab_columns // 2)
+
+    def global_accesses(self, plan: "Plan") -> float:
+        return 0.25 if self.arguments[1].access.pairs else 0.5  # most hit L1
+
+    def load(self, slab: Slab) -> Fragment:
+        code, lane, (index_argument, source), size = (
+            self.code,
+            self.context.lane,
+            self.arguments,
+            self.plan.slab_columns // 2,
+        )
+        axis, width = 1 - self.plan.signature.weight_side, 1 + source.access.pairs
+        tensor, index = GlobalTensor(self.context, source), RowIndex(self.context, index_argument, source, axis)
+
+        def place(i: Expr) -> list[Expr]:
+            return [slab.m + FRAGMENT_ROW(lane, i), slab.n + FRAGMENT_COLUMN(lane, i)]
+
+        count = size // 2 if axis else 2  # a thread's columns, or its rows
+        words, rows = index.declare(count), code.registers("rows", "u32", count)
+        with code.unrolled("i", count) as i:
+            index.fetch(words, i, place(i // 2 * 4 + i % 2 if axis else i * 2)[axis])
+        with code.unrolled("i", count) as i:
+            code.assign(rows[i], index.row(words, i))
+        values = code.registers(f"{self.name}_values", "float", size)
+        with code.unrolled("i", size // width) as i:
+            at, bits = place(i * width), 8 * width * source.dtype.itemsize
+            at[axis] = rows[i // 4 * 2 + i % 2 if axis else i * width // 2 % 2]
+            loaded = code.registers("words", "u32", ceil_div(bits, 32))
+            code.fill(loaded, 0)
+            with code.when((at[axis] < index.rows) & (at[1 - axis] < slab.end[1 - axis])):
+                code.emit(memory.load("global", bits)(loaded[0], tensor.at(at[0], at[1], slab.batch)))
+            if source.access.pairs:
+                assign_pair(code, source.dtype, values, i, loaded)
+            else:
+                code.assign(values[i], element(source.dtype, loaded[0]))
+        return values.__getitem__

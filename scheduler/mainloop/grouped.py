@@ -1,0 +1,134 @@
+"""Tile schedulers of a grouped product, whose rows or whose K are cut at offsets that only the device knows.
+
+A tile with nothing to multiply takes one step past the end of K, in which both operands arrive as zeros. So no main
+loop has a case for it.
+"""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from matweld.codegen.expr import Expr, ExprLike, ceil_div, lift
+from matweld.codegen.instructions import memory
+from matweld.codegen.primitives import choose, maximum, minimum
+from matweld.scheduler.context import ALWAYS, Context
+from matweld.scheduler.legality import BrokenRule
+from matweld.scheduler.mainloop.tile_queue import Reader
+from matweld.scheduler.mainloop.tile_scheduler import TileScheduler
+from matweld.scheduler.memory.global_memory import GlobalTensor
+from matweld.scheduler.memory.indices import clamped_offset
+from matweld.scheduler.work import KRange, WorkTile
+
+if TYPE_CHECKING:
+    from matweld.scheduler.plan.kernel import Plan
+    from matweld.scheduler.plan.mainloop import MainLoopPlan
+
+TABLE_WORDS = 4  # in a row of the table of tiles, which is one load
+
+
+class _GroupedScheduler(TileScheduler):
+    loops_over_tiles = reads_bounds = True
+
+    @staticmethod
+    def check(plan: "Plan") -> None:
+        if plan.split_k > 1 or plan.choices["stream_k"]:
+            raise BrokenRule("a grouped product's K is never divided among CTAs; use split_k=1 and stream_k=False")
+
+    def __init__(self, context: Context) -> None:
+        assert context.plan.signature.ragged is not None
+        self.ragged = context.plan.signature.ragged
+        self.bounds = GlobalTensor(context, self.ragged.bounds)
+        super().__init__(context)
+
+    def clusters(self, tiles: Expr) -> Expr:
+        return minimum(tiles, self.plan.resident_clusters) if self.plan.persistent else super().clusters(tiles)
+
+
+class GroupedRowsScheduler(_GroupedScheduler):
+    """It reads each tile's group and rows from the table that `TileTableSignature` describes.
+
+    The bank analyzer counts a launch as if all its rows were one group.
+    """
+
+    @staticmethod
+    def applies(plan: "MainLoopPlan") -> bool:
+        return plan.signature.ragged_side is not None
+
+    def __init__(self, context: Context) -> None:
+        self.side = side = 1 - context.plan.signature.weight_side
+        super().__init__(context)
+        self.unit = self.plan.cluster_extents[side]
+        self.dense, self.across = (self.rows, self.columns)[:: 1 - 2 * side]
+
+    def most_tiles(self, rows: Expr, columns: Expr) -> Expr:
+        """Each group, and the rows past the last, may end inside a tile."""
+        along, across = (rows, columns)[:: 1 - 2 * self.side]
+        return minimum(along + self.batch_sizes[0], (self.m, self.n)[self.side]) * across
+
+    def prepare(self) -> None:
+        code, words = self.code, self.code.registers("table_head", "u32", 2)
+        code.emit(memory.load("global", 64)(words[0], self.bounds.pointer))
+        self.live = code.let("live_tiles", words[0], "rows of tiles that lie in a group", counted_as=self.dense)
+        self.tile_count = code.let("every_tile", words[1], counted_as=self.dense) * self.across
+
+    def steps_at(self, number: Expr) -> Expr:
+        return choose(number < self.live * self.across, self.steps, len(self.k_ranges))
+
+    def tile_at(self, number: Expr) -> WorkTile:
+        code, plan, side = self.code, self.plan, self.side
+        is_live = code.let("is_live", number < self.live * self.across, counted_as=ALWAYS)
+        # The tiles past the last offset come last, row by row.
+        row, column = self.rasterize(choose(is_live, number, 0), maximum(self.live, 1), self.across)
+        row = code.let("tile_row", choose(is_live, row, number // self.across))
+        column = code.let("tile_column", choose(is_live, column, number % self.across))
+        words = code.registers("entry", "u32", TABLE_WORDS)
+        code.emit(memory.load("global", 32 * TABLE_WORDS)(words[0], self.bounds.at(row + 1, 0, ())))
+        group = code.let("matrix", words[0], counted_as=lift(0))
+        first = code.let("first_row", words[1], counted_as=row * self.unit)
+        end = code.let("end_row", words[2], counted_as=(self.m, self.n)[side])
+        m, n = self.origin(*(first, column * plan.cluster_extents[1 - side])[:: 1 - 2 * side])
+        k_ranges = tuple(
+            KRange(
+                code.let("first_step", choose(is_live, 0, x.steps), counted_as=lift(0)),
+                code.let("own_steps", choose(is_live, x.steps, 1), counted_as=x.steps),
+                x.end,
+            )
+            for x in self.k_ranges
+        )
+        steps = code.let("tile_steps", sum((x.steps for x in k_ranges), lift(0)))
+        m_end, n_end = (self.m, end) if side else (end, self.n)
+        return WorkTile(m, n, (group,), m_end, n_end, k_ranges, steps, number, ALWAYS)
+
+
+class GroupedDepthScheduler(_GroupedScheduler):
+    """Each matrix of the batch sums over its own range of K. The bank analyzer counts groups of equal size."""
+
+    @staticmethod
+    def applies(plan: "MainLoopPlan") -> bool:
+        return plan.signature.has_ragged_k
+
+    @contextmanager
+    def work_tiles(self, reader: Reader = "warp", first_turn: ExprLike = 0, turns: int = 1) -> Iterator[WorkTile]:
+        with super().work_tiles(reader, first_turn, turns) as tile:
+            k_range = self._k_range(tile.index)
+            yield replace(tile, k_ranges=(k_range,), steps=k_range.steps)
+
+    def steps_at(self, number: Expr) -> Expr:
+        return self._k_range(minimum(number, self.tile_count - 1)).steps
+
+    def _k_range(self, number: Expr) -> KRange:
+        code, (k,), tile_k = self.code, self.depths, self.plan.tile_k
+        group, words = code.let("k_group", number // (self.rows * self.columns)), code.registers("ends", "u32", 2)
+        code.assign(words[0], 0)
+        with code.when(group > 0):
+            code.emit(memory.load("global", 32)(words[0], self.bounds.at(group - 1, 0, ())))
+        code.emit(memory.load("global", 32)(words[1], self.bounds.at(group, 0, ())))
+        start = code.let("k_start", clamped_offset(words[0], k), counted_as=lift(0))
+        end = code.let(
+            "k_end",
+            maximum(clamped_offset(words[1], k), start),
+            counted_as=k // math.prod(self.batch_sizes, start=lift(1)),
+        )
+        return KRange(lift(0), code.let("own_steps", maximum(ceil_div(end - start, tile_k), 1)), end, start)
