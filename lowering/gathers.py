@@ -9,7 +9,7 @@ from matweld.fusion.grouped import Gather
 from matweld.fusion.ir import Node, contiguous_strides
 from matweld.fusion.partition.products import Product
 from matweld.fusion.partition.regions import GemmRegion
-from matweld.fusion.space import Use
+from matweld.fusion.space import RESULT_ROLES, Role, Use
 from matweld.lowering.geometry import Placements, Strided, tma_obstacle
 from matweld.lowering.options import Options
 from matweld.runtime.steps import Placement, Step, TorchStep
@@ -57,8 +57,8 @@ class Gathers:
             return "the scales of gathered rows are few, and are gathered ahead of the product"
         if operands and reads:
             return "it is both an operand and an input of the epilogue"
-        if not all(source.strides) or source.shape[0] > MAX_SIZE:
-            return f"its source is broadcast, or has more than {MAX_SIZE:,} rows"
+        if not all(source.strides) or max(source.shape[0], source.strides[0] * node.dtype.itemsize) > MAX_SIZE:
+            return f"its source is broadcast, or its rows or their pitch in bytes pass {MAX_SIZE:,}"
         if reads:
             is_plain = node.dtype in READ_TYPES and all(self._is_matrix(use, "m", "n") for use in reads)
             return None if is_plain else "its columns are not the product's N"
@@ -71,7 +71,7 @@ class Gathers:
     def _operand_obstacle(self, source: TensorLayout, product: Product, side: int) -> str | None:
         use, own, family = (
             (product.a, product.b)[side].use,
-            "mn"[side],
+            RESULT_ROLES[1 + side],
             family_of(self.options.params, self.options.target),
         )
         takes_rows, takes_k = self._is_matrix(use, own, "k"), self._is_matrix(use, "k", own)
@@ -86,7 +86,7 @@ class Gathers:
             return "the producer's warps gather, and warp_specialized is False"
         return tma_obstacle(source, 1) if source.strides[1] == 1 else "its rows are not contiguous"
 
-    def _is_matrix(self, use: Use, rows: str, columns: str) -> bool:
+    def _is_matrix(self, use: Use, rows: Role, columns: Role) -> bool:
         space = self.region.space
         factors = [space.factors_of(role) for role in (rows, columns)]
         return list(map(space.factors, use.axes)) == factors and Strided.of(use, space, self.placements).fits(factors)

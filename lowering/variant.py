@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from matweld.codegen.launch import ALIGNMENT, TensorLayout
 from matweld.fusion.dtypes import FP4, NVFP4_BLOCK_BYTES, SCALE_BLOCK, DataType
-from matweld.fusion.errors import InputError, ScheduleError
+from matweld.fusion.errors import InputError, ScheduleError, counted
 from matweld.fusion.ir import Node, in_order
 from matweld.fusion.partition.products import Product, ProductOperand
 from matweld.fusion.partition.regions import ReductionRegion
@@ -95,9 +95,9 @@ class Variant:
     ) -> Argument:
         access = access or access_of(placement.layout)
         cuts_rows = self.gemm.cuts and self.gemm.cuts.cut == "m"
-        if role in ("input", "output", "result", "gathered") and (cuts_rows or role == "gathered"):
-            if access.inner == int(self.swapped):  # a group or a gathered row may start at any element of a line
-                access = replace(access, pairs=False, tma=False)
+        is_ragged = role == "gathered" or (cuts_rows and role in ("input", "output", "result"))
+        if is_ragged and access.inner == int(self.swapped):  # a group may start at any element of such a line
+            access = replace(access, pairs=False, tma=False)
         argument = Argument(name, role, axes, access)
         self.placements[argument] = placement
         return argument
@@ -300,9 +300,7 @@ class Variant:
 
     def _tile_table(self, unit: int) -> KernelStep:
         offsets = self.placements[OFFSETS]
-        table = self.placements[TILE_TABLE] = Placement(
-            Node(DataType.Int32, ()), table_layout(*offsets.layout.shape, unit)
-        )
+        table = self.placements[TILE_TABLE] = Placement(Node(DataType.Int32, ()), table_layout(offsets.layout, unit))
         kernel = ElementwiseKernel(
             TileTableSignature(unit), self.gemm.options.elementwise_target, [offsets.layout, table.layout]
         )
@@ -321,7 +319,8 @@ class Variant:
     def _notes(self, plan: Plan) -> Iterator[str]:
         region = self.gemm.region
         if cuts := self.gemm.cuts:
-            yield f"It is grouped: {cuts.offsets.name} cuts {cuts.cut.upper()} into {region.space.sizes[cuts.axis]} groups."
+            count = counted(region.space.sizes[cuts.axis], "group")
+            yield f"It is grouped: {cuts.offsets.name} cuts {cuts.cut.upper()} into {count}."
         for node in self.gemm.gathers.fused:
             yield f"It gathers the rows of {node.args[0].name} as it loads them, so {node.name} is never in memory."
         if region.is_dual:

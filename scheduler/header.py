@@ -48,8 +48,8 @@ def _maths(signature: Signature) -> Iterator[str]:
 
 def _operand(operand: MmaOperand) -> str:
     name = operand.values.name
-    if operand.index:
-        name += f"[{'' if operand.values.access.inner else ':, '}{operand.index.name}]"
+    if operand.indices:
+        name += f"[{'' if operand.values.access.inner else ':, '}{operand.indices.name}]"
     return f"({name} * {operand.scales.name})" if operand.scales else name
 
 

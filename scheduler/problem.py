@@ -24,13 +24,13 @@ PREFETCHED_VECTORS = 3  # row and column inputs that wait in registers, for the 
 class MmaOperand(NamedTuple):
     """A as [M, K] or B as [N, K], with its block scales and with the vectors that its prologue reads.
 
-    With an `index`, the lines of `values` are gathered: its rows if K is contiguous, and otherwise its K.
+    With `indices`, the lines of `values` are gathered: its rows if K is contiguous, and otherwise its K.
     """
 
     values: Argument
     scales: Argument | None = None
     vectors: tuple[Argument, ...] = ()
-    index: Argument | None = None
+    indices: Argument | None = None
 
     @property
     def depth_name(self) -> str:
@@ -39,7 +39,7 @@ class MmaOperand(NamedTuple):
 
     def extent(self, axis: int) -> tuple[Argument, int]:
         """The argument and the axis whose size is that of the operand's rows, or with 1 of its K."""
-        return (self.index, 0) if self.index and axis != self.values.access.inner else (self.values, axis)
+        return (self.indices, 0) if self.indices and axis != self.values.access.inner else (self.values, axis)
 
 
 class MmaOperands(NamedTuple):
@@ -115,7 +115,7 @@ class Signature:
     def arguments(self) -> tuple[Argument, ...]:
         """A launch's arguments, in their order. The scalars are the epilogue's, the prologue's and the rescale's."""
         operands = (x for product in self.products for x in product.every)
-        tensors = [tensor for x in operands for tensor in (x.values, x.scales, *x.vectors, x.index) if tensor]
+        tensors = [tensor for x in operands for tensor in (x.values, x.scales, *x.vectors, x.indices) if tensor]
         tensors += [self.ragged.bounds] if self.ragged else []
         tensors += [argument for visitor in self.visitors for argument in visitor.arguments]
         count = self.epilogue.arguments + (self.prologue.formula.arguments if self.prologue else 0)
@@ -154,7 +154,7 @@ class Signature:
 
     @cached_property
     def gathered_side(self) -> int | None:
-        return next((side for side in (0, 1) if self.products[0][side][0].index), None)
+        return next((side for side in (0, 1) if self.products[0][side][0].indices), None)
 
     @cached_property
     def ragged_side(self) -> int | None:

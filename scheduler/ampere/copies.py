@@ -19,7 +19,9 @@ class CopyPipeline(KernelPart, Feed):
         operands = (operand for product in self.plan.signature.products for operand in product.every)
         self.tensors = {operand: GlobalTensor(context, operand.values) for operand in operands}
         self.indices = {
-            x: RowIndex(context, x.index, x.values, 0 if x.values.access.inner else 1) for x in self.tensors if x.index
+            x: RowIndex(context, x.indices, x.values, 0 if x.values.access.inner else 1)
+            for x in self.tensors
+            if x.indices
         }
         self.copier = TileCopier(context, self.plan.threads, THREAD)
 
@@ -50,17 +52,17 @@ class CopyPipeline(KernelPart, Feed):
                 for weight, operand in enumerate(operands):
                     start = tile.offset(weight * tile.rows // tile.parts, 0)
                     to = self.context.stage("ab"[side], stage) + start
-                    first = self.tile.origin[side] if tile.k_major else k
-                    lines = self._lines(self.indices[operand], first) if operand.index else None
+                    span = (self.tile.origin[side], self.tile.end[side]) if tile.k_major else (k, self.k_range.end)
+                    lines = self._lines(self.indices[operand], *span) if operand.indices else None
                     self.copier.copy(self.tensors[operand], tile, self.tile, side, (k, self.k_range.end), to, lines)
         code.emit(memory.commit_copies())
 
-    def _lines(self, index: RowIndex, first_line: Expr) -> GatheredLines:
+    def _lines(self, index: RowIndex, first_line: Expr, end: Expr) -> GatheredLines:
         """No registers are left to hold the index, so each copy loads its own, from L1."""
 
         def row(first: ExprLike, own: Expr) -> Expr:
             words = index.declare(1)
             index.fetch(words, 0, first_line + first + own)
-            return index.row(words, 0)
+            return choose(first_line + first + own < end, index.row(words, 0), index.rows)
 
         return GatheredLines(row, index.rows)

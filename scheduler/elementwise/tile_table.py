@@ -74,5 +74,6 @@ class TileTableSignature(NamedTuple):
         return builder.kernel("tile_table", summary, THREADS, ceil_div(length, THREADS))
 
 
-def table_layout(groups: int, rows: int, unit: int) -> TensorLayout:
+def table_layout(offsets: TensorLayout, unit: int) -> TensorLayout:
+    groups, rows = offsets.shape
     return TensorLayout(DataType.Int32, (1 + min(rows, ceil_div(rows, unit) + groups), TABLE_WORDS), (TABLE_WORDS, 1))

@@ -11,7 +11,7 @@ from matweld.scheduler.plan.mainloop import WORKING_REGISTERS
 from matweld.scheduler.plan.registers import epilogue_registers, scale_registers, working_registers
 
 MAX_CLUSTER = 8
-LOADER_REGISTERS = 56  # what a producer that loads scales or gathers keeps, if the consumers can spare it
+SCALE_LOADER_REGISTERS = 56  # what a producer that loads scales keeps, if the consumers can spare it
 
 
 class HopperPlan(Plan):
@@ -47,9 +47,9 @@ class HopperPlan(Plan):
         """40 spares the producer spills, but 192 accumulators then spill."""
         column_scales = 0 if self.signature.weight_side else self.macro_n // 4
         enough = self.held_registers + 40 + column_scales
-        if (self.signature.has_block_scales or self.gather_warps) and pool - warpgroups * enough >= LOADER_REGISTERS:
-            return LOADER_REGISTERS
-        return 32 if warpgroups > 2 else 24 if self.accumulators > 160 else 40
+        if self.signature.has_block_scales and pool - warpgroups * enough >= SCALE_LOADER_REGISTERS:
+            return SCALE_LOADER_REGISTERS
+        return 32 if warpgroups > 2 else 24 if self.accumulators > 160 and not self.gather_warps else 40
 
     def _registers(self) -> None:
         super()._registers()
@@ -84,6 +84,8 @@ class HopperPlan(Plan):
     def may_spill(self) -> bool:
         signature = self.signature
         if self.producer_registers and self.a.chunks + self.b.chunks > self.producer_registers // 3:
+            return True
+        if self.gather_warps and 0 < self.producer_registers < 40:
             return True
         needed = self.accumulators + working_registers(self)
         if signature.promotes and needed - 4 + self.macro_n // 2 + scale_registers(self) > self.registers:

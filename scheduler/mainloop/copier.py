@@ -6,7 +6,7 @@ from typing import NamedTuple
 from matweld.codegen.expr import Expr, ExprLike, ceil_div, lift
 from matweld.codegen.instructions import memory
 from matweld.codegen.layout import Layout, swizzled
-from matweld.codegen.primitives import choose, minimum
+from matweld.codegen.primitives import choose, minimum, widen
 from matweld.scheduler.context import ALWAYS, Context, KernelPart
 from matweld.scheduler.memory.global_memory import GlobalTensor
 from matweld.scheduler.memory.tiles import OperandTile
@@ -17,7 +17,10 @@ K_OF_LINE = Layout(((2, 4, 32),), ((4, 1, 8),))  # of TF32 with M or N contiguou
 
 
 class GatheredLines(NamedTuple):
-    """`row` gives the source's row for a line of the tile, from a constant and a thread's own part of that line."""
+    """`row` gives the source's row for a line of the tile, from a constant and a thread's own part of that line.
+
+    It is `rows` or more for a line that does not exist.
+    """
 
     row: Callable[[ExprLike, Expr], Expr]
     rows: Expr
@@ -69,7 +72,7 @@ class TileCopier(KernelPart):
                 start = origin + (pitch * source + along * tile.itemsize) + pitch * further
                 if gathered:
                     row = code.let("row", gathered.row(i * at_once, thread // across), counted_as=own + further)
-                    has_line, start = has_line & (row < gathered.rows), origin + along * tile.itemsize + pitch * row
+                    has_line, start = row < gathered.rows, origin + along * tile.itemsize + widen(row) * pitch
                 with code.when(own + further < lines if lines % at_once else ALWAYS):
                     at = to + place + (chunk * tile.chunk_bytes + further * tile.swizzle)
                     if access.whole_units:

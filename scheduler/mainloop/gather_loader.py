@@ -2,12 +2,12 @@
 
 from matweld.codegen.expr import Expr, ExprLike, Registers, ceil_div
 from matweld.codegen.instructions import memory
-from matweld.codegen.primitives import shuffle_word
+from matweld.codegen.primitives import choose, shuffle_word
 from matweld.scheduler.context import Context, KernelPart
 from matweld.scheduler.mainloop.copier import GatheredLines, TileCopier
 from matweld.scheduler.mainloop.pipeline import Pipeline
 from matweld.scheduler.mainloop.tile_scheduler import TileScheduler
-from matweld.scheduler.memory.global_memory import GlobalTensor
+from matweld.scheduler.memory.global_memory import NarrowTensor
 from matweld.scheduler.memory.indices import RowIndex
 
 
@@ -17,9 +17,9 @@ class GatherLoader(KernelPart):
     def __init__(self, context: Context, side: int) -> None:
         super().__init__(context)
         (operand,), self.tile = self.plan.signature.products[0][side], self.plan.tiles[0][side]
-        assert operand.index is not None
-        self.side, self.tensor = side, GlobalTensor(context, operand.values)
-        self.index = RowIndex(context, operand.index, operand.values, 0 if self.tile.k_major else 1)
+        assert operand.indices is not None
+        self.side, self.tensor = side, NarrowTensor(context, operand.values)
+        self.index = RowIndex(context, operand.indices, operand.values, 0 if self.tile.k_major else 1)
         self.held = ceil_div(self.tile.lines, 32)
 
     def load(self, scheduler: TileScheduler, pipeline: Pipeline, first_warp: int) -> None:
@@ -36,11 +36,11 @@ class GatherLoader(KernelPart):
             with scheduler.work_tiles() as work:
                 (k_range,), words = work.k_ranges, self.index.declare(self.held)
                 self._fetch(words, work.origin[self.side] if self.tile.k_major else k_range.at(0, plan.tile_k))
-                lines = self._lines(words) if self.tile.k_major else None
+                lines = self._lines(words, work.origin[self.side], work.end[self.side]) if self.tile.k_major else None
                 with code.loop("step", work.steps) as step:
                     k = code.let("k0", k_range.at(step, plan.tile_k))
                     if lines is None:
-                        lines = self._lines(words)
+                        lines = self._lines(words, k, k_range.end)
                         self._fetch(words, k + plan.tile_k)
                     pipeline.wait_empty(writer)
                     to = self.context.stage("ab"[self.side], writer.stage)
@@ -53,12 +53,13 @@ class GatherLoader(KernelPart):
         with self.code.unrolled("i", self.held) as i:
             self.index.fetch(words, i, first + i * 32 + self.context.lane)
 
-    def _lines(self, words: Registers) -> GatheredLines:
+    def _lines(self, words: Registers, first: Expr, end: Expr) -> GatheredLines:
         rows = self.code.registers("rows", "u32", self.held)
         with self.code.unrolled("i", self.held) as i:
-            self.code.assign(rows[i], self.index.row(words, i))
+            exists = first + i * 32 + self.context.lane < end
+            self.code.assign(rows[i], choose(exists, self.index.row(words, i), self.index.rows))
 
-        def row(first: ExprLike, own: Expr) -> Expr:
-            return shuffle_word(rows[first // 32], own + first % 32)
+        def row(line: ExprLike, own: Expr) -> Expr:
+            return shuffle_word(rows[line // 32], own + line % 32)
 
         return GatheredLines(row, self.index.rows)

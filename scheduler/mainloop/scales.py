@@ -11,14 +11,10 @@ from matweld.scheduler.context import Context, KernelPart
 from matweld.scheduler.mainloop.pipeline import Pipeline, PipelineState
 from matweld.scheduler.mainloop.tile_scheduler import TileScheduler
 from matweld.scheduler.memory.fragments import Fragment
-from matweld.scheduler.memory.global_memory import GlobalTensor
+from matweld.scheduler.memory.global_memory import NarrowTensor
 from matweld.scheduler.work import WorkTile
 
 IN_FLIGHT = 8  # loads of one thread, so that one trip to memory serves several steps
-
-
-class _ScaleTensor(GlobalTensor):
-    narrow_axes = 2  # the producer's warps have too few registers for more
 
 
 class Scales(KernelPart):
@@ -27,7 +23,7 @@ class Scales(KernelPart):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         tiles = self.plan.scales
-        self.tensors = {scales: _ScaleTensor(context, scales) for scales in tiles}
+        self.tensors = {scales: NarrowTensor(context, scales) for scales in tiles}
         self.sides = {tile.side: tile for tile in reversed(tiles.values())}  # in a dual GEMM, the first weight's
         self.words: dict[int, Registers] = {}
 

@@ -89,6 +89,12 @@ class GlobalTensor(KernelPart):
             yield i, first + self.distance(down, across), (row + down < slab.m_end) & (column + across < slab.n_end)
 
 
+class NarrowTensor(GlobalTensor):
+    """A tensor that the producer's warps read. They have too few registers for strides of 64 bits."""
+
+    narrow_axes = 2
+
+
 def vector_registers(plan: "Plan", vector: Argument) -> int:
     """A thread's registers for a prefetched column, or for a row, which is spread over the warp."""
     width = plan.warp_columns if vector.axes[1].of == "N" else plan.tile_k

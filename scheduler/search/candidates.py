@@ -126,7 +126,9 @@ class _CostSearch:
         is_ordered = signature.batch_invariant and given.get("split_k", 1) > 1
         narrowest = min(signature.dtype.itemsize, signature.arguments[0].dtype.itemsize)
         self.accepts_spills, self.usual_k = False, LINE_BYTES // (signature.dtype.itemsize if is_ordered else narrowest)
-        if not signature.promotes and not is_ordered and signature.gathered_side is None:  # a short K needs no whole line
+        if (
+            not signature.promotes and not is_ordered and signature.gathered_side is None
+        ):  # a short K needs no whole line
             self.usual_k = min(self.usual_k, max(SWIZZLES[0] // narrowest, 1 << (max(problem.depths) - 1).bit_length()))
         self.usual = usual(problem, target)
         tile = given.get("cta_tile") or given.get("warp_tile")

@@ -48,7 +48,11 @@ class TileRule(NamedTuple):
 
 
 RULES = (
-    TileRule("whole lines", lambda problem, plan: plan.narrow_copies, lambda problem, plan: "cp.async would copy lines of less than 128 bytes"),
+    TileRule(
+        "whole lines",
+        lambda problem, plan: plan.narrow_copies,
+        lambda problem, plan: "cp.async would copy lines of less than 128 bytes",
+    ),
     TileRule(
         "no spills",
         lambda problem, plan: plan.may_spill() * (1 + plan.accumulators),

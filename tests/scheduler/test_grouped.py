@@ -74,7 +74,9 @@ def check(function, given, arch=None, **params):
     program = compiled(function, given, arch, **params)
     wide = {name: x.double() if x.is_floating_point() else x for name, x in given.items()}
     expected = function(exact_grouped, **wide)
-    for ours, exact in zip(program(*given.values()), expected if isinstance(expected, tuple) else [expected], strict=True):
+    for ours, exact in zip(
+        program(*given.values()), expected if isinstance(expected, tuple) else [expected], strict=True
+    ):
         torch.testing.assert_close(ours, exact.to(ours.dtype), rtol=0, atol=0, equal_nan=True)
     assert not [x for x in program.unfused if "gather" in str(x) or "grouped" in str(x)]
     assert all(kernel.bank_conflicts().is_clean for kernel in program.kernels)
