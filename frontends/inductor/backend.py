@@ -48,6 +48,9 @@ from matweld.runtime.torch_private import (
 )
 
 _DEFAULTS = {"simulate": False, "autotune": False, "dependent_launch": True}
+# Inductor's options for a graph with grouped products. The sum of a token's top-k rows is then unrolled into a
+# pointwise kernel, which has all k loads in flight and fuses with the residual.
+_FOR_EXPERTS = {"unroll_reductions_threshold": 17}
 # Inductor would take these apart, with casts between the parts. A kernel has a faster form of each as a whole.
 _WHOLE = [overload for op in POINTWISE.values() if op.whole for overload in op.overloads]
 # Eager computes these in fp32. Inductor decomposes them in 16 bits, which would be rounded before a discontinuity.
@@ -93,7 +96,8 @@ def compile_graph(
     table = {op: decomposition for op, decomposition in select_decomp_table().items() if op not in _WHOLE}
     table |= {op: pw_cast_for_opmath(table[op]) for op in _WIDENED}
     restore_ops(module)
-    compile_part = functools.partial(_compile_part, own.pop("simulate"), Settings(**own), hooks)
+    for_experts = {name: x for name, x in _FOR_EXPERTS.items() if name not in plain.config}
+    compile_part = functools.partial(_compile_part, own.pop("simulate"), Settings(**own), hooks, for_experts)
     # This cache is keyed ahead of our pass. A hit would skip it, or give plain Inductor a graph with our ops.
     with aot_config.patch(enable_autograd_cache=False, enable_remote_autograd_cache=False):
         return compile_fx(module, inputs, compile_part, settings, table)
@@ -144,6 +148,7 @@ def _compile_part(
     simulate: bool,
     settings: Settings,
     hooks: dict[str, Any],
+    for_experts: dict[str, Any],
     module: fx.GraphModule,
     inputs: Sequence[Any],
     **options: Any,
@@ -162,7 +167,7 @@ def _compile_part(
     GRAPHS.append(rewriter.report)
     # Our table and our hooks have done their work, and would keep the graph out of the cache.
     options.pop("get_decomp_fn", None)
-    with inductor_config.patch(hooks):
+    with inductor_config.patch(hooks | (for_experts if rewriter.report.grouped else {})):
         compiled = compile_fx_inner(module, inputs, **options)
     weakref.finalize(compiled, list.clear, [body.op_compiler() for body in rewriter.bodies])
     return compiled

@@ -48,7 +48,8 @@ class Cutter:
     def feeders(self, ops: list[fx.Node], group: Group) -> set[fx.Node]:
         """The ops before these that the kernel computes too, since nothing else needs them, and its gathers."""
         found = self._side(ops, group)
-        found |= {x for op in (*ops, *found) for x in nodes.sources(op) if self._is_gathered_in_kernel(x, op)}
+        whole = [op for op in found if nodes.elements(op) >= _size(ops, group)]
+        found |= {x for op in (*ops, *whole) for x in nodes.sources(op) if self._is_gathered_in_kernel(x, op)}
         for operand in _operands(ops):
             prologue = self._upstream([operand], {*ops})
             read = {x for op in prologue for x in nodes.sources(op)} - prologue
@@ -75,7 +76,7 @@ class Cutter:
 
     def _side(self, ops: list[fx.Node], group: Group) -> set[fx.Node]:
         """The ops that make the epilogue's other inputs out of tensors that are in memory anyway."""
-        operands, size = _operands(ops), min(nodes.elements(op) for op in ops if op not in group.reductions)
+        operands, size = _operands(ops), _size(ops, group)
         roots = (x for op in ops for x in nodes.sources(op) if x not in operands)
         side: set[fx.Node] = set()
         for op in sorted(self._upstream(roots, {*ops}) - operands):
@@ -116,6 +117,11 @@ class Cutter:
     def _is_stored(self, op: fx.Node, group: Group) -> bool:
         """Whether the op's result goes to memory whatever the cut is."""
         return not all(self.is_inductors(reader, group) for reader in nodes.readers(op))
+
+
+def _size(ops: list[fx.Node], group: Group) -> int:
+    """The elements of one value of the epilogue."""
+    return min(nodes.elements(op) for op in ops if op not in group.reductions)
 
 
 def _operands(ops: list[fx.Node]) -> set[fx.Node]:

@@ -21,5 +21,5 @@ def rewrite_graph(graph: fx.Graph, operands_of: Callable[[fx.Node], list[fx.Node
     """
     editor = Editor(graph)
     editor.apply(*routing.RULES, *grouped.RULES)
-    editor.apply(RowScaleMover(graph, operands_of).move, routing.move_gather)
+    editor.apply(RowScaleMover(graph, operands_of).move, routing.move_gather, grouped.search_offsets)
     return editor.has_changed

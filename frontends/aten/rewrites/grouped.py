@@ -33,7 +33,6 @@ from matweld.frontends.aten.rewrites.gathers import gather
 
 GROUPED = aten._grouped_mm.default, grouped_mm
 ONES = 8  # the columns of ones that add up a group's rows: the 16 bytes that TMA needs of a pitch
-EXACT_IN_FLOAT = 2**24  # float32 holds every integer up to this
 MAX_GROUPS = 1024  # a larger table has more rows than a batch reads, and a grouped product visits every group
 
 
@@ -67,10 +66,39 @@ def _grouping(editor: Editor, ids: fx.Node, groups: Size) -> tuple[fx.Node, fx.N
     else:
         sort = editor.call(aten.sort.stable, editor.cast(ids, torch.int32), stable=True)
         keys, order = (editor.call(operator.getitem, sort, position) for position in (0, 1))
-    numbers = editor.arange(groups, torch.int32)
-    return order, editor.call(
-        aten.searchsorted.Tensor, editor.cast(keys, torch.int32), numbers, out_int32=True, right=True
-    )
+    return order, _at_most(editor, keys, groups)
+
+
+def _at_most(editor: Editor, keys: fx.Node, count: Size) -> fx.Node:
+    """For each number from 0 below `count`, how many of the sorted keys are no greater."""
+    keys = indices.original(keys)
+    numbers = editor.arange(count, value(keys).dtype)
+    return editor.call(aten.searchsorted.Tensor, keys, numbers, out_int32=True, right=True)
+
+
+def _as_running_count(offsets: fx.Node) -> tuple[fx.Node, int] | None:
+    """For the cumulative sum of a histogram of sorted integers, with a bin for each from 0: those, and the bins."""
+    if offsets.target is not aten.cumsum.default or (histogram := first(offsets)).target is not aten.histc.default:
+        return None
+    keys, bins = first(histogram), argument(histogram, 1, "bins")
+    limits = argument(histogram, 2, "min"), argument(histogram, 3, "max")
+    if is_cast(keys) and value(keys).dtype in (torch.float32, torch.float64):
+        keys = first(keys)
+    # With no more bins than this, the histogram's arithmetic in float32 puts every integer into its own.
+    is_exact = isinstance(bins, int) and 1 < bins <= MAX_GROUPS and limits == (0, bins - 1)
+    return (keys, bins) if is_exact and indices.is_integer(keys) and indices.ascending_sort(keys) else None
+
+
+def search_offsets(editor: Editor, node: fx.Node) -> fx.Node | None:
+    """Sorted keys are counted by binary search. In a histogram, all threads of a CTA would contend for one bin."""
+    if not (counted := _as_running_count(node)) or value(node).dtype not in indices.INDEX_TYPES:
+        return None
+    keys, bins = indices.original(counted[0]), counted[1]
+    ends = _at_most(editor, keys, bins)
+    if indices.bounds(keys)[0] >= 0:
+        return ends
+    negative = editor.call(aten.searchsorted.Tensor, keys, editor.full([bins], 0, value(keys).dtype), out_int32=True)
+    return editor.call(aten.sub.Tensor, ends, negative)
 
 
 def group_batches(editor: Editor, node: fx.Node) -> fx.Node | None:
@@ -127,19 +155,15 @@ def as_row_mask(node: fx.Node) -> tuple[fx.Node, fx.Node] | None:
 
 def _is_past_offsets(mask: fx.Node, offsets: fx.Node) -> bool:
     """Whether the mask is `keys >= n` of sorted keys, and the offsets add up a histogram of only smaller keys."""
-    test = unreshaped(mask)
-    if test.target is not aten.ge.Scalar or not (sort := indices.ascending_sort(first(test))):
+    test, counted = unreshaped(mask), _as_running_count(first(offsets) if is_cast(offsets) else offsets)
+    if (
+        test.target is not aten.ge.Scalar
+        or not counted
+        or indices.original(first(test)) is not indices.original(counted[0])
+    ):
         return False
-    if is_cast(offsets):
-        offsets = first(offsets)
-    if offsets.target is not aten.cumsum.default or (histogram := first(offsets)).target is not aten.histc.default:
-        return False
-    counted, (low, high) = first(histogram), (argument(histogram, 2, "min", 0), argument(histogram, 3, "max", 0))
-    if is_cast(counted) and value(counted).dtype is torch.float32:
-        counted = first(counted)
-    limit: Any = test.args[1]
-    is_ordered = all(isinstance(x, int) for x in (low, high, limit)) and low < high < limit < EXACT_IN_FLOAT
-    return is_ordered and indices.ascending_sort(counted) is sort
+    limit = test.args[1]
+    return isinstance(limit, int) and counted[1] <= limit <= torch.iinfo(value(first(test)).dtype).max
 
 
 def unmask_operands(editor: Editor, node: fx.Node) -> fx.Node | None:

@@ -60,13 +60,14 @@ class RowScaleMover:
         for product in products:
             operands = row_operands(product)
             if data and product in of_data:
-                editor.replace(product, data.scaled())
+                editor.replace(product, _scaled(editor, data.unscaled, data.scale))
                 continue
             (a,) = (x for x in operands if x is not node)
-            scaled = editor.cast(editor.call(aten.mul.Tensor, a, scale), value(a).dtype)
             if data and offsets_of(product) is data.offsets and same(shape(a), shape(data.unscaled)):
-                scaled = data.in_epilogue(scaled)
-            elif example(shape(a)[1] > shape(g)[1]):
+                scaled = data.in_epilogue(_scaled(editor, a, data.scale))
+            elif example(shape(a)[1] <= shape(g)[1]):
+                scaled = _scaled(editor, a, scale)
+            else:
                 continue
             editor.replace(product, with_row_operands(editor, product, [g if x is node else scaled for x in operands]))
         return None
@@ -88,16 +89,14 @@ class _DataGradient:
     """
 
     def __init__(self, editor: Editor, product: fx.Node, g: fx.Node, scale: fx.Node) -> None:
-        self.editor, self.g, self.scale = editor, g, scale
+        self.editor, self.g = editor, g
         self.offsets: fx.Node = argument(product, 2, "offs")
         self.unscaled = with_row_operands(editor, product, [g])
         self.weights, self.is_transposed = untransposed(list[Any](product.args)[1])
         last = editor.call(aten.slice.Tensor, self.offsets, 0, -1)
         rows = editor.reshape(editor.arange(shape(g)[0], torch.int32), [-1, 1])
         self.in_a_group = editor.call(aten.lt.Tensor, rows, last)
-
-    def scaled(self) -> fx.Node:
-        return self.editor.call(aten.mul.Tensor, self.unscaled, self.editor.masked(self.in_a_group, self.scale))
+        self.scale = editor.masked(self.in_a_group, scale)
 
     def in_epilogue(self, x: fx.Node) -> fx.Node:
         """`x`, with zeros past the last offset. They are taken from the product, whose kernel then stores this too."""
@@ -151,6 +150,10 @@ class _DataGradient:
     def _row_sum(self, x: fx.Node, y: fx.Node) -> fx.Node:
         terms = self.editor.call(aten.mul.Tensor, self.editor.cast(x, torch.float32), y)
         return self.editor.call(aten.sum.dim_IntList, terms, [1], True)
+
+
+def _scaled(editor: Editor, x: fx.Node, scale: fx.Node) -> fx.Node:
+    return editor.cast(editor.call(aten.mul.Tensor, x, scale), value(x).dtype)
 
 
 def _factors(node: fx.Node) -> tuple[fx.Node, fx.Node] | None:

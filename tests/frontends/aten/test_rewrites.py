@@ -205,6 +205,15 @@ def test_an_operand_loses_its_mask_only_of_rows_past_the_last_offset(masked_from
     assert ops(rewritten(function, x, weights, ids))["masked_fill"] == stays
 
 
+@pytest.mark.parametrize(("bins", "high", "stays"), [(1024, 1023, 0), (EXPERTS, EXPERTS - 1, 0), (EXPERTS, 9, 1)])
+def test_sorted_keys_are_counted_by_a_search_if_each_has_its_own_bin(bins, high, stays):
+    def function(ids):
+        return torch.histc(ids.sort().values.float(), bins, 0, high).cumsum(0, dtype=torch.int32)
+
+    ids = torch.cat([torch.arange(-3, 1030), torch.randint(-3, 9, (40,)), torch.tensor([2**32 + 1])])
+    assert ops(rewritten(function, ids))["histc"] == stays
+
+
 def test_a_cast_goes_before_the_gather_of_an_operand():
     def function(x, weights, index, ends):
         return F.grouped_mm(x[index].bfloat16(), weights, offs=ends)
