@@ -68,6 +68,8 @@ def name(node: fx.Node) -> str:
     """The name of the node's op."""
     if node.target is CAST:
         return "cast"
+    if node.target is grouped_mm:
+        return "_grouped_mm"
     return getattr(node.target, "overloadpacket", node.target).__name__  # type: ignore[union-attr]
 
 

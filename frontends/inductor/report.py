@@ -10,6 +10,7 @@ from typing import TypeVar
 from matweld.explain import WIDTH
 from matweld.fusion.errors import counted, shortened
 from matweld.program import Program
+from matweld.runtime.steps import GemmStep
 
 MAX_GRAPHS = 1024  # the report keeps this many of the latest graphs
 MAX_OPS_WIDTH = 32  # a longer list of ops runs past its column
@@ -40,8 +41,14 @@ class FusedCall:
     @property
     def sizes(self) -> str:
         """M x N x K of each of its GEMMs."""
-        sizes = [(gemm.batches, f"{gemm.m}x{gemm.n}x{gemm.k}") for gemm in self.program._gemms]
-        return ", ".join(f"{batches} of {mnk}" if batches > 1 else mnk for batches, mnk in sizes)
+        return ", ".join(map(_sizes, self.program._gemms))
+
+
+def _sizes(gemm: GemmStep) -> str:
+    mnk = f"{gemm.m}x{gemm.n}x{gemm.k}"
+    if gemm.groups:
+        return f"{mnk} in {counted(gemm.groups, 'group')}"
+    return f"{gemm.batches} of {mnk}" if gemm.batches > 1 else mnk
 
 
 @dataclass

@@ -75,7 +75,8 @@ class GraphRewriter:
                 call = OpCall(call.ops, self.settings, call.computed)
             calls.append(call)
             cutter.made.update(call.ops)
-            reasons = dict.fromkeys(group.ops, "that would add to the traffic to memory") | refused
+            reasons = dict.fromkeys(cutter.gathers, "it gathers rows that other CTAs compute")
+            reasons |= dict.fromkeys(group.ops, "that would add to the traffic to memory") | refused
             readers = dict.fromkeys(x for output in call.outputs for x in nodes.readers(output) if x not in call.ops)
             after = (
                 _unfused(x, reasons.get(x) or partition.reason(x)) for x in readers if cutter.is_inductors(x, group)
