@@ -34,6 +34,7 @@ EVERY_FAMILY = [
     Workload("reduction", "dgelu_tanh_dbias", "bf16", "TT", *RAGGED),
     Workload("few-rows", "bias", "bf16", "TN", 5, 4168, 2056),
     Workload("fp8", "blockwise", "e4m3", "TN", 2056, 4168, 1104),
+    Workload("experts", "gather_swiglu", "bf16", "TN", 4104, 1096, 712, groups=7),
 ]
 DEFAULT_FAMILY = [
     Workload("direct", "bias_residual", "fp16", "NN", *RAGGED),
@@ -46,6 +47,7 @@ DEFAULT_FAMILY = [
     Workload("lora", "lora", "bf16", "TN", *RAGGED),
     Workload("dual-transposed", "swiglu", "fp16", "TT", *ALIGNED),
     Workload("batch", "bias_residual", "bf16", "TN", 200, 136, 328, batch=3),
+    Workload("experts-gradient", "weight_gradient", "bf16", "NT", 1000, 1096, 4099, groups=7),
     Workload("int8-weights", "int8_weights", "bf16", "TN", 24, 1096, 1104),
     Workload("fp8-few-rows", "blockwise", "e4m3", "TN", 3, 2112, 1104),
     Workload("fp8-rowwise", "rowwise", "e5m2", "TN", *ALIGNED),
@@ -75,8 +77,8 @@ class Case(NamedTuple):
     @property
     def problem(self) -> str:
         work = self.work
-        sizes = [work.batch, work.m, work.n, work.k]
-        return f"{work.op} {work.dtype} {work.layout} {'x'.join(map(str, filter(None, sizes)))}"
+        sizes, groups = [work.batch, work.m, work.n, work.k], f" in {work.groups} groups" if work.groups else ""
+        return f"{work.op} {work.dtype} {work.layout} {'x'.join(map(str, filter(None, sizes)))}{groups}"
 
     def compile(self, inputs: list[torch.Tensor], target: Target) -> Program:
         fd, is_watched = self.work.definition(), self.work.name in WATCHED
