@@ -76,6 +76,8 @@ def _details(step: Step, report: Report, reduced: set[Node]) -> Iterator[str]:
     if isinstance(step, TorchStep):
         yield f"Not fused, because {step.reason}."
         yield f"Reads {tensors([arg for arg in step.node.args if not arg.is_scalar])}. Writes {tensors([step.node])}."
+    elif isinstance(step, KernelStep) and report["kind"] != "copy" and not step.fused:
+        yield from step.notes
     elif isinstance(step, KernelStep) and report["kind"] != "copy":
         stored = {output.base for output in step.outputs}
         statements, inputs, results = formula(step.fused, stored | reduced)

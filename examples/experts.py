@@ -1,7 +1,7 @@
-"""A mixture-of-experts layer in plain PyTorch, as three kernels after the routing.
+"""A mixture-of-experts layer in plain PyTorch, as two grouped GEMMs and a combine after the routing.
 
-The first gathers each expert's tokens and computes SwiGLU. The second projects down and applies the router's scores.
-The third has each token gather and sum its rows. The offsets and indices never leave the device.
+The first GEMM gathers each expert's tokens and computes SwiGLU. The second projects down and applies the scores.
+In the combine each token gathers and sums its rows. The offsets and indices never leave the device.
 """
 
 import torch

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from matweld.codegen.launch import ALIGNMENT, TensorLayout
 from matweld.fusion.dtypes import FP4, NVFP4_BLOCK_BYTES, SCALE_BLOCK, DataType
-from matweld.fusion.errors import InputError, ScheduleError, counted
+from matweld.fusion.errors import InputError, ScheduleError
 from matweld.fusion.ir import Node, in_order
 from matweld.fusion.partition.products import Product, ProductOperand
 from matweld.fusion.partition.regions import ReductionRegion
@@ -318,11 +318,6 @@ class Variant:
 
     def _notes(self, plan: Plan) -> Iterator[str]:
         region = self.gemm.region
-        if cuts := self.gemm.cuts:
-            count = counted(region.space.sizes[cuts.axis], "group")
-            yield f"It is grouped: {cuts.offsets.name} cuts {cuts.cut.upper()} into {count}."
-        for node in self.gemm.gathers.fused:
-            yield f"It gathers the rows of {node.args[0].name} as it loads them, so {node.name} is never in memory."
         if region.is_dual:
             yield "It is a dual GEMM: N counts both weights, which share each load of the other operand."
         elif len(region.products) > 1:

@@ -110,10 +110,10 @@ def test_equal_parts_are_concatenated(graphs):
     [
         (lambda y: (y[..., ::2], y[..., 1::2]), [True]),
         (lambda y: (y[..., -y.shape[1] // 2 :], y[..., : y.shape[1] // 2]), [False]),
-        (lambda y: (y.view(len(y), -1, 2)[..., 0], y.view(len(y), -1, 2)[..., 1]), []),
+        (lambda y: map(y.view(len(y), -1, 2).select, (2, 2), (1, 0)), [True]),
         (lambda y: (y[..., :8], y[..., 4:12]), []),
     ],
-    ids=["interleaved", "chunked", "two views", "overlapping"],
+    ids=["interleaved", "chunked", "selected", "overlapping"],
 )
 def test_the_gradients_of_slices_that_fill_a_tensor_are_concatenated(graphs, halves, interleaved):
     def gated(x):
