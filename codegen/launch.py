@@ -11,6 +11,7 @@ from matweld.codegen.expr import Expr, Var, round_up
 from matweld.fusion.dtypes import DataType
 
 ALIGNMENT = 16  # in bytes, as TMA and the widest loads need
+RAGGED_WINDOW = 1 << 30  # the most lines that a ragged tensor map serves
 
 
 @dataclass(frozen=True)
@@ -93,7 +94,6 @@ class TensorMap:
     swizzle: int
     rounds_to_tf32: bool
     l2_promotion: int = 128  # the bytes that L2 fetches at a time
-    lead: int = 0  # the bytes by which the map's address lies before the tensor
 
     @property
     def data_type(self) -> str:
@@ -105,8 +105,9 @@ class TensorMap:
 class MapParam(ArgumentParam):
     """A map that `is_ragged` lets a box end at any line, though a map's sizes are fixed.
 
-    It has two axes with the lines' pitch: one as long as a box, and one that counts to the line at which the box ends.
-    With the address moved back by a box, the lines from that end on fall outside the first.
+    Its second axis is a window of `RAGGED_WINDOW` lines. A third moves the window's start to the line at which the box
+    should end, and a fourth moves it back by its length, since addresses wrap at 64 bits. The map's own address cannot
+    lie further back instead: a load that is out of bounds faults unless that address is mapped.
     """
 
     inner_axis: int
@@ -124,10 +125,10 @@ class MapParam(ArgumentParam):
         pitch = layout.strides[outer] * itemsize if sizes[1] > 1 else round_up(sizes[0] * itemsize, ALIGNMENT)
         pitches = pitch, *(layout.strides[2 + axis] * itemsize for axis in self.batch)
         promotion = 256 if self.is_streamed and pitch % 256 == 0 else 128  # 256 is slower on other pitches
-        lead = self.box[1] * pitch if self.is_ragged else 0
         if self.is_ragged:
-            sizes, pitches = (sizes[0], self.box[1], sizes[1] + 1), (pitch, pitch)
-        return TensorMap(itemsize, sizes, pitches, self.box, self.swizzle, self.rounds_to_tf32, promotion, lead)
+            sizes = sizes[0], RAGGED_WINDOW, sizes[1] + 1, RAGGED_WINDOW + 1
+            pitches = pitch, pitch, -pitch % (2**64 // RAGGED_WINDOW)
+        return TensorMap(itemsize, sizes, pitches, self.box, self.swizzle, self.rounds_to_tf32, promotion)
 
 
 @dataclass(frozen=True)

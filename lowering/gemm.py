@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from matweld.codegen.expr import ceil_div, round_up
+from matweld.codegen.launch import RAGGED_WINDOW
 from matweld.fusion.block_ops import BlockResult
 from matweld.fusion.caller import warn
 from matweld.fusion.errors import InputError, ScheduleError
@@ -33,6 +34,8 @@ class Gemm:
         if max(sizes) > MAX_SIZE:
             raise InputError(f"M, N, K = {', '.join(map(str, sizes))}, and the limit for each is {MAX_SIZE:,}")
         self.gathers, self.cuts = Gathers(region, placements, options), region.products[0].groups
+        if self.cuts and self.cut_size > RAGGED_WINDOW:
+            raise InputError(f"the offsets cut an axis of {self.cut_size:,}, and the limit is {RAGGED_WINDOW:,}")
         self.before = self.gathers.steps
         self.outputs = allocate(region, placements)
         self.writes = [Strided.of(use, space, placements) for use in region.outputs]

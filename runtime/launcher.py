@@ -64,7 +64,7 @@ def _mend_small_map(spec: TensorMap, cell: int) -> None:
     The driver can set bit 85 of a map over less than 128 KiB that is not dense, and loads then fault now and then.
     CUTLASS and Triton clear it up to CUDA 13.1, but later drivers have the fault too, so no version is exempt here.
     """
-    last_line = sum((size - 1) * pitch for size, pitch in zip(spec.sizes[1:], spec.pitches, strict=True))
+    last_line = sum((size - 1) * pitch for size, pitch in zip(spec.sizes[1:], spec.pitches, strict=True)) % 2**64
     if last_line + spec.sizes[0] * spec.itemsize < SMALL_MAP_BYTES:
         ctypes.c_uint64.from_address(cell + 8).value &= ~(1 << 21)
 
@@ -143,11 +143,11 @@ class Launcher:
             if isinstance(param, MapParam):
                 position = param.argument
                 spec = param.describe(self.layouts[position])
-                encoded = _encode(spec, self.addresses[position] + offsets[position] - spec.lead)
+                encoded = _encode(spec, self.addresses[position] + offsets[position])
                 ctypes.memmove(cell, encoded.getPtr(), CELL)
                 if torch.cuda.get_device_capability(self.device) >= (10, 0):
                     _mend_small_map(spec, cell)
-                self.maps.append((position, offsets[position] - spec.lead, driver.CUtensorMap(_ptr=cell)))
+                self.maps.append((position, offsets[position], driver.CUtensorMap(_ptr=cell)))
             elif isinstance(param, PointerParam):
                 self.pointers.append((param.argument, offsets[param.argument], ctypes.c_uint64.from_address(cell)))
             elif isinstance(param, ScalarParam):

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 from matweld.codegen.builder import Builder
 from matweld.codegen.expr import BLOCK, THREAD, Expr, Named, Var, lift
 from matweld.codegen.instructions import counters, sync
-from matweld.codegen.launch import MapParam, ScalarParam, SizeParam
-from matweld.codegen.primitives import minimum, uniform
+from matweld.codegen.launch import RAGGED_WINDOW, MapParam, ScalarParam, SizeParam
+from matweld.codegen.primitives import uniform
 from matweld.scheduler.arguments import Argument
 
 if TYPE_CHECKING:
@@ -59,11 +59,10 @@ def map_coordinates(argument: Argument, row: Expr, column: Expr, batch: Sequence
     return [*((column, row) if access.inner else (row, column)), *(batch[axis] for axis in access.batch)]
 
 
-def ragged_coordinates(code: Builder, at: Sequence[Expr], end: Expr, lines: int) -> list[Expr]:
-    """The coordinates in a ragged map of a box of so many `lines`, of which those from `end` on do not exist."""
-    along, line = at
-    last = code.let("box_end", minimum(line + lines, end))
-    return [along, line + lines - last, last]
+def ragged_coordinates(at: Sequence[Expr], end: Expr) -> list[Expr]:
+    """A box's coordinates in a ragged map, in which the lines from `end` on do not exist."""
+    (along, line), window = at, Named(RAGGED_WINDOW, "u32", "WINDOW", "the lines of a ragged tensor map")
+    return [along, window - end + line, end, window]
 
 
 class KernelPart:

@@ -61,8 +61,8 @@ class BoundMap:
         lines = min(height, spec.sizes[1] - y)
         if lines <= 0 or any(index >= count for index, count in zip(batch, spec.sizes[2:], strict=True)):
             return np.zeros((0, 0), np.uint8)
-        first = sum(index * pitch for index, pitch in zip((y, *batch), spec.pitches, strict=True)) - spec.lead
-        if first < 0 or first + (lines - 1) * spec.pitches[0] + spec.sizes[0] * size > len(self.memory.bytes):
+        first = sum(index * pitch for index, pitch in zip((y, *batch), spec.pitches, strict=True)) % 2**64
+        if first + (lines - 1) * spec.pitches[0] + spec.sizes[0] * size > len(self.memory.bytes):
             raise Fault("bounds", "is out of bounds: its tensor map reaches outside the tensor")
         rows = np.ndarray((lines, spec.sizes[0] * size), np.uint8, self.memory.bytes, first, (spec.pitches[0], 1))
         return rows[:, x * size : (x + width) * size]

@@ -145,7 +145,7 @@ class TmaTensor(StagedTensor):
         with self.code.unrolled("box", self.shape.boxes) as box:
             at = map_coordinates(self.argument, slab.m, slab.n + box * self.shape.box_columns, slab.batch)
             if self.ragged_side is not None:
-                at = ragged_coordinates(self.code, at, slab.end[self.ragged_side], self.shape.box[1])
+                at = ragged_coordinates(at, slab.end[self.ragged_side])
             yield address + box * (self.shape.bytes // self.shape.boxes), at
 
 

@@ -86,7 +86,7 @@ class TmaLoader(KernelPart):
                 for number, (argument, tensor_map) in enumerate(side.maps.items()):
                     at = map_coordinates(argument, first_row + row, first_k + k, work.batch)
                     if signature.has_ragged_k:
-                        at = ragged_coordinates(code, at, k_range.end, tile.lines // pieces)
+                        at = ragged_coordinates(at, k_range.end)
                     load = tma.load(len(at), multicast_ctas > 1, side.is_streamed, self.plan.tma_scope)
                     with code.when(weight.equals(number)):
                         code.emit(load(to, tensor_map, *at, barrier, *masks))

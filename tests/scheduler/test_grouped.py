@@ -141,6 +141,16 @@ def test_bad_offsets_and_indices_touch_nothing_outside(card, function, monkeypat
     assert torch.equal(bad[:kept], good[:kept]) and bad.isfinite().all()
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("function", [rows, depth])
+def test_tensors_may_begin_and_end_at_the_edges_of_mapped_memory(function):
+    """Each input is a whole allocation of its own, so that a load before its first byte or past its last may fault."""
+    torch.cuda.empty_cache()
+    x, residual = (integers("cuda", 1 << 16, 256) for _ in range(2))
+    offs = torch.tensor([0, 3, 3, 5000, 5001], device="cuda", dtype=torch.int32)
+    check(function, dict(x=x, residual=residual, w=integers("cuda", 5, 256, 256), offs=offs), cta_tile=(128, 192, 64))
+
+
 @pytest.mark.parametrize("params", [dict(stream_k=True), dict(split_k=2)], ids=str)
 def test_k_is_not_divided(params):
     with pytest.raises(ScheduleError, match="never divided"):
