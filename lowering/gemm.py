@@ -100,7 +100,7 @@ class Gemm:
     @property
     def cut_size(self) -> int:
         """The rows or the K that a grouped product's offsets cut."""
-        return size_of(self.m) if self.cuts and self.cuts.cut == "m" else self.region.depth
+        return self.region.space.size_of("m") if self.cuts and self.cuts.cut == "m" else self.region.depth
 
     def _block_result(self, source: Use, node: BlockResult) -> tuple[Strided, Index]:
         """Allocates it, and gives its columns too. One with blocks has M contiguous, as a GEMM loads scales best."""
