@@ -4,6 +4,7 @@ Indices and offsets are checked where they are on the CPU. On a card nothing wai
 """
 
 import itertools
+from collections.abc import Sequence
 from typing import Literal
 
 import torch
@@ -91,19 +92,20 @@ class GroupedMatmul(Matmul):
 
 
 class Concat(Node):
-    """Parts of one shape side by side along `axis`, or with `interleaved` an element of each in turn."""
+    """Parts side by side along `axis`, or with `interleaved` an element of each of several equal parts in turn."""
 
     axis: int
     interleaved: bool = False
 
     def infer(self, *shapes: Shape) -> Shape:
-        if len(set(shapes)) != 1 or not 0 <= self.axis < len(shapes[0]):
-            given = " and ".join(str(list(shape)) for shape in shapes)
-            raise ShapeMismatch(f"a concatenation takes parts of one shape with an axis {self.axis}, not {given}")
-        return tuple(x * len(shapes) if i == self.axis and x != DYNAMIC else x for i, x in enumerate(shapes[0]))
+        return joined_shape(shapes, self.axis)
+
+    @property
+    def has_equal_parts(self) -> bool:
+        return len({part.shape for part in self.args}) == 1
 
     def part(self, number: int) -> slice:
-        """Where an operand lies along `axis`."""
+        """Where one of equal parts lies along `axis`."""
         size = self.args[0].shape[self.axis]
         return slice(number, None, len(self.args)) if self.interleaved else slice(number * size, (number + 1) * size)
 
@@ -114,6 +116,19 @@ class Concat(Node):
 
     def maths(self) -> str:
         return f"{'interleave' if self.interleaved else 'concat'}({self._names()}, axis={self.axis})"
+
+
+def joined_shape(shapes: Sequence[Shape], axis: int | None) -> Shape:
+    """The sizes along `axis` add up, and all others must agree."""
+    result = []
+    for i, sizes in enumerate(zip(*shapes, strict=True)):
+        if i == axis:
+            result.append(DYNAMIC if DYNAMIC in sizes else sum(sizes))
+        elif len(set(sizes) - {DYNAMIC}) > 1:
+            raise ShapeMismatch(f"shapes {' and '.join(str(list(x)) for x in shapes)} differ in axis {i}")
+        else:
+            result.append(max(sizes))
+    return tuple(result)
 
 
 def grouped_shape(a: Shape, b: Shape, offsets: Shape, offsets_dtype: DataType) -> Shape:

@@ -132,6 +132,8 @@ class Grouping:
 
     def _concatenate(self, node: Concat) -> GemmRegion:
         """Has one kernel store each part in its place. The parts of two products make those a dual GEMM."""
+        if not node.has_equal_parts:
+            raise Unfusable("its parts differ in size")
         gemms = [gemm for part in node.args if (gemm := self._gemm_of(part))]
         if len(gemms) < len(node.args) or len(set(gemms)) > 2:
             raise Unfusable("its parts are not values that one product's epilogue computes")

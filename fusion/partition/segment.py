@@ -88,7 +88,7 @@ class _Segmenter(Grouping):
         return self.latest[node], node not in self.home, node.position
 
     def _has_pointwise_parts(self, node: Node) -> bool:
-        if not isinstance(node, Concat) or node.dtype not in KERNEL_TYPES:
+        if not isinstance(node, Concat) or not node.has_equal_parts or node.dtype not in KERNEL_TYPES:
             return False
         return any(self.is_pointwise(part) and not self.is_stored(part) for part in node.args)
 

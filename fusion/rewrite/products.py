@@ -57,7 +57,8 @@ class _Split:
 class ProductRewriter(Copier):
     """`f(x @ w, bias)[..., part]` becomes `f(x @ w[..., part], bias[part])`. Two of these make a dual GEMM.
 
-    It also makes a reduction of a multiply-and-sum that follows a product.
+    A slice passes the pointwise ops on an epilogue's other inputs in the same way. A multiply-and-sum that follows a
+    product becomes a reduction.
     """
 
     def __init__(self, old: Graph, inputs: list[Node], unsliced: Container[str]) -> None:
@@ -123,17 +124,26 @@ class ProductRewriter(Copier):
 
     def _meet(self, slices: list[Slice]) -> bool:
         """Whether pointwise ops lead from two slices to one value."""
+        return len(slices) == 2 and bool(self._followers(slices[0]) & self._followers(slices[1]))
 
-        def followers(part: Node) -> set[Node]:
-            found, stack = set[Node](), [part]
-            while stack:
-                users = self.users[stack.pop()]
-                later = {x for x in users if isinstance(x, Pointwise | Cast | Concat)} - found
-                found |= later
-                stack += (x for x in later if x.shape == part.shape)
-            return found
+    def _followers(self, part: Node) -> set[Node]:
+        found, stack = set[Node](), [part]
+        while stack:
+            later = {x for x in self.users[stack.pop()] if isinstance(x, Pointwise | Cast | Concat)} - found
+            found |= later
+            stack += (x for x in later if x.shape == part.shape)
+        return found
 
-        return len(slices) == 2 and bool(followers(slices[0]) & followers(slices[1]))
+    def _is_read_in_slices(self, node: Node) -> bool:
+        """Whether the node is a pointwise op that follows no product, and of which epilogues take only slices."""
+        if not isinstance(node, Pointwise | Cast) or node in self.after_product or node.dtype not in FLOAT_TYPES:
+            return False
+        return all(
+            isinstance(part, Slice)
+            and all(isinstance(user, Pointwise | Cast) for user in self.users[part])
+            and self.after_product.intersection(self._followers(part))
+            for part in self.users[node]
+        )
 
     def _rewrite(self, node: Node) -> Node:
         if split := self.splits.get(node):
@@ -145,6 +155,9 @@ class ProductRewriter(Copier):
             if node.args[0] not in self.splits[node.args[0]].needed:
                 return half
             self.computed[node] = half
+        elif isinstance(node, Slice) and self._is_read_in_slices(whole := node.args[0]):
+            axis = node.axis - len(whole.shape)
+            return self._add(whole.with_args(self._cut(x, axis, node, MAX_CUT_DEPTH) for x in whole.args), node.name)
         args = tuple(self.new[arg] for arg in node.args)
         if not split and isinstance(node, Pointwise | Cast | Concat | Sum):
             args = tuple(self.computed.get(old, new) for old, new in zip(node.args, args, strict=True))
@@ -179,9 +192,9 @@ class ProductRewriter(Copier):
         return self._add(cut, f"{scale.name}_{part.name}")
 
     def _cut(self, node: Node, axis: int, part: Slice, depth: int) -> Node:
-        """Slices N, which is `axis` from the end. A prologue or a gather is sliced at its inputs, so it still fuses."""
+        """Slices `axis`, from the end, as `part` does. A prologue or a gather is sliced at its inputs, and so fuses."""
         shape, name = node.shape, f"{node.name}_{part.name}"
-        if len(shape) < -axis or shape[axis] != part.args[0].shape[-1]:
+        if len(shape) < -axis or shape[axis] != part.args[0].shape[part.axis]:
             return self.new[node]
         axis += len(shape)
         if isinstance(node, Gather) and axis and len(self.users[node]) == 1:

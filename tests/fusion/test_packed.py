@@ -69,7 +69,8 @@ JOINS = {
 def test_a_concatenation_is_stored_in_place(device, join, n):
     def gradients(dy, w, saved):
         d = dy @ w.T
-        return JOINS[join](d * saved[:, :n], d * saved[:, n:]), d.sum(-1)
+        gate, up = (2 * saved).chunk(2, -1)
+        return JOINS[join](d * up, d * gate), d.sum(-1)
 
     program = check(gradients, integers(device, 9, 8), integers(device, n, 8), integers(device, 9, 2 * n))
     assert program.explain().startswith("2 kernels, 0 copies, 0 ops")

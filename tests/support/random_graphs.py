@@ -130,6 +130,15 @@ def bilinear(function):
     return bounds
 
 
+def grouped_mm(a, b, ends):
+    """Every group's whole product, with masks for what belongs to the group."""
+    size = b.shape[1] if a.ndim == 3 else a.shape[3 - b.ndim]
+    inside = (torch.arange(size) < ends[:, None]) & (torch.arange(size) >= F.pad(ends, (1, 0))[:-1, None])
+    if b.ndim == 3:
+        return ((a @ b) * inside[:, :, None]).sum(0)
+    return ((a @ b) * inside[:, None]).sum(0) if a.ndim == 3 else (a * inside[:, None]) @ b
+
+
 # By their names in `fd.ops`: the op in PyTorch, and on intervals.
 UNARY = {
     "relu": (torch.relu, rising(torch.relu)),
@@ -210,9 +219,10 @@ class Case:
         forced = random.sample(list(PARAMS), self.pick(0, 0, 0, 1, 1, 2, 3))
         self.params = {name: self.pick(*PARAMS[name]) for name in forced}
         self.inputs, self.values, self.steps, self.dimensions, self.latest_product = {}, [], [], [], None
+        self.saved = []  # further outputs, as a backward pass would need
         self.fd = FusionDefinition()
         with self.fd:
-            self._outputs(self._graph(moves))
+            self._outputs(self._graph(moves) + self.saved)
 
     def __repr__(self):
         inputs = "".join(f"\n{x}" for x in self.inputs.values())
@@ -323,6 +333,17 @@ class Case:
         self.inputs[self.values[-1]] = given
         return self.values[-1]
 
+    def integers(self, numbers, dtype):
+        """An index or offsets, between numbers that are out of any range."""
+        stride, offset = (self.pick(1, 2), self.pick(0, 1)) if self.is_awkward else (1, 0)
+        memory = torch.full((offset + stride * len(numbers) + 4,), 2**30, dtype=dtype)
+        given = Input(memory, (len(numbers),), [stride], offset)
+        tensor = given.on("cpu").copy_(torch.tensor(numbers, dtype=dtype))
+        handle = tensor if self.traced else self.fd.from_pytorch(tensor)
+        self.values.append(Value(handle, (tensor.double(),) * 2, dtype))
+        self.inputs[self.values[-1]] = given
+        return self.values[-1]
+
     def number(self):
         number, is_argument = self.pick(*NUMBERS), self.one_in(2)
         handle = self.fd.define_scalar() if is_argument and not self.traced else number
@@ -335,7 +356,7 @@ class Case:
 
     def tensor(self, shape, dtype, depth=2):
         """An input, an earlier value, or views and pointwise ops of these."""
-        kind = self.random.randrange(18) if depth and shape else 0
+        kind = self.random.randrange(20) if depth and shape else 0
         deeper = functools.partial(self.tensor, dtype=dtype, depth=depth - 1)
         if kind == 9:
             order = self.order(len(shape))
@@ -355,6 +376,8 @@ class Case:
             return self.cast(self.elementwise(deeper(shape), depth - 1), dtype)
         if kind == 17 and (same := [x for x in self.values if x.shape == shape and x.dtype in FLOATS]):
             return self.cast(self.pick(*same), dtype)
+        if kind > 17 and dtype in FLOATS:
+            return self.gather(deeper((self.pick(5, 1, 24), *shape[1:])), shape[0])
         return self.input(shape, dtype)
 
     def partner(self, x, depth):
@@ -413,6 +436,19 @@ class Case:
         index = (*[slice(None)] * axis, part)
         return self.apply("slice", [x], lambda x: x[index], start_indices=starts, end_indices=ends, strides=steps)
 
+    def gather(self, x, count):
+        """Only a traced function may have negative indices."""
+        rows = x.shape[0]
+        numbers = torch.randint(-rows if self.traced else 0, rows, (count,), generator=self.generator).tolist()
+        index = self.integers(numbers, self.pick(torch.int64, torch.int32))
+        return self.apply("index_select", [x, index], lambda x, index: x[index.long()], dim=0)
+
+    def concat(self, parts, axis):
+        def define(ops, *xs):
+            return ops.cat(xs, axis)
+
+        return self.custom("cat", define, parts, lambda *xs: torch.cat(xs, axis), keywords=f"dim={axis}")
+
     def arrange(self, x, order):
         back = [order.index(axis) for axis in range(len(order))]
         places = [len(order) - 1 - place for place in back]
@@ -464,6 +500,23 @@ class Case:
         self.latest_product = result, sibling
         return result
 
+    def grouped(self, a, b_shape, offsets):
+        """`grouped_mm` of `a` and a new `b`."""
+
+        def bounds(x, y, ends):
+            return bilinear(lambda x, y: grouped_mm(x, y, ends[0]))(x, y)
+
+        result = self.apply("grouped_mm", [a, self.tensor(b_shape, a.dtype), offsets], grouped_mm, bounds)
+
+        def sibling(shares_a):
+            if shares_a or len(a.shape) == len(b_shape):
+                return self.grouped(a if shares_a else self.tensor(a.shape, a.dtype), b_shape, offsets)
+            k = self.size()
+            return self.grouped(self.tensor((*a.shape[:-1], k), a.dtype), (*b_shape[:-2], k, b_shape[-1]), offsets)
+
+        self.latest_product = result, sibling
+        return result
+
     def contraction(self, a, b_shape, axis):
         """The sum of `a * b` along any axis, for a new `b`. Either may be broadcast along any, that one included."""
         terms = self.pointwise("mul", *[a, self.tensor(b_shape, a.dtype)][:: self.pick(1, -1)])
@@ -509,6 +562,8 @@ class Case:
             sizes = [self.size() if i < 3 else self.pick(2, 3) for i in self.order(self.pick(3, 2, 4, 1, 5))]
             a_shape, b_shape = (tuple(1 if self.one_in(3) else size for size in sizes) for _ in range(2))
             return self.contraction(self.tensor(a_shape, self.dtype), b_shape, self.random.randrange(len(sizes)))
+        if self.one_in(5):
+            return self._experts(self.tensor((self.size(), self.size()), self.dtype))
         batch = tuple(self.pick(2, 3, 1) for _ in range(self.pick(0, 0, 0, 0, 1, 1, 2, 3, 4)))
         rows = () if not batch and self.one_in(10) else (self.size(),)
         return self._chain(self.tensor((*batch, *rows, self.size()), self.dtype))
@@ -526,6 +581,34 @@ class Case:
             tuple(self.pick(2, 3) if size == 1 else size for size in (1, *a.shape[:-2])) if self.one_in(10) else batch
         )
         return self.product(a, (*batch, a.shape[-1], self.size()), spelling)
+
+    def _experts(self, x):
+        """A product whose rows, K or columns are cut. In a trace PyTorch would refuse most pitches that are drawn."""
+        if self.traced or len(x.shape) != 2:
+            return self._chain(x)
+        a, groups, n = self.cast(x, self.dtype), self.pick(3, 1, 2, 5), self.size()
+        (m, k), cut = a.shape, self.pick("m", "m", "m", "k", "n")
+        size = {"m": m, "k": k, "n": n}[cut]
+        ends = sorted(self.pick(size, 0, *[self.random.randrange(size + 1)] * 3) for _ in range(groups))
+        a = self.tensor((groups, m, k), a.dtype) if cut == "n" else a
+        return self.grouped(a, (groups, k, n) if cut == "m" else (k, n), self.integers(ends, torch.int32))
+
+    def _combine(self, x):
+        """A sum of a function of gathered rows."""
+        if not x.shape or not x.shape[0]:
+            return x
+        sizes, axis = [self.size(), self.pick(2, 1, 3, 9)], self.pick(1, 1, 0)
+        rows = self.gather(self.elementwise(x) if self.one_in(4) else x, math.prod(sizes))
+        rows = self.reshape(rows, (*(sizes if axis else sizes[::-1]), *x.shape[1:]))
+        return self.reduce("sum", rows if self.one_in(4) else self.elementwise(rows), [axis], self.one_in(4))
+
+    def _concat(self, x):
+        """Side by side, or interleaved."""
+        parts = self._sibling(x, shares_a=True) if self.one_in(3) else (x, self.elementwise(x))
+        parts, rank = [self.cast(part, parts[0].dtype) for part in parts], len(parts[0].shape)
+        if not rank or self.one_in(4):
+            return self.concat([self.reshape(part, (*part.shape, 1)) for part in parts], rank)
+        return self.concat(parts, self.pick(rank - 1, self.random.randrange(rank)))
 
     def _sibling(self, x, shares_a):
         """Another product of the latest one's shape, which `x` then meets."""
@@ -563,6 +646,8 @@ class Case:
             return x
         axis, half = len(x.shape) - 1, x.shape[-1] // 2
         parts = self.pick(*[((0, half, 1), (half, 2 * half, 1))] * 3, ((0, 2 * half, 2), (1, 2 * half, 2)))
+        if self.one_in(3):
+            self.saved.append(x)
         return self._meet(*(self.slice(x, axis, slice(*part)) for part in parts))
 
     def _view(self, x):
@@ -595,7 +680,7 @@ class Case:
             with contextlib.suppress(TooLarge):
                 ends.append(self._first())
         moves = [self.elementwise] * 5 + [self._view] * 3 + [self._reduce, self._dual, self._add_product] * 2
-        moves += [self._chain, self._chunk, lambda x: self._meet(x, x)]
+        moves += [self._chain, self._chunk, lambda x: self._meet(x, x), self._experts, self._combine, self._concat]
         trail = list(ends)
         for _ in range(self.random.randrange(count + 1)):
             if self.one_in(6):

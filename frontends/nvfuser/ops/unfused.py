@@ -15,6 +15,7 @@ from matweld.frontends.nvfuser.ops.values import Sizes, Value, source
 from matweld.fusion import ir
 from matweld.fusion.dtypes import DataType
 from matweld.fusion.errors import DefinitionError
+from matweld.fusion.grouped import Concat, joined_shape
 from matweld.fusion.pointwise import POINTWISE, ResultRule, on_one_device
 
 ELEMENTWISE: dict[str, tuple[int, ResultRule]] = {  # each op's arity and dtype rule
@@ -40,24 +41,13 @@ class Unfused(Arithmetic):
             raise DefinitionError(f"cat takes a list of tensors of one dtype and rank, not {given}")
         axis = checked_axis("cat's dim", dim, len(nodes[0].shape))
 
-        def shape_of(*shapes: ir.Shape) -> ir.Shape:
-            result = []
-            for i, sizes in enumerate(zip(*shapes, strict=True)):
-                if i == axis and not manual_padding:
-                    result.append(ir.DYNAMIC if ir.DYNAMIC in sizes else sum(sizes))
-                elif len(set(sizes) - {ir.DYNAMIC}) > 1:
-                    raise ir.ShapeMismatch(f"shapes {' and '.join(str(list(x)) for x in shapes)} differ in axis {i}")
-                else:
-                    result.append(max(sizes))
-            return tuple(result)
-
-        def function(dtype: torch.dtype, *parts: torch.Tensor) -> torch.Tensor:
-            if not manual_padding:
-                return torch.cat(parts, axis)
+        def overlaid(dtype: torch.dtype, *parts: torch.Tensor) -> torch.Tensor:
             first, *rest = (part.view(_BITS[dtype.itemsize]) for part in parts)  # a sum would lose the sign of a zero
             return functools.reduce(torch.Tensor.bitwise_or_, rest, first.clone()).view(dtype)
 
-        node = Eager(nodes[0].dtype, tuple(nodes), "cat", function, shape_of, f"axis={axis}")
+        node: ir.Node = Concat(nodes[0].dtype, tuple(nodes), axis)
+        if manual_padding:
+            node = Eager(node.dtype, node.args, "cat", overlaid, lambda *x: joined_shape(x, None), f"axis={axis}")
         return self._define(node, "cat", nodes, dim=axis, manual_padding=bool(manual_padding))
 
     def pad(self, arg: Value, pad_widths: Sizes, value: Value | float | None = None) -> Value:
