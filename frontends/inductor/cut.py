@@ -60,19 +60,18 @@ class Cutter:
     def _is_gathered_in_kernel(self, x: fx.Node, reader: fx.Node) -> bool:
         """Whether `x` is a gather of rows that the reader's kernel should do, so that `x` need not be in memory.
 
-        Each kernel that reads `x` does so, and Inductor's code gathers for itself. An epilogue leaves a gather of a
-        mere column to Inductor.
+        Each kernel that reads `x` does so, and Inductor's code gathers for itself. An epilogue gathers whole rows from
+        a table that is no larger than they are, such as the experts' biases.
         """
-        if x not in self.gathers or (
-            reader.target not in nodes.PRODUCTS and nodes.elements(x) < nodes.elements(reader)
+        if x not in self.gathers or not all(
+            y.target in nodes.PRODUCTS or nodes.is_generated(y) for y in nodes.readers(x)
         ):
             return False
         source = nodes.sources(x)[0]
-        is_in_memory = source in self.made or not nodes.is_generated(source)
-        is_stored = any(
-            other.target not in nodes.PRODUCTS and not nodes.is_generated(other) for other in nodes.readers(x)
-        )
-        return not is_stored and (is_in_memory or nodes.nbytes(source) <= nodes.nbytes(x))
+        is_smaller = nodes.nbytes(source) <= nodes.nbytes(x)
+        if reader.target in nodes.PRODUCTS and x in _operands([reader]):
+            return is_smaller or source in self.made or not nodes.is_generated(source)
+        return is_smaller and nodes.elements(x) >= nodes.elements(reader)
 
     def _side(self, ops: list[fx.Node], group: Group) -> set[fx.Node]:
         """The ops that make the epilogue's other inputs out of tensors that are in memory anyway."""

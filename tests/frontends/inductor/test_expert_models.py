@@ -3,7 +3,7 @@
 import pytest
 import torch
 import transformers
-from compiled import compiled, fresh_backend, fused_ops
+from compiled import compiled, fresh_backend
 from helpers import differentiate, normal
 
 from matweld.frontends.inductor import report
@@ -60,7 +60,9 @@ def assert_close(ours, eager, tolerance):
 
 
 def grouped_kernels(kind):
-    return [ops.split() for ops in fused_ops(kind) if "_grouped_mm" in ops]
+    """Other products may be left, such as DeepSeek's router in float32."""
+    assert not [x for graph in report.GRAPHS for x in graph.left if "grouped" in x.op]
+    return [x.fused for graph in report.GRAPHS if graph.kind == kind for x in graph.taken if "_grouped_mm" in x.fused]
 
 
 def assert_two_kernels_a_layer(kind):
