@@ -1,5 +1,6 @@
 """Rules that make grouped products, and that leave a plain gather as a product's operand."""
 
+import math
 import operator
 from typing import Any
 
@@ -32,6 +33,7 @@ from matweld.frontends.aten.rewrites.editor import (
 from matweld.frontends.aten.rewrites.gathers import gather
 
 GROUPED = aten._grouped_mm.default, grouped_mm
+_MAY_COPY = aten.clone.default, aten.reshape.default
 ONES = 8  # the columns of ones that add up a group's rows: the 16 bytes that TMA needs of a pitch
 MAX_GROUPS = 1024  # a larger table has more rows than a batch reads, and a grouped product visits every group
 
@@ -102,24 +104,61 @@ def search_offsets(editor: Editor, node: fx.Node) -> fx.Node | None:
 
 
 def group_batches(editor: Editor, node: fx.Node) -> fx.Node | None:
-    """`bmm` of single rows with `weights[ids]` is a grouped product of the rows, sorted by their ids."""
+    """A batched product of single rows with `weights[ids]` is a grouped product of the rows, sorted by their ids."""
     if node.target not in (aten.bmm.default, matmul) or value(node).dtype not in HALVES:
         return None
-    if any(value(x).ndim != 3 for x in node.args):
-        return None
-    for side in (1, 0):
-        chosen, is_transposed = untransposed(list[Any](node.args)[side])
-        x: Any = node.args[1 - side]
-        gathered = indices.as_gather(chosen)
-        if not gathered or not is_one(shape(x)[2 - side]) or not same(shape(x)[:1], shape(gathered.rows)):
+    a, b = list[Any](node.args)
+    for x, chosen, k_axis in ((a, b, -2), (b, a, -1)):  # K of the weights, and the one row or column of x
+        if min(value(a).ndim, value(b).ndim) < 3 or not is_one(shape(x)[k_axis]):
             continue
-        if readers(chosen, is_view) != [node] or example(shape(gathered.source)[0]) > MAX_GROUPS:
+        if not same(shape(chosen)[:-2], shape(node)[:-2]) or not (
+            found := _chosen_weights(editor, chosen, k_axis, node)
+        ):
             continue
-        weights = editor.transpose(gathered.source) if is_transposed == (side == 1) else gathered.source
-        order, offsets = _grouping(editor, gathered.rows, shape(weights)[0])
-        rows = gather(editor, editor.reshape(x, [-1, shape(weights)[1]]), order)
-        return gather(editor, editor.call(grouped_mm, rows, weights, offsets), indices.inverse(editor, order))
+        (weights, ids), (groups, k, _) = found, shape(found.source)
+        order, offsets = _grouping(editor, editor.reshape(ids, [-1]), groups)
+        if not same(shape(x)[:-2], shape(node)[:-2]):
+            x = editor.call(aten.expand.default, x, [*map(editor.size, shape(node)[:-2]), -1, -1])
+        rows = editor.reshape(x, [-1, k])
+        if not same(shape(rows)[:1], shape(order)):  # each row meets several matrices, which lie side by side
+            each = editor.size(shape(order)[0] // shape(rows)[0])
+            rows = editor.reshape(
+                editor.call(aten.expand.default, editor.reshape(rows, [-1, 1, k]), [-1, each, -1]), [-1, k]
+            )
+        product = editor.call(grouped_mm, gather(editor, rows, order), weights, offsets)
+        return gather(editor, product, indices.inverse(editor, order))
     return None
+
+
+def _chosen_weights(editor: Editor, operand: fx.Node, k_axis: int, product: fx.Node) -> indices.Gathered | None:
+    """The weights as `[G, K, N]` and the ids, if the operand is a view of `weights[ids]` that nothing else reads.
+
+    The strides tell which view it is: it must keep the matrices in their order, one or several to a batch.
+    """
+    base = operand
+    while is_view(base) and base.target not in _MAY_COPY and same([value(base).numel()], [value(first(base)).numel()]):
+        base = first(base)
+    gathered = indices.as_gather(base)
+    if not gathered or value(gathered.source).ndim != 3 or readers(base, is_view) != [product]:
+        return None
+    if example(shape(gathered.source)[0]) > MAX_GROUPS or any(map(is_one, shape(base)[-2:])):
+        return None
+    own, whole = value(operand), value(base)
+    if not _is_batch_dense(own) or not _is_batch_dense(whole):
+        return None
+    for axis in (-2, -1):
+        has_k = same([own.shape[k_axis], own.stride(k_axis)], [whole.shape[axis], whole.stride(axis)])
+        if has_k and same([own.stride(-3 - k_axis)], [whole.stride(-3 - axis)]):
+            is_whole = same([own.shape[-3 - k_axis] % whole.shape[-3 - axis]], [0])
+            weights = gathered.source if axis == -2 else editor.transpose(gathered.source)
+            return gathered._replace(source=weights) if is_whole else None
+    return None
+
+
+def _is_batch_dense(x: torch.Tensor) -> bool:
+    """Whether the matrices lie one after another in the order of their batch axes."""
+    strides = (math.prod(x.shape[axis + 1 :]) for axis in range(x.ndim - 2))
+    return all(is_one(x.shape[axis]) or same([x.stride(axis)], [stride]) for axis, stride in enumerate(strides))
 
 
 def sum_by_groups(editor: Editor, node: fx.Node) -> fx.Node | None:

@@ -176,6 +176,25 @@ def test_products_of_single_rows_become_grouped_with_no_permutation_between_them
         module(*inputs, ids + 2 * EXPERTS)
 
 
+BATCHED = {  # with whether each becomes grouped
+    "einsum": (lambda x, w, ids: torch.einsum("sk,snk->sn", x, w[ids[:, 0]]), 1),
+    "einsum, turned": (lambda x, w, ids: torch.einsum("sk,skn->sn", x, w[ids[:, 0]]), 1),
+    "several experts for a row": (lambda x, w, ids: torch.einsum("tk,tank->tan", x, w[ids]), 1),
+    "a broadcast row": (lambda x, w, ids: w[ids] @ x[:, None, :, None], 1),
+    "a transposed table": (lambda x, w, ids: x[:, None] @ w.mT[ids[:, 0]], 1),
+    "slots before tokens": (lambda x, w, ids: w[ids].transpose(0, 1) @ x[..., None], 0),
+    "a sum over experts": (lambda x, w, ids: x.repeat(1, TOP_K)[:, None] @ w[ids].flatten(1, 2), 0),
+    "halves of a matrix": (lambda x, w, ids: w[ids[:3, 0]].view(TOKENS, -1, WIDTH) @ x[..., None], 0),
+    "two rows": (lambda x, w, ids: x.view(3, 2, WIDTH) @ w[ids[:3, 0]], 0),
+}
+
+
+@pytest.mark.parametrize(("function", "grouped"), BATCHED.values(), ids=BATCHED)
+def test_chosen_weights_are_recognised_by_their_strides(function, grouped):
+    x, w = integers(TOKENS, WIDTH, dtype=torch.bfloat16), integers(EXPERTS, WIDTH, WIDTH, dtype=torch.bfloat16)
+    assert ops(rewritten(function, x, w, torch.randint(EXPERTS, (TOKENS, TOP_K))))["grouped_mm"] == grouped
+
+
 def test_weights_that_are_copied_anyway_keep_their_bmm():
     def function(x, weights, ids):
         return torch.bmm(x[:, None], chosen := weights[ids]), chosen

@@ -157,3 +157,15 @@ def test_a_scaled_grouped_product_gathers_its_rows_but_not_their_scales(device):
     assert (compiled(function)(*inputs) - exact).norm() < 2**-7 * exact.norm()
     assert fused_ops("inference") == ["index scaled_mm relu"]
     assert "1 of 1 products (1 grouped)" in str(matweld.backend_report())
+
+
+def test_pytorchs_row_wise_scales_fuse(device):
+    def function(x, w, x_scale, w_scale, ends):
+        return torch._scaled_grouped_mm(x, w.mT, x_scale, w_scale, ends, out_dtype=torch.bfloat16).relu()
+
+    x, w = (normal(device, *shape).to(torch.float8_e4m3fn) for shape in ((ROWS, 32), (2, 16, 32)))
+    scales = torch.rand(ROWS, device=device), torch.rand(2, 16, device=device)
+    ends = torch.tensor([9, ROWS], dtype=torch.int32, device=device)
+    exact = grouped(x.double() * scales[0][:, None], w.mT.double() * scales[1][:, None], ends).relu()
+    assert (compiled(function)(x, w, *scales, ends) - exact).norm() < 2**-7 * exact.norm()
+    assert fused_ops("inference") == ["_scaled_grouped_mm relu"]
