@@ -135,7 +135,7 @@ class Program:
         tuner = request.tuner and functools.partial(request.tuner, self._device)
         self._steps = lower(graph, placements, options, request.is_training, tuner)
         self._gemms = [step for step in self._steps if isinstance(step, GemmStep)]
-        self._left = [step for step in self._steps if isinstance(step, TorchStep) and step.is_work]
+        self._left = [x for x in self._steps if isinstance(x, TorchStep) and x.is_work and not x.node.is_helper]
         self._gpu = self._device.index if self._device.type == "cuda" else None
         self._runner: Runner | None = None
         if request.strict and self._left:

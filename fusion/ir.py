@@ -86,6 +86,11 @@ class Node:
         """Whether the node is a matmul, however that is spelled."""
         return isinstance(self, Matmul) or (isinstance(self, Sum) and len(self.args) == 2)
 
+    @property
+    def is_helper(self) -> bool:
+        """Whether a rewrite added the node, for PyTorch to prepare a kernel's input. It is no op of the fusion."""
+        return isinstance(self, Foreign) and self.is_inner
+
     def with_args(self, args: Iterable["Node"]) -> Self:
         """Returns a copy of the node that has other operands."""
         twin = object.__new__(type(self))

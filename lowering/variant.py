@@ -125,6 +125,9 @@ class Variant:
             else:
                 if fused and side == 0:
                     values, vectors = self._fuse_prologue(name, operand, axes, groups, first)
+                    demand = self._demand(role, None)
+                    if demand and operand_access(values.layout, by_tma=True).inner != demand.inner:
+                        raise ScheduleError(demand.reason)
                     why_apart = "the main loop takes the prologue of one operand"
                 elif packed and side:
                     values, self.interleaved = packed

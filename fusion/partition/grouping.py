@@ -4,7 +4,7 @@ import itertools
 
 from matweld.fusion.block_ops import BlockResult
 from matweld.fusion.dtypes import FLOAT_TYPES, HALF_TYPES, SCALED_TYPES, DataType
-from matweld.fusion.grouped import Concat
+from matweld.fusion.grouped import Concat, Gather
 from matweld.fusion.ir import Arrange, Cast, Graph, Matmul, Node, Pointwise, Reduction, Reshape, Slice, Sum, View
 from matweld.fusion.partition.products import Unfusable, place_product
 from matweld.fusion.partition.regions import (
@@ -115,6 +115,10 @@ class Grouping:
         elif isinstance(node, Concat):
             self.home[node] = self._concatenate(node)
             return
+        elif isinstance(node, Gather):
+            raise Unfusable("a kernel gathers only rows of a matrix that no other step needs, or those of a combine")
+        elif node.is_helper:
+            raise Unfusable("it is a small tensor that a grouped product's epilogue reads")
         elif reason := obstacle(node):
             raise Unfusable(reason)
         elif self.latest[node] < 0:

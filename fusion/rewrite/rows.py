@@ -98,5 +98,6 @@ class RowMover(Copier):
             return (torch.arange(count, device=ends.device) < (ends[-1] if len(ends) else 0))[:, None]
 
         mask = Foreign(DataType.Bool, (offsets,), "in_a_group", in_a_group, (count, 1))
+        mask.is_inner = True
         zero = self._add(Constant(DataType.Double, (), 0.0), f"{scaled.name}_zero")
         return Pointwise(scaled.dtype, (self._add(mask, f"{scaled.name}_mask"), scaled, zero), POINTWISE["where"])

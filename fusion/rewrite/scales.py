@@ -7,7 +7,7 @@ import torch.nn.functional as F
 
 from matweld.fusion.dtypes import DataType
 from matweld.fusion.grouped import Gather, GroupedMatmul
-from matweld.fusion.ir import DYNAMIC, Foreign, Node, Pointwise, View
+from matweld.fusion.ir import DYNAMIC, Foreign, Node, Pointwise, View, inner
 from matweld.fusion.pointwise import POINTWISE
 from matweld.fusion.rewrite.copier import Copier
 from matweld.fusion.scaled import ScaledMatmul, is_blockwise, scale_shapes
@@ -75,7 +75,7 @@ class ScaleMover(Copier):
 
             table = Foreign(columns.dtype, (columns,), "pad", padded, (groups + 1, n), is_continuous=True)
             index = Foreign(DataType.Int, (offsets,), "group_of_row", group_of_row, (m,))
-            parts = self._add(table, f"{node.name}_scales"), self._add(index, f"{node.name}_groups")
+            parts = self._add(inner(table), f"{node.name}_scales"), self._add(inner(index), f"{node.name}_groups")
             result.dtype = DataType.Float
             factor = self._add(Gather(columns.dtype, parts), f"{node.name}_columns")
             result = Pointwise(node.dtype, (self._add(result, f"{node.name}_product"), factor), POINTWISE["mul"])

@@ -106,7 +106,7 @@ def test_only_a_reduction_along_n_fuses():
 def test_a_row_scale_that_crosses_the_product_leaves_zeros_past_the_last_offset(device):
     x, w, scale = normal(device, ROWS, K), normal(device, GROUPS, K, N), torch.full((ROWS, 1), 2.0, device=device)
     scale[20:], offsets = torch.nan, ends(3, 3, 20, device=device)
-    fused = matweld.fuse(lambda x, scale, w, offsets: rows(x * scale, w, offsets))
+    fused = matweld.fuse(lambda x, scale, w, offsets: rows(x * scale, w, offsets), strict=True)
     expected = grouped_mm(x.cpu().double() * 2, w.cpu().double(), offsets.cpu())
     torch.testing.assert_close(fused(x, scale.bfloat16(), w, offsets).cpu(), expected.bfloat16())
     assert "prologue of" not in fused.compile([x, scale.bfloat16(), w, offsets]).explain()
@@ -126,3 +126,10 @@ def test_every_kind_of_fp8_scale_stays_in_its_group(device, shapes):
         a_scale[20:] = b_scale[2] = torch.nan
     *inputs, offsets = (x.to(device) for x in (a, b.mT, a_scale, b_scale, offsets))
     assert torch.equal(matweld.scaled_mm(*inputs, out_dtype=torch.float32, offs=offsets).cpu(), expected.float())
+
+
+def test_a_prologue_on_rows_that_are_contiguous_along_m_takes_any_offsets(device):
+    x, w, offsets = normal(device, K, ROWS).T, normal(device, GROUPS, K, N), ends(5, 11, 23, device=device)
+    expected = grouped_mm(x.cpu().double().relu(), w.cpu().double(), offsets.cpu())
+    fused = matweld.fuse(lambda x, w, offsets: rows(x.relu(), w, offsets))
+    torch.testing.assert_close(fused(x, w, offsets).cpu(), expected.bfloat16())
