@@ -57,7 +57,8 @@ def _writes(node: Any, depth: int) -> tuple[list[_Write], bool]:
         return _writes(source, depth - 1) if _value(source).dtype is _value(node).dtype else ([], False)
     if op not in (*_SLICES, *_SELECTS) or not depth or node.kwargs:
         return [], op in _ZEROS or (op is aten.full.default and node.args[1] == 0)
-    dim, start, _, step = (*map(_value, node.args[2:]), *(0, None, None, 1)[len(node.args) - 2 :])
+    defaults: list[Any] = [0, None, None, 1]
+    dim, start, _, step = [*map(_value, node.args[2:]), *defaults[len(node.args) - 2 :]]
     axis, start = dim % _value(node).ndim, 0 if start is None else start
     if guard_or_false(start < 0):
         start = start + _value(node).shape[axis]

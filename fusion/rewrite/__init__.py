@@ -2,7 +2,8 @@
 
 from collections.abc import Container
 
-from matweld.fusion.ir import Graph
+from matweld.fusion.grouped import Gather
+from matweld.fusion.ir import Graph, Matmul, Slice, Sum
 from matweld.fusion.rewrite.products import ProductRewriter
 from matweld.fusion.rewrite.rows import RowMover
 from matweld.fusion.rewrite.scales import ScaleMover
@@ -17,5 +18,10 @@ def rewritten(graph: Graph, shapes: Shapes, unsliced: Container[str] = ()) -> Gr
     inputs = [node.with_args(()) for node in graph.inputs]
     for twin, node in zip(inputs, graph.inputs, strict=True):
         twin.shape = shapes[node]
-    graph = RowMover(ScaleMover(graph, inputs).copy(), inputs).copy()
-    return ProductRewriter(graph, inputs, unsliced).copy()
+    graph = ScaleMover(graph, inputs).copy()
+    # Each new geometry waits for this, so a pass runs only if the graph has a node of the kind that it starts from.
+    if any(isinstance(node, Gather) or (isinstance(node, Matmul) and node.offsets) for node in graph.nodes):
+        graph = RowMover(graph, inputs).copy()
+    if any(isinstance(node, Slice | Sum) for node in graph.nodes):
+        graph = ProductRewriter(graph, inputs, unsliced).copy()
+    return graph
