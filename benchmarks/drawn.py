@@ -155,7 +155,7 @@ def time_problem(work: Workload) -> list[Row]:
 
 def time_all(works: list[Workload], output: Path) -> None:
     with worker_pool() as workers, output.open("w", newline="") as file:
-        columns = ["card", "group", "name", "op", "dtype", "layout", "m", "n", "k", "microseconds", "cublas", *FIELDS]
+        columns = ["card", "group", "name", "op", "dtype", "layout", "m", "n", "k", "groups", "microseconds", "cublas", *FIELDS]
         writer = csv.DictWriter(file, columns, extrasaction="ignore", lineterminator="\n")
         writer.writeheader()
         for rows in workers.imap_unordered(time_problem, works):

@@ -56,6 +56,7 @@ def load(path: Path, half: str) -> Timings:
     counts, times, labels = [], [], []
     for row in csv.DictReader(path.read_text().splitlines()):
         work = Workload(row["name"], row["op"], row["dtype"], row["layout"], *(int(row[size]) for size in "mnk"))
+        work = dataclasses.replace(work, groups=int(row["groups"]) if row["groups"] else None)
         choices = {name: row[name] if row[name][0] in "Hx" else ast.literal_eval(row[name]) for name in FIELDS}
         own = row["group"].startswith(half) and variant(work, choices["swap_ab"], choices["fuse_prologue"])
         if own and not own.passes:

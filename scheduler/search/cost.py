@@ -54,10 +54,9 @@ def _slowest(sharpness: float, *times: Any) -> Any:
 
 def predict(c: Counts, r: Rates) -> Estimate:
     limits = _step_limits(c, r)
-    step = (
-        _slowest(r.step_sharpness, *limits.values()) * (1 + r.lockstep * c.multicast) + r.unspecialized * c.no_producer
-    )
+    step = _slowest(r.step_sharpness, *limits.values()) + r.unspecialized * c.no_producer
     main_loop = r.tile + c.steps * step + r.grouped_store * c.grouped * c.store_dram_clocks
+    main_loop += (r.input_fetch + r.input_turn * c.pingpong) * c.input_dram_clocks
     epilogue = r.value * c.values + r.maths * c.maths + r.direct * c.direct_accesses
     epilogue += r.shared_store * c.store_instructions + r.slab * c.slabs
     epilogue += r.stored_line * c.store_lines + r.unaligned_line * c.store_lines_unaligned
@@ -69,7 +68,7 @@ def predict(c: Counts, r: Rates) -> Estimate:
     work = fill + (c.waves - 1) * wave + main_loop + epilogue + r.relaunch * c.relaunches
     work += exchange * (c.waves / c.ctas_per_sm - 1)
     # DRAM idles while the last partial sums meet.
-    meeting = exchange + r.stream_k * c.stream_k + r.level * c.levels + r.scratch * c.scratch_kib
+    meeting = exchange + (r.stream_k + r.late_input * c.input_dram_clocks) * c.stream_k + r.level * c.levels + r.scratch * c.scratch_kib
     meeting += r.partial_store * c.partials_stored + r.partial_load * c.partials_loaded
     fixed = r.launch + r.warpgroup * c.warpgroups + r.staged * (c.slabs > 0) + r.tile_loop * c.looped
     clocks = fixed + _slowest(r.dram_sharpness, work, (r.dram + r.short_runs * c.short_runs) * c.dram_clocks) + meeting
@@ -81,7 +80,8 @@ def _step_limits(c: Counts, r: Rates) -> dict[str, Any]:
     requests = c.lines_issued + r.straddled * c.lines_straddled + r.unaligned * c.lines_unaligned
     mmas = c.tensor_clocks * (1 + r.lone * c.lone_warpgroup) + r.operand_power * c.smem_wavefronts * c.load
     scaling = r.promotion * c.promotions + r.scale * c.scale_loads * c.warpgroups
-    l2 = r.request * requests + r.private * c.lines_private + r.repeated * c.lines_repeated
+    scaling += r.staged_scale * c.staged_scales + r.handover * c.waits * c.warpgroups
+    l2 = r.scale_request * c.staged_scales + r.request * requests + r.private * c.lines_private + r.repeated * c.lines_repeated
     zeros = r.outside * c.lines_outside + r.short * c.lines_short
     latency = r.latency + r.multicast_latency * c.multicast + r.request_latency * requests
     waits = r.wait * c.waits + r.wait_for_prologue * (c.prologue_clocks > 0) + r.own_mma * c.own_clocks
@@ -90,6 +90,7 @@ def _step_limits(c: Counts, r: Rates) -> dict[str, Any]:
         "the tensor cores": mmas + r.prologue * c.prologue_clocks + scaling,
         "the issue of wgmmas": r.macro * c.macros,
         "TMA and L2": l2 * c.load + r.received * c.lines_received + zeros,
+        "the gathering warps": r.gathered * c.lines_gathered,
         "TMA's writes to shared memory": r.landing * c.lines_received,
         "DRAM": r.step_dram * c.stage_dram_clocks,
         "the loads' latency": (latency + r.cold_latency * c.lines_cold) / (c.in_flight * c.ctas_per_sm),

@@ -46,6 +46,7 @@ class Counts(NamedTuple):
     prologue_clocks: float
     promotions: float  # values that a thread adds to its accumulators
     scale_loads: float  # by a consumer thread
+    staged_scales: float  # by the producer's warps
     waits: float  # of one warpgroup for its MMAs
     own_clocks: float  # of those MMAs
     own_prologue_clocks: float
@@ -60,6 +61,7 @@ class Counts(NamedTuple):
     lines_cold: float  # the ones that no earlier wave has brought into L2
     lines_private: float  # the ones that neighbouring CTAs do not ask for too
     lines_repeated: float  # the weights' lines that others ask for while they still come from DRAM
+    lines_gathered: float
     lines_received: float
     lines_multicast: float  # of those received, the ones that other CTAs receive too
     hot_requests: float  # for one cache line of each operand, by all CTAs of a wave
@@ -72,6 +74,7 @@ class Counts(NamedTuple):
     store_lines: float
     store_lines_unaligned: float
     store_dram_clocks: float
+    input_dram_clocks: float  # of the staged inputs
     grouped: float  # under grouped rasterization, a wave covers no whole rows of the output
     # Dividing K
     exchanged: float  # values that split-K takes from other CTAs
@@ -94,6 +97,8 @@ def count(problem: Problem, plan: HopperPlan) -> Counts:
         steps = (whole * steps + rounds * ceil_div(steps, parts)) / waves
     else:
         waves, ctas_per_sm = _waves(plan, items, 1 if plan.persistent else occupancy.ctas_per_sm(plan))
+    if plan.pingpong and not plan.persistent:  # each CTA takes two tiles
+        waves = round_up(waves, 2)
     nodes, accumulators = _nodes(parts, fan_in(plan)), plan.accumulators * plan.groups_per_tile
     waits = plan.macros_m * plan.macros_n if signature.promotes else signature.prologue is not None
     macros = plan.tile_m // MACRO_M * (plan.tile_n // plan.macro_n) * plan.k_steps
@@ -123,6 +128,7 @@ def count(problem: Problem, plan: HopperPlan) -> Counts:
         prologue_clocks=prologue_clocks(signature, a_values, plan.groups_per_tile == ctas_per_sm == 1),
         promotions=plan.accumulators * signature.promotes,
         scale_loads=scale_registers(plan) * plan.macros_m * plan.macros_n,
+        staged_scales=sum(tile.count for tile in plan.scales.values()),
         waits=waits,
         own_clocks=plan.warp_m * plan.warp_n * plan.k_steps * 16 / FMAS_PER_CLOCK * bool(waits),
         own_prologue_clocks=2
@@ -136,6 +142,7 @@ def count(problem: Problem, plan: HopperPlan) -> Counts:
         **_load_counts(problem, plan, rows, columns, waves),
         **_epilogue_counts(problem, plan),
         store_dram_clocks=written * clocks_per_byte / waves,
+        input_dram_clocks=read * clocks_per_byte / waves * bool(plan.staged_inputs),
         grouped=min(plan.tile_group, rows) > 1 and waves > 1,
         exchanged=plan.accumulators * (plan.split_k - 1) * owner_warps(plan) / 4,
         stream_k=plan.choices["stream_k"],
@@ -202,6 +209,7 @@ def _load_counts(problem: Problem, plan: HopperPlan, rows: float, columns: float
         lines_private=private,
         lines_repeated=repeated,
         hot_requests=hot,
+        lines_gathered=0 if (side := plan.signature.gathered_side) is None else (plan.a, plan.b)[side].bytes / 128 / plan.gather_warps,
         lines_received=received,
         lines_multicast=shared,
     )
