@@ -32,6 +32,7 @@ from matweld.tuning.timer import Replay, rotation
 
 FUSED = ["matmul", "matmul", "bias", "bias_gelu", "bias_gelu_tanh_aux", "bias_residual", "dgelu_tanh", "swiglu"]
 FP8 = ["blockwise", "blockwise", "blockwise", "rowwise", "blockwise_swiglu"]
+ROUTED = ["matmul", "gather", "gather_swiglu", "gather_swiglu", "weight_gradient", "dgelu_tanh", "blockwise"]
 # Each kind has its ops, its layouts, and for M, N and K the least size, the greatest and a divisor.
 KINDS = {
     "any": (["matmul"], LAYOUTS, (16, 16384, 8), (16, 16384, 8), (128, 262144, 8)),
@@ -46,6 +47,7 @@ KINDS = {
         (512, 16384, 128),
     ),
     "fp8": (FP8, ["TN"], (4, 8192, 4), (512, 32768, 64), (512, 16384, 128)),
+    "experts": (ROUTED, ["TN", "TN", "TT"], (64, 131072, 64), (256, 4096, 128), (256, 4096, 128)),
     "small": (FUSED, LAYOUTS, (8, 8192, 8), (8, 8192, 8), (16, 2048, 8)),
 }
 MIX = "any,deep,decode,training,fp8,small,deep"
@@ -77,9 +79,13 @@ def problems(seed: int, count: int, mix: list[str]) -> list[Workload]:
         ops, layouts, *ranges = KINDS[kind := mix[len(found) % len(mix)]]
         m, n, k = (unit * round(low * (high / low) ** draw.random() / unit) for low, high, unit in ranges)
         op, group = draw.choice(ops), f"{'fitted' if len(found) % UNFITTED else 'unfitted'} {kind}"
-        if m * n * k < MAX_PRODUCTS and m * n + n * k + m * k < MAX_ELEMENTS:
-            dtype = "e4m3" if op in SCALED else "bfloat16"
-            found.append(Workload(f"{m}x{n}x{k}", op, dtype, draw.choice(layouts), m, n, k, group))
+        groups = 8 << draw.randrange(5) if kind == "experts" else None
+        if m * n * k < MAX_PRODUCTS and m * n + n * k * (groups or 1) + m * k < MAX_ELEMENTS:
+            dtype, layout = "e4m3" if op in SCALED else "bfloat16", draw.choice(layouts)
+            if op == "weight_gradient":
+                m, k, layout = k, m, "NT"
+            layout = "TN" if op in SCALED else layout
+            found.append(Workload(f"{m}x{n}x{k}", op, dtype, layout, m, n, k, group, groups=groups))
     return found
 
 
@@ -103,7 +109,7 @@ def lowered(work: Workload) -> Gemm:
 def contenders(gemm: Gemm, work: Workload, device: torch.device) -> list[trial.Contender]:
     """The heuristic's choice, its choice without stream-K, the autotuner's shortlist, and drawn changes of those."""
     draw, search = random.Random(work.name), gemm.search()
-    best = search.shortlist(SHORTLISTED, work.m)
+    best = search.shortlist(SHORTLISTED, search.m)
     wanted = [best[0], MatmulParams(stream_k=False), *best[1:]]
     wanted += [changed(draw.choice(best[:12]), draw.choice(CHANGES)) for _ in range(VARIED)]
     found: dict[MatmulParams, trial.Contender] = {}
@@ -144,7 +150,7 @@ def time_problem(work: Workload) -> list[Row]:
         given = trial.telling_inputs(gemm, found[0])
         found, nodes = trial.checked(found, given, lambda: None), list(given)  # it warns of a wrong result
         functions = [lambda *inputs, x=x: x.run(dict(zip(nodes, inputs, strict=True))) for x in found]
-        if has_peer := work.op == "matmul":
+        if has_peer := work.op == "matmul" and not work.groups:
             functions.append(lambda a, b: a @ b)
         times = race(functions, rotation(list(given.values())))
         del given, functions
@@ -155,7 +161,21 @@ def time_problem(work: Workload) -> list[Row]:
 
 def time_all(works: list[Workload], output: Path) -> None:
     with worker_pool() as workers, output.open("w", newline="") as file:
-        columns = ["card", "group", "name", "op", "dtype", "layout", "m", "n", "k", "groups", "microseconds", "cublas", *FIELDS]
+        columns = [
+            "card",
+            "group",
+            "name",
+            "op",
+            "dtype",
+            "layout",
+            "m",
+            "n",
+            "k",
+            "groups",
+            "microseconds",
+            "cublas",
+            *FIELDS,
+        ]
         writer = csv.DictWriter(file, columns, extrasaction="ignore", lineterminator="\n")
         writer.writeheader()
         for rows in workers.imap_unordered(time_problem, works):

@@ -68,7 +68,12 @@ def predict(c: Counts, r: Rates) -> Estimate:
     work = fill + (c.waves - 1) * wave + main_loop + epilogue + r.relaunch * c.relaunches
     work += exchange * (c.waves / c.ctas_per_sm - 1)
     # DRAM idles while the last partial sums meet.
-    meeting = exchange + (r.stream_k + r.late_input * c.input_dram_clocks) * c.stream_k + r.level * c.levels + r.scratch * c.scratch_kib
+    meeting = (
+        exchange
+        + (r.stream_k + r.late_input * c.input_dram_clocks) * c.stream_k
+        + r.level * c.levels
+        + r.scratch * c.scratch_kib
+    )
     meeting += r.partial_store * c.partials_stored + r.partial_load * c.partials_loaded
     fixed = r.launch + r.warpgroup * c.warpgroups + r.staged * (c.slabs > 0) + r.tile_loop * c.looped
     clocks = fixed + _slowest(r.dram_sharpness, work, (r.dram + r.short_runs * c.short_runs) * c.dram_clocks) + meeting
@@ -81,7 +86,12 @@ def _step_limits(c: Counts, r: Rates) -> dict[str, Any]:
     mmas = c.tensor_clocks * (1 + r.lone * c.lone_warpgroup) + r.operand_power * c.smem_wavefronts * c.load
     scaling = r.promotion * c.promotions + r.scale * c.scale_loads * c.warpgroups
     scaling += r.staged_scale * c.staged_scales + r.handover * c.waits * c.warpgroups
-    l2 = r.scale_request * c.staged_scales + r.request * requests + r.private * c.lines_private + r.repeated * c.lines_repeated
+    l2 = (
+        r.scale_request * c.staged_scales
+        + r.request * requests
+        + r.private * c.lines_private
+        + r.repeated * c.lines_repeated
+    )
     zeros = r.outside * c.lines_outside + r.short * c.lines_short
     latency = r.latency + r.multicast_latency * c.multicast + r.request_latency * requests
     waits = r.wait * c.waits + r.wait_for_prologue * (c.prologue_clocks > 0) + r.own_mma * c.own_clocks

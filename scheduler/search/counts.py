@@ -209,7 +209,9 @@ def _load_counts(problem: Problem, plan: HopperPlan, rows: float, columns: float
         lines_private=private,
         lines_repeated=repeated,
         hot_requests=hot,
-        lines_gathered=0 if (side := plan.signature.gathered_side) is None else (plan.a, plan.b)[side].bytes / 128 / plan.gather_warps,
+        lines_gathered=0
+        if (side := plan.signature.gathered_side) is None
+        else (plan.a, plan.b)[side].bytes / 128 / plan.gather_warps,
         lines_received=received,
         lines_multicast=shared,
     )

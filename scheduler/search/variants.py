@@ -28,6 +28,7 @@ FEW_BUCKETS = (128, 1024, 4096)
 MAX_SWAPPED_M = 512  # above this a swap gains nothing, unless it brings the weights' prologue into the main loop
 CLOSE_M = 128  # up to this M, a bucket's own kernel is taken without asking its neighbours
 DEEP_K = 16384  # from here, K is likely the number of tokens
+ROUND_WIDTH = 64
 PASS_MICROSECONDS = 2.0  # of a copy or a prologue's kernel, before it moves anything
 APART_MARGIN = 1.1  # a prologue leaves the main loop only for a clear gain, since it then needs a buffer
 LARGE_BUFFER_MARGIN = 1.25  # in its place, for a buffer of the product's size or more
@@ -52,6 +53,16 @@ class LoweredVariant(Protocol):
 V = TypeVar("V", bound=LoweredVariant)
 
 
+def _is_batch_size(problem: Problem) -> bool:
+    """Whether M may count tokens, and so change from call to call. It does not in a weight gradient, where the
+    activations are transposed or K is deep, and a layer of a model has a round width on at least one side."""
+    features = problem.n if problem.signature.weight_side else problem.m
+    is_transposed = problem.signature.having("activations")[-1].access.inner == 0
+    is_deep = problem.k >= max(DEEP_K, 8 * problem.m, 8 * problem.n)
+    is_round = any(size % ROUND_WIDTH == 0 for size in (features, *problem.depths))
+    return is_round and not is_transposed and not is_deep
+
+
 def bucket(problem: Problem, step: int = 0) -> int:
     """The M to plan for. `step` leads to a neighbouring bucket, unless M is the one that its own is planned for.
 
@@ -60,9 +71,8 @@ def bucket(problem: Problem, step: int = 0) -> int:
     m, signature = problem.tokens, problem.signature
     pitched = [x.access for x in signature.having("output") if x.access.inner == 1 - signature.weight_side]
     sizes = M_BUCKETS if not pitched else M_BUCKETS[2:] if all(x.tma for x in pitched) else FEW_BUCKETS
-    is_transposed = signature.having("activations")[-1].access.inner == 0
-    if m > CLOSE_M and (is_transposed or problem.k >= max(DEEP_K, 8 * problem.m, 8 * problem.n)):
-        return round_up(m, 32)  # likely a weight gradient, whose M is no batch size and does not change
+    if m > CLOSE_M and not _is_batch_size(problem):
+        return round_up(m, 32)
     if m > sizes[-1]:
         return round_up(m, 128)
     return m if m in sizes else sizes[min(max(bisect.bisect(sizes, m) + step, 0), len(sizes) - 1)]
