@@ -220,24 +220,27 @@ def test_a_captured_graph_follows_new_offsets_and_indices():
 GUARD = 1 << 16  # bytes before and after a tensor
 
 
-@pytest.mark.gpu
-def test_bad_offsets_and_indices_touch_nothing_outside_a_tensor(monkeypatch):
-    """The guards are NaNs, so a stray read shows in a result, and a stray write in a guard."""
+def test_bad_offsets_and_indices_touch_nothing_outside_a_tensor(device, monkeypatch):
+    """The guards are NaNs, so a stray read shows in a result, and a stray write in a guard.
+
+    The CPU's checks are switched off, so that the simulator gets what a card does.
+    """
     buffers = []
 
     def guarded(shape, strides, dtype):
         span = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
-        buffers.append(torch.full((2 * GUARD + span * dtype.itemsize,), 0xFF, dtype=torch.uint8, device="cuda"))
+        buffers.append(torch.full((2 * GUARD + span * dtype.itemsize,), 0xFF, dtype=torch.uint8, device=device))
         return buffers[-1][GUARD:-GUARD].view(dtype).zero_().as_strided(shape, strides)
 
     def run(ends, token):
-        inputs = [guarded(x.shape, x.stride(), x.dtype).copy_(x) for x in routed_inputs("cuda", ends, token)]
+        inputs = [guarded(x.shape, x.stride(), x.dtype).copy_(x) for x in routed_inputs(device, ends, token)]
         outputs = ours(*inputs)
         assert all(y.isfinite().all() for y in outputs)
         assert all((x[:GUARD] == 0xFF).all() and (x[-GUARD:] == 0xFF).all() for x in buffers)
         return widened(inputs), outputs
 
-    monkeypatch.setattr(matweld.runtime.steps, "empty_strided_cuda", guarded)
+    monkeypatch.setattr(matweld.runtime.steps, f"empty_strided_{device}", guarded)
+    monkeypatch.setattr(matweld.runtime.steps.CheckStep, "run", lambda *_: None)
     ours = fuse(rows_and_k, strict=True)
     for ends in [150, 20, 200], [200, 0, 200], [2**31 - 1, -(2**31), 5]:
         run(ends, 0)
