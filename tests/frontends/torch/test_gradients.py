@@ -42,7 +42,7 @@ CASES = {
     "one operand twice": (lambda x: x @ x.mT, [(3, M, K)], set()),
     "prologue": (lambda x, s, w: (x * s) @ w, [(M, K), (K,), (K, N)], set()),
     "ragged": (lambda x, w: (x @ w).tanh(), [(5, 7), (7, 3)], set()),
-    "one weight for two": (gated, [(M, K), (2 * N, K)], {"cat"}),
+    "one weight for two": (gated, [(M, K), (2 * N, K)], set()),
     "softmax": (lambda x, w: (x @ w).softmax(-1), [(M, K), (K, N)], {"softmax_backward_data"}),
 }
 
