@@ -41,19 +41,22 @@ class RowScaleMover:
 
     def __init__(self, graph: fx.Graph, operands_of: Callable[[fx.Node], list[fx.Node]]) -> None:
         self.graph, self.operands_of = graph, operands_of
+        self._is_free: dict[fx.Node, bool] = {}  # whether a node may be rounded otherwise than in eager
 
     def move(self, editor: Editor, node: fx.Node) -> fx.Node | None:
         """Rewrites the grouped products that read the node, if that is `g * s`. The node itself is not replaced."""
-        if not (factors := _factors(node)):
+        if node.target is not aten.mul.Tensor and not is_cast(node):
             return None
-        g, scale = factors
         products = [x for x in dict.fromkeys(readers(node, is_view)) if row_operands(x).count(node) == 1]
         of_data = [x for x in products if value(x).ndim == 2]
-        if not products or len(of_data) > 1:
+        if not products or len(of_data) > 1 or not (factors := _factors(node)):
+            return None
+        g, scale = factors
+        if not self._may_round_otherwise(products):
             return None
         data = _DataGradient(editor, of_data[0], g, scale) if of_data else None
         dots = data.row_dots() if data else {}
-        if not (dots or indices.as_gather(g)) or not self._may_round_otherwise([*products, *dots]):
+        if not (dots or indices.as_gather(g)) or not self._may_round_otherwise([*dots]):
             return None
         for old, new in dots.items():
             editor.replace(old, new)
@@ -73,13 +76,19 @@ class RowScaleMover:
         return None
 
     def _may_round_otherwise(self, nodes: list[fx.Node]) -> bool:
-        """Whether the nodes are gradients, and lead to no discontinuity."""
-        after, pending = set(nodes), list(nodes)
-        while pending:
-            users = [user for user in pending.pop().users if user not in after and not _is_size(user)]
-            after.update(users)
-            pending += users
-        return gradients(self.graph).issuperset(nodes) and all(after.isdisjoint(self.operands_of(x)) for x in after)
+        """Whether the nodes are gradients that lead to no discontinuous op of ATen.
+
+        A foreign op that takes gradients, such as a custom attention's backward pass, is taken to be linear in them.
+        """
+        if not all(node in self._is_free for node in nodes):
+            exact: set[fx.Node] = set()
+            for node in reversed(self.graph.nodes):
+                if node in exact and not isinstance(value(node), int | torch.SymInt):
+                    exact.update(node.all_input_nodes)
+                elif getattr(node.target, "namespace", None) in ("aten", "prims"):
+                    exact.update(self.operands_of(node))
+            self._is_free = dict.fromkeys(self.graph.nodes, False) | dict.fromkeys(gradients(self.graph) - exact, True)
+        return all(self._is_free[node] for node in nodes)
 
 
 class _DataGradient:
@@ -183,7 +192,3 @@ def _is_row_sum(node: fx.Node) -> bool:
     if node.target is not aten.sum.dim_IntList or not value(node).is_floating_point():
         return False
     return list(argument(node, 1, "dim") or ()) in ([-1], [value(first(node)).ndim - 1])
-
-
-def _is_size(node: fx.Node) -> bool:
-    return isinstance(value(node), int | torch.SymInt)

@@ -241,3 +241,17 @@ def test_a_cast_goes_before_the_gather_of_an_operand():
     module = rewritten(function, integers(TOKENS, WIDTH), weights, torch.randint(TOKENS, (ROWS,)), ends)
     (product,) = module.graph.find_nodes(op="call_function", target=torch.ops.aten._grouped_mm.default)
     assert product.args[0].target is torch.ops.aten.index.Tensor
+
+
+@pytest.mark.parametrize(("after", "products"), [(torch.neg, 2), (torch.floor, 3)], ids=["continuous", "discontinuous"])
+def test_a_row_scale_crosses_the_gradients_unless_a_discontinuity_follows(after, products):
+    def function(tangents, index, a, w, scale, ends):
+        g = tangents[index]
+        y, scaled = F.grouped_mm(a, w, offs=ends), g * scale
+        return after(F.grouped_mm(scaled, w.mT, offs=ends)), F.grouped_mm(a.T, scaled, offs=ends), (g * y).sum(1)
+
+    shapes = (TOKENS, WIDTH), (ROWS, WIDTH), (2, WIDTH, WIDTH), (ROWS, 1)
+    g, *others = (integers(*shape, dtype=torch.bfloat16).sign() for shape in shapes)
+    ends = torch.tensor([5, ROWS], dtype=torch.int32)
+    found = ops(rewritten(function, g, torch.randint(TOKENS, (ROWS,)), *others, ends))
+    assert found["grouped_mm"] + found["_grouped_mm"] == products
