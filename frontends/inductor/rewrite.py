@@ -12,7 +12,6 @@ from matweld.frontends.inductor.groups import Group, Partition
 from matweld.frontends.inductor.report import FusedCall, GraphReport, UnfusedOp
 from matweld.fusion.caller import traced_line
 from matweld.fusion.errors import MatweldError
-from matweld.fusion.ir import Foreign
 from matweld.program import Compiler, Program
 from matweld.request import chosen_target
 from matweld.runtime.steps import CopyStep, allows_tf32
@@ -113,10 +112,7 @@ class GraphRewriter:
             program = self._program(call)
         except MatweldError as error:
             return dict.fromkeys(call.products, str(error))
-        left = [(call.originals.get(step.node.origin), step) for step in program._left[::-1]]
-        # A product may itself ask PyTorch for a small tensor, as one with row-wise scales does for each row's group.
-        left = [(op, step) for op, step in left if op not in call.products or not isinstance(step.node, Foreign)]
-        flaws = {op or call.products[0]: step.reason for op, step in left}
+        flaws = {call.originals.get(step.node.origin, call.products[0]): step.reason for step in program._left[::-1]}
         of_products = {x for product in call.products for x in nodes.sources(product)}
         inputs = dict(zip(program._graph.inputs, call.inputs, strict=True))
         for step in program._steps:
