@@ -51,6 +51,8 @@ KERNELS = {
         "matmul",
         dict(cta_tile=(64, 8, 16), stages=2, cluster=(1, 2), pingpong=True, dynamic_tiles=True),
     ),
+    # Of this one, only the pipeline's `full` barriers and the fence after them.
+    "gather": ("gather", dict(cta_tile=(64, 8, 64), stages=2, cluster=(1, 1), pingpong=False, **DIRECT_STORE)),
     "cp.async": (
         "bias_residual",
         dict(cta_tile=(32, 32, 64), stages=3, warp_specialized=False, mma_macro="Ampere_16_8_16"),
@@ -59,6 +61,7 @@ KERNELS = {
     "tcgen05": ("matmul", dict(cta_tile=(64, 16, 32), stages=2, mma_macro="Blackwell_64_16_16")),
     "tcgen05-fp8": ("blockwise", dict(cta_tile=(64, 8, 128), stages=5, mma_macro="Blackwell_64_8_32", **DIRECT_STORE)),
 }
+ONLY = {"queue": ("queue_full", "counters"), "gather": ("full", "fence_async_proxy")}
 # All else synchronizes.
 WORK = ("ld", "st", "st.async", "ldmatrix", "stmatrix", "wgmma", "tma.load", "tma.store", "hint")
 WORK += ("griddepcontrol.launch_dependents", "cp.async", "mma.sync", "mma.sync.nvfp4", "tcgen05.mma", "tcgen05.ld")
@@ -135,7 +138,9 @@ def alterations(issue):
         yield "parity=1", argument(1, lambda parity: 1)
     if family == "mbarrier.wait" and issue.instruction.facts[0]:
         yield "cta-scope", [sync.barrier_wait(False)(*issue.args)]
-    if family in ("mbarrier.wait", "mbarrier.arrive"):
+    if family == "cp.async.arrive":
+        yield "at-once", [sync.barrier_arrive(*issue.args)]
+    if family in ("mbarrier.wait", "mbarrier.arrive", "cp.async.arrive"):
         yield "neighbour", argument(0, lambda address: address ^ 8)
     if family in ("bar.sync", "bar.arrive") and issue.args:
         yield "other-id", argument(0, lambda number: 3 - number)
@@ -160,17 +165,13 @@ def alterations(issue):
         yield "pending+1", [wait(issue.instruction.facts[0] + 1)()]
 
 
-def operands_of(issue):
-    return [node for arg in issue.args for node in arg.walk()]
-
-
 def mutants():
     for name in KERNELS:
         seen, body = collections.Counter(), kernel_of(name).ir.body
         fixup = [x for x in walk(body) if isinstance(x, For) and x.var.name == "level"]
         for issue in (x for x in walk(fixup or body) if isinstance(x, InstructionCall)):
-            of_queue = any(getattr(x, "name", "") in ("queue_full", "counters") for x in operands_of(issue))
-            if name.startswith("queue") and not of_queue:
+            names = {getattr(node, "name", "") for arg in issue.args for node in arg.walk()} | {issue.instruction.name}
+            if names.isdisjoint(ONLY.get(name.split("-")[0], names)):
                 continue
             if issue.instruction.family not in WORK or (fixup and issue.instruction.family == "st"):
                 seen[issue.instruction.name] += 1

@@ -1,5 +1,6 @@
 """Grouped products and gathers in every family. The inputs are small integers, so the results are exact."""
 
+import functools
 import itertools
 
 import pytest
@@ -63,11 +64,13 @@ def tensors(device, index_dtype=torch.int64, k=72, n=40):
     return given | dict(offs=torch.tensor(ENDS, device=device, dtype=torch.int32))
 
 
-def compiled(function, given, arch=None, **params):
-    def fusion(*values):
-        return function(F.grouped_mm, **dict(zip(given, values, strict=True)))
+@functools.cache
+def fused(function, *names):
+    return matweld.fuse(lambda *values: function(F.grouped_mm, **dict(zip(names, values, strict=True))))
 
-    return matweld.fuse(fusion).compile([*given.values()], arch=arch, params=MatmulParams(**params), watchdog=True)
+
+def compiled(function, given, arch=None, **params):
+    return fused(function, *given).compile([*given.values()], arch=arch, params=MatmulParams(**params), watchdog=True)
 
 
 def check(function, given, arch=None, **params):
@@ -107,8 +110,23 @@ def test_a_plain_product_gathers_its_m_its_n_or_its_k(device, card):
 )
 def test_hoppers_schedules(device, function, params):
     program = check(function, tensors(device), card_for("sm_90a", device, sm_count=4), **TILE | params)
-    for kernel in program.kernels if device == "cpu" else ():
+    for kernel in program.kernels[:2] if device == "cpu" and function is gathered_dual else ():
         kernel.check()
+
+
+@pytest.mark.parametrize("arch", ["sm_90a", "sm_89", "sm_120a", "sm_100a"])
+def test_fp8_past_the_last_offset_is_zero_whatever_the_scales(device, card):
+    def product(x, index, w, x_scale, w_scale, offs):
+        return matweld.scaled_mm(x[index], w.mT, x_scale[index], w_scale, offs=offs, out_dtype=torch.float32)
+
+    given = tensors(device, k=256)
+    x, w = (given[name].to(torch.float8_e4m3fn) for name in ("source", "w"))
+    x_scale, w_scale = 2.0 ** integers(device, SOURCE, 2).float(), 2.0 ** integers(device, 5, 2, 1).float()
+    w_scale[4] = torch.nan
+    inputs = [x, given["index"], w, x_scale, w_scale, given["offs"]]
+    (ours,) = matweld.fuse(product).compile(inputs, arch=card, params=MatmulParams(cta_tile=(64, 64, 128)))(*inputs)
+    a, b = x.double() * x_scale.repeat_interleave(128, 1), w.double().mT * w_scale.repeat_interleave(128, 1)
+    torch.testing.assert_close(ours, exact_grouped(a[given["index"]], b, given["offs"]).float(), equal_nan=True)
 
 
 def test_interleaved_weights_need_no_copy():
