@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from matweld.codegen.expr import Expr, lift
 from matweld.codegen.instructions import sync
-from matweld.codegen.primitives import elect_one, minimum
+from matweld.codegen.primitives import choose, elect_one, minimum, uniform
 from matweld.fusion.errors import counted
 from matweld.scheduler.context import ALWAYS, WARPGROUP, Context
 from matweld.scheduler.gemm_builder import TmaGemmBuilder
@@ -60,13 +60,25 @@ class HopperKernel(TmaGemmBuilder):
             part = self._part(tile, warp, group_m, group_n)
             code.remark("no instruction: it keeps the divisions here, where the wait for a stage hides them")
             code.emit(sync.compute_now(part.m, part.n))
-            self.epilogue.before_main_loop(part)
-            if self.prologue:
-                self.prologue.start(part, group_m * plan.warp_m + plan.first_row(warp))
-            refill = None if writer is None else self._start_loads(tile, writer)
-            mma = WarpgroupMma(self.context, group_m, group_n)
-            self._main_loop(mma, reader, part, group, refill)
-            self._finish(part, mma)
+            has_rows = ALWAYS
+            if plan.skips_empty_rows:
+                rows = uniform(choose(tile.m + group_m * plan.warp_rows < tile.m_end, 1, 0))
+                remark = "a group's last tile may have none for this warpgroup"
+                has_rows = code.let("has_rows", rows > 0, remark, counted_as=ALWAYS)
+            with code.when(has_rows):
+                self.epilogue.before_main_loop(part)
+                if self.prologue:
+                    self.prologue.start(part, group_m * plan.warp_m + plan.first_row(warp))
+                refill = None if writer is None else self._start_loads(tile, writer)
+                mma = WarpgroupMma(self.context, group_m, group_n)
+                self._main_loop(mma, reader, part, group, refill)
+                self._finish(part, mma)
+            if plan.skips_empty_rows:
+                with code.otherwise(), code.loop("step", tile.steps):
+                    self.pipeline.wait_full(reader)
+                    code.emit(sync.sync_warp())
+                    self.pipeline.release(reader.stage, ALWAYS)
+                    self.pipeline.advance(reader)
         self.epilogue.staging.leave()
         if writer is not None and plan.multicast_ctas > 1:
             with code.when(warp.equals(0)):

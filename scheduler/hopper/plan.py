@@ -68,6 +68,11 @@ class HopperPlan(Plan):
         return self.warp_specialized and self.groups_per_tile > 1 and is_long
 
     @property
+    def skips_empty_rows(self) -> bool:
+        """Whether a warpgroup whose rows all lie past their group's end leaves the tensor cores to the others."""
+        return self.signature.ragged_side == 0 and self.groups_m > 1 and self.warp_specialized
+
+    @property
     def promoted_columns(self) -> int:
         return self.macro_n
 

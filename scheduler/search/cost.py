@@ -84,6 +84,7 @@ def _step_limits(c: Counts, r: Rates) -> dict[str, Any]:
     """The clocks that one step of K would take, if each of these were all that held it up."""
     requests = c.lines_issued + r.straddled * c.lines_straddled + r.unaligned * c.lines_unaligned
     mmas = c.tensor_clocks * (1 + r.lone * c.lone_warpgroup) + r.operand_power * c.smem_wavefronts * c.load
+    mmas *= 1 - r.idle * c.idle_warpgroups
     scaling = r.promotion * c.promotions + r.scale * c.scale_loads * c.warpgroups
     scaling += r.staged_scale * c.staged_scales + r.handover * c.waits * c.warpgroups
     l2 = (

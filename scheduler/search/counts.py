@@ -36,6 +36,7 @@ class Counts(NamedTuple):
     pingpong: float
     warpgroups: float
     lone_warpgroup: float  # no other issues MMAs on its SM
+    idle_warpgroups: float  # the share that has no rows, at the ends of a grouped product's groups
     no_producer: float
     stages_ahead: float
     in_flight: float  # stages that are loading, which a short K limits
@@ -119,6 +120,8 @@ def count(problem: Problem, plan: HopperPlan) -> Counts:
         pingpong=plan.pingpong,
         warpgroups=plan.groups_per_tile,
         lone_warpgroup=plan.groups == ctas_per_sm == 1,
+        idle_warpgroups=plan.skips_empty_rows
+        * max(1 / 2 / rows * (1 - 1 / plan.groups_m), 1 - ceil_div(problem.m, plan.warp_rows) / plan.groups_m),
         no_producer=not plan.warp_specialized,
         stages_ahead=plan.stages - 1,
         in_flight=min(plan.stages - 1, steps * (waves if plan.persistent else 1)),

@@ -15,6 +15,7 @@ class Rates(NamedTuple):
     staged_scale: float = 0.355  # clocks for each scale that the producer's warps copy
     handover: float = 16.0  # clocks for each time that one warpgroup's MMAs follow another's wait
     lone: float = 0.0355  # the share of the MMAs' time that is lost where one warpgroup has the SM to itself
+    idle: float = 0.7  # the share of a warpgroup's MMAs' time that is saved where it has no rows
     unspecialized: float = 32.0  # clocks, where a consumer warp issues the loads
 
     # A step of K, for a warpgroup that waits for its MMAs

@@ -105,6 +105,7 @@ def test_a_plain_product_gathers_its_m_its_n_or_its_k(device, card):
         dict(pingpong=True, dynamic_tiles=False, cluster=(1, 2)),
         dict(pingpong=False, persistent=False, smem_epilogue=False),
         dict(swap_ab=True, cta_tile=(128, 64, 64)),
+        dict(cta_tile=(128, 64, 64), warp_tile=(64, 64, 64), cluster=(2, 1)),
     ],
     ids=str,
 )
