@@ -32,7 +32,7 @@ from matweld.tuning.timer import Replay, rotation
 
 FUSED = ["matmul", "matmul", "bias", "bias_gelu", "bias_gelu_tanh_aux", "bias_residual", "dgelu_tanh", "swiglu"]
 FP8 = ["blockwise", "blockwise", "blockwise", "rowwise", "blockwise_swiglu"]
-ROUTED = ["matmul", "gather", "gather_swiglu", "gather_swiglu", "weight_gradient", "dgelu_tanh", "blockwise"]
+ROUTED = ["matmul", "gather", "gather_swiglu", "dgelu_tanh", "dgelu_tanh", "blockwise", "gather_weight_gradient"]
 # Each kind has its ops, its layouts, and for M, N and K the least size, the greatest and a divisor.
 KINDS = {
     "any": (["matmul"], LAYOUTS, (16, 16384, 8), (16, 16384, 8), (128, 262144, 8)),
@@ -47,7 +47,7 @@ KINDS = {
         (512, 16384, 128),
     ),
     "fp8": (FP8, ["TN"], (4, 8192, 4), (512, 32768, 64), (512, 16384, 128)),
-    "experts": (ROUTED, ["TN", "TN", "TT"], (64, 131072, 64), (256, 4096, 128), (256, 4096, 128)),
+    "experts": (ROUTED, ["TN", "TN", "TT"], (256, 262144, 64), (256, 4096, 128), (256, 4096, 128)),
     "small": (FUSED, LAYOUTS, (8, 8192, 8), (8, 8192, 8), (16, 2048, 8)),
 }
 MIX = "any,deep,decode,training,fp8,small,deep"
@@ -82,7 +82,7 @@ def problems(seed: int, count: int, mix: list[str]) -> list[Workload]:
         groups = 8 << draw.randrange(5) if kind == "experts" else None
         if m * n * k < MAX_PRODUCTS and m * n + n * k * (groups or 1) + m * k < MAX_ELEMENTS:
             dtype, layout = "e4m3" if op in SCALED else "bfloat16", draw.choice(layouts)
-            if op == "weight_gradient":
+            if op.endswith("weight_gradient"):
                 m, k, layout = k, m, "NT"
             layout = "TN" if op in SCALED else layout
             found.append(Workload(f"{m}x{n}x{k}", op, dtype, layout, m, n, k, group, groups=groups))
@@ -99,7 +99,7 @@ def changed(params: MatmulParams, change: dict[str, Any]) -> MatmulParams:
 
 def lowered(work: Workload) -> Gemm:
     """The workload's first GEMM. A tuner that finds nothing gets to see it, and forced params keep the search short."""
-    graph, gemms, params = work.definition()._graph, list[Gemm](), MatmulParams(cta_tile=(64, 32, 128))
+    graph, gemms, params = work.definition()._graph, list[Gemm](), MatmulParams(cta_tile=(64, 64, 128))
     Compiler(lambda _: graph, Request(params=params, tuner=lambda _, gemm: gemms.append(gemm))).program(
         work.inputs("meta")
     )

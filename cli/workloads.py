@@ -71,6 +71,10 @@ def _gather_swiglu(ops: Any, a: Any, b: Any, b1: Any, index: Any) -> Any:
     return ops.silu(rows @ b) * (rows @ b1)
 
 
+def _gathered_k(ops: Any, a: Any, b: Any, index: Any) -> Any:
+    return ops.grouped_mm(a, ops.index_select(b, index, 0), b.offsets)
+
+
 def _scaled(ops: Any, a: Any, b: Any, a_scale: Any, b_scale: Any) -> Any:
     return ops.scaled_mm(a, b, a_scale, b_scale, DataType.Float, offs=b.offsets if isinstance(b, _Grouped) else None)
 
@@ -107,8 +111,9 @@ ROUTED: dict[str, tuple[tuple[str, ...], Callable[..., Any]]] = {
     "gather_swiglu": (("b", "index"), _gather_swiglu),
     "expert_bias": (("gn", "experts"), lambda ops, a, b, bias, experts: a @ b + ops.index_select(bias, experts, 0)),
     "weight_gradient": ((), lambda ops, a, b: a @ b),  # its groups cut K, and those of the others cut M
+    "gather_weight_gradient": (("index",), _gathered_k),  # here the index picks K rows of b
 }
-NEED_GROUPS = ("expert_bias", "weight_gradient")
+NEED_GROUPS = ("expert_bias", "weight_gradient", "gather_weight_gradient")
 # These take FP8. Their inputs are a, b, a's scale and b's, and then a second weight with its own.
 SCALED: dict[str, tuple[tuple[str, ...], Callable[..., Any]]] = {
     "blockwise": ((), _scaled),
@@ -125,7 +130,7 @@ def default_op(dtype: str) -> str:
 
 
 def default_layout(op: str) -> str:
-    return "NT" if op == "weight_gradient" else "TN"
+    return "NT" if op.endswith("weight_gradient") else "TN"
 
 
 @dataclass(frozen=True)
@@ -233,17 +238,19 @@ class Workload:
             raise InputError(self.unsupported)
         dtype = DTYPES.get(self.dtype, torch.float32)
         sizes = {"m": self.m, "n": self.n, "k": self.k, "r": LORA_RANK, "1": 1, "g": self.groups or 1}
-        sizes["t"] = -(-self.m // TOP_K)
-        rows, stack = "t" if "index" in OPS[self.op][0] else "m", "g" if self.groups and not self._cuts_k else ""
+        gathered = ("k" if self._cuts_k else "m") if "index" in OPS[self.op][0] else None
+        sizes["t"] = -(-sizes[gathered or "m"] // TOP_K)  # the rows of a gather's source
+        rows, depth = ("t" if axis == gathered else axis for axis in "mk")
+        stack = "g" if self.groups and not self._cuts_k else ""
         offsets = [self._offsets().to(device)] if self.groups else []
 
         def normal(shape: str) -> torch.Tensor:
             if shape == "a":
                 return normal(f"{rows}k") if self.layout[0] == "T" else normal(f"k{rows}").mT
             if shape == "b":
-                return normal(f"{stack}nk").mT if self.layout[1] == "N" else normal(f"{stack}kn")
+                return normal(f"{stack}n{depth}").mT if self.layout[1] == "N" else normal(f"{stack}{depth}n")
             if shape == "index":
-                return torch.randperm(self.m, device=device) // TOP_K
+                return torch.randperm(sizes[gathered or "m"], device=device) // TOP_K
             if shape == "experts":
                 return torch.searchsorted(offsets[0], torch.arange(self.m, device=device), right=True)
             batch = [self.batch] if self.batch and len(set(shape) & set("mnk")) == 2 else []
@@ -262,7 +269,7 @@ class Workload:
 
     @property
     def _cuts_k(self) -> bool:
-        return self.op == "weight_gradient"
+        return self.op.endswith("weight_gradient")
 
     def _offsets(self) -> torch.Tensor:
         """The groups' ends. Uneven ones are drawn from a fixed seed, so that every run times the same routing."""

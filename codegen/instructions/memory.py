@@ -69,6 +69,7 @@ def copy_part() -> Instruction:
     return replace(whole, name="copy_async_part", ptx=ptx, operands=operands, facts=(128, 1))
 
 
+prefetch = Instruction("prefetch_to_l1", "hint", "prefetch.global.L1 [$address];", (Operand("address", "char*"),))
 commit_copies = Instruction("commit_copies", "cp.async.commit", "cp.async.commit_group;")
 arrive_after_copies = Instruction(
     "arrive_after_copies",

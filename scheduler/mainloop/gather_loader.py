@@ -10,6 +10,8 @@ from matweld.scheduler.mainloop.tile_scheduler import TileScheduler
 from matweld.scheduler.memory.global_memory import NarrowTensor
 from matweld.scheduler.memory.indices import RowIndex
 
+PREFETCHED_STEPS = 3  # a step may be shorter than a trip to L2, so the index is brought into L1 so far ahead
+
 
 class GatherLoader(KernelPart):
     """Each warp holds the rows of all of a stage's lines, spread over its lanes."""
@@ -42,6 +44,8 @@ class GatherLoader(KernelPart):
                     if lines is None:
                         lines = self._lines(words, k, k_range.end)
                         self._fetch(words, k + plan.tile_k)
+                        ahead = k + PREFETCHED_STEPS * plan.tile_k + self.context.lane * plan.tile_k // 32
+                        code.emit(memory.prefetch(self.index.address(ahead)))
                     pipeline.wait_empty(writer)
                     to = self.context.stage("ab"[self.side], writer.stage)
                     copier.copy(self.tensor, self.tile, work, self.side, (k, k_range.end), to, lines)

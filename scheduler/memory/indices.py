@@ -35,8 +35,10 @@ class RowIndex(GlobalTensor):
         return self.code.registers(f"{self.name}_words", "u32", count * self.width)
 
     def fetch(self, words: Registers, number: ExprLike, position: Expr) -> None:
-        address = self.at(minimum(position, self.length - 1), 0, ())
-        self.code.emit(memory.load("global", 32 * self.width)(words[number * self.width], address))
+        self.code.emit(memory.load("global", 32 * self.width)(words[number * self.width], self.address(position)))
+
+    def address(self, position: Expr) -> Expr:
+        return self.at(minimum(position, self.length - 1), 0, ())
 
     def row(self, words: Registers, number: ExprLike) -> Expr:
         return picked_row(self.code, words, number * self.width, self.width, self.rows)

@@ -63,6 +63,7 @@ class Counts(NamedTuple):
     lines_private: float  # the ones that neighbouring CTAs do not ask for too
     lines_repeated: float  # the weights' lines that others ask for while they still come from DRAM
     lines_gathered: float
+    index_loads: float  # 1 where each step needs other indices
     lines_received: float
     lines_multicast: float  # of those received, the ones that other CTAs receive too
     hot_requests: float  # for one cache line of each operand, by all CTAs of a wave
@@ -215,6 +216,7 @@ def _load_counts(problem: Problem, plan: HopperPlan, rows: float, columns: float
         lines_gathered=0
         if (side := plan.signature.gathered_side) is None
         else (plan.a, plan.b)[side].bytes / 128 / plan.gather_warps,
+        index_loads=side is not None and not (plan.a, plan.b)[side].k_major,
         lines_received=received,
         lines_multicast=shared,
     )

@@ -252,7 +252,8 @@ COMMANDS = {
 EPILOGUES = """
     matmul bias bias_relu bias_gelu bias_gelu_tanh bias_gelu_tanh_aux dgelu_tanh dgelu_tanh_dbias bias_residual
     bias_gate_residual residual_squares relu_squared swiglu scale_a gelu_a lora int8_weights int8_swiglu
-    gather gather_swiglu expert_bias weight_gradient blockwise rowwise blockwise_swiglu blockwise_swiglu_quantized
+    gather gather_swiglu expert_bias weight_gradient gather_weight_gradient
+    blockwise rowwise blockwise_swiglu blockwise_swiglu_quantized
 """
 
 

@@ -19,6 +19,7 @@ GROUPED = "--mnk", "72,48,64", "--groups", "3"
         (("--epilogue", "expert_bias"), "M"),
         (("--epilogue", "gather_swiglu", "--routing", "equal"), "M"),
         (("--epilogue", "weight_gradient"), "K"),
+        (("--epilogue", "gather_weight_gradient"), "K"),
         (("--dtype", "e4m3"), "M"),
     ],
     ids=lambda x: x[1] if isinstance(x, tuple) else "",
