@@ -36,6 +36,7 @@ _CONTINUOUS = {
         " embedding embedding_dense_backward index.Tensor index_select gather index_put index_add scatter.src"
         " scatter.value scatter_add slice_scatter select_scatter slice_backward select_backward fill.Scalar"
         " zeros_like ones_like full_like empty_like rand_like randn_like new_zeros new_ones new_full new_empty"
+        " new_empty_strided index_copy as_strided_scatter"
     ),
     torch.ops.prims.convert_element_type.default,
     grouped_mm,
