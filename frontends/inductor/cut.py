@@ -63,9 +63,8 @@ class Cutter:
         Each kernel that reads `x` does so, and Inductor's code gathers for itself. An epilogue gathers whole rows from
         a table that is no larger than they are, such as the experts' biases.
         """
-        if x not in self.gathers or not all(
-            y.target in nodes.PRODUCTS or nodes.is_generated(y) for y in nodes.readers(x)
-        ):
+        others = (other for other in nodes.readers(x) if other.target not in nodes.PRODUCTS)
+        if x not in self.gathers or not all(map(nodes.is_generated, others)):
             return False
         source = nodes.sources(x)[0]
         is_smaller = nodes.nbytes(source) <= nodes.nbytes(x)

@@ -1,7 +1,8 @@
 """Rewrites of an ATen graph that bring gathers, scatters and grouped products into the forms that kernels take.
 
 `editor` changes a graph, `indices` proves facts about integer tensors, and `gathers` moves a gather through other ops.
-The rules are in `routing`, `grouped` and `row_scale`. `saving` tells AOTAutograd's partitioner what to compute again.
+The rules are in `routing`, `decode`, `grouped`, `row_scale` and `offsets`. `saving` tells AOTAutograd's partitioner
+what to compute again.
 """
 
 from collections.abc import Callable
@@ -9,7 +10,7 @@ from collections.abc import Callable
 from torch import fx
 
 from matweld.frontends.aten.continuity import discontinuous_operands
-from matweld.frontends.aten.rewrites import grouped, routing
+from matweld.frontends.aten.rewrites import decode, grouped, offsets, routing
 from matweld.frontends.aten.rewrites.editor import Editor
 from matweld.frontends.aten.rewrites.row_scale import RowScaleMover
 
@@ -20,6 +21,7 @@ def rewrite_graph(graph: fx.Graph, operands_of: Callable[[fx.Node], list[fx.Node
     `operands_of` gives the operands in which a node is discontinuous. What a rule assumes of sizes becomes a guard.
     """
     editor = Editor(graph)
-    editor.apply(*routing.RULES, *grouped.RULES)
-    editor.apply(RowScaleMover(graph, operands_of).move, routing.move_gather, grouped.search_offsets)
+    editor.apply(*routing.RULES, decode.group_batches, *grouped.RULES)
+    # These need the final operands and products, and the rules above need the histograms.
+    editor.apply(RowScaleMover(graph, operands_of).move, routing.move_gather, offsets.search_offsets)
     return editor.has_changed

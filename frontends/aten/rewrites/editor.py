@@ -21,6 +21,7 @@ Rule = Callable[["Editor", fx.Node], fx.Node | None]  # gives the node's replace
 CAST = prims.convert_element_type.default
 MAX_PASSES = 16  # over the graph; a rule's result needs another only if a further rule applies to it
 HALVES = torch.float16, torch.bfloat16
+PERMUTES = aten.t.default, aten.transpose.int, aten.permute.default
 # These keep every element, in its order.
 _RESHAPES = {
     *(aten.view.default, aten._unsafe_view.default, aten.reshape.default, aten.unsqueeze.default, aten.clone.default),
@@ -131,7 +132,7 @@ def untransposed(node: fx.Node) -> tuple[fx.Node, bool]:
 
 
 def _is_transpose(node: fx.Node) -> bool:
-    if node.target not in (aten.t.default, aten.transpose.int, aten.permute.default) or value(node).ndim < 2:
+    if node.target not in PERMUTES or value(node).ndim < 2:
         return False
     rank, dims = value(node).ndim, list[Any](node.args[1:])
     if node.target is aten.permute.default:

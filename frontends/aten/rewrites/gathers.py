@@ -65,7 +65,7 @@ class RowGather:
         if not self.rank and indices.is_arange(x) and indices.is_within(index, count):
             return editor.cast(index, value(x).dtype)
         if not self.rank and indices.are_inverses(x, index):
-            return editor.arange(count, value(x).dtype)
+            return editor.arange(shape(index)[0], value(x).dtype)
         if (gathered := indices.as_gather(x)) and value(gathered.source).ndim == self.rank + 1:
             composed = RowGather(editor, index, 0).of(gathered.rows)
             return RowGather(editor, composed, self.rank).of(gathered.source)
