@@ -3,7 +3,8 @@
 The ops that it adds are valid both for `fuse` and after Inductor's decompositions.
 """
 
-from collections.abc import Callable, Sequence
+import operator
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -147,7 +148,16 @@ def readers(node: fx.Node, passes: Callable[[fx.Node], bool] = is_reshape) -> li
 
 
 def is_view(node: fx.Node) -> bool:
-    return getattr(node.target, "is_view", False) or is_reshape(node)
+    """Whether the node may share its operand's memory, as each part of a split does."""
+    op = first(node) if node.target is operator.getitem else node
+    return getattr(op.target, "is_view", False) or is_reshape(op)
+
+
+def viewed(node: fx.Node) -> fx.Node:
+    """The tensor behind any views."""
+    while is_view(node):
+        node = first(node)
+    return node
 
 
 def is_tangent(node: fx.Node) -> bool:
@@ -156,9 +166,19 @@ def is_tangent(node: fx.Node) -> bool:
 
 def gradients(graph: fx.Graph) -> set[fx.Node]:
     """The nodes of a joint graph that depend on a tangent."""
-    found: set[fx.Node] = set()
+    return dependents(graph, filter(is_tangent, graph.nodes))
+
+
+def written(graph: fx.Graph) -> set[fx.Node]:
+    """The inputs that the graph writes at its end."""
+    return {viewed(first(node)) for node in graph.find_nodes(op="call_function", target=aten.copy_.default)}
+
+
+def dependents(graph: fx.Graph, roots: Iterable[fx.Node]) -> set[fx.Node]:
+    """The roots, and the nodes that depend on one."""
+    found = set(roots)
     for node in graph.nodes:
-        if is_tangent(node) or not found.isdisjoint(node.all_input_nodes):
+        if not found.isdisjoint(node.all_input_nodes):
             found.add(node)
     return found
 
@@ -171,6 +191,9 @@ class Editor:
         self._anchor: fx.Node  # the node that a rule is applied to
         self._unused: list[fx.Node] = []  # the nodes that may have no user
         self._replacements = 0
+        # These inputs may be written before a copy's last reader has run, so none stands in for its copy.
+        inputs = graph.find_nodes(op="placeholder")
+        self._volatile = {x for x in inputs if not is_tangent(x)} if any(map(is_tangent, inputs)) else written(graph)
 
     def apply(self, *rules: Rule) -> None:
         """Applies the rules until none changes anything."""
@@ -186,7 +209,8 @@ class Editor:
 
     def _apply_first(self, rules: Sequence[Rule], node: fx.Node) -> None:
         self._anchor = node
-        if new := next(filter(None, (rule(self, node) for rule in rules)), None):
+        new = next(filter(None, (rule(self, node) for rule in rules)), None)
+        if new and viewed(new) not in self._volatile:
             self.replace(node, new)
         erased: set[fx.Node] = set()
         while self._unused:

@@ -1,7 +1,5 @@
 """Has AOTAutograd's partitioner leave to the backward pass what a kernel there computes at no cost."""
 
-import operator
-
 from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
@@ -9,7 +7,7 @@ from matweld.frontends.aten.graphs import example
 from matweld.frontends.aten.rewrites import indices
 from matweld.frontends.aten.rewrites.editor import (
     aten,
-    first,
+    dependents,
     gradients,
     is_pointwise,
     is_tensor,
@@ -18,6 +16,8 @@ from matweld.frontends.aten.rewrites.editor import (
     same,
     shape,
     value,
+    viewed,
+    written,
 )
 from matweld.frontends.aten.rewrites.grouped import GROUPED, row_operands
 
@@ -35,22 +35,23 @@ def recompute_in_kernels(joint: fx.Graph) -> None:
         if node not in of_tangents and any(user.op == "output" or user in forward for user in node.users):
             forward.add(node)
     needed = {
-        _base(x) for node in joint.nodes if node not in forward for x in node.all_input_nodes if not _is_part(node)
+        viewed(x) for node in joint.nodes if node not in forward for x in node.all_input_nodes if not is_view(node)
     }
-    written = {first(node) for node in joint.find_nodes(op="call_function", target=aten.copy_.default)}
+    # What an op reads may be computed again too, so none may follow from an input that the forward pass writes.
+    stale = dependents(joint, written(joint))
 
     def is_operand(node: fx.Node) -> bool:
         return any(x in of_tangents and x.target in _PRODUCTS for x in readers(node, is_view))
 
     for node in forward:
-        if (gathered := indices.as_gather(node)) and written.isdisjoint(map(_base, gathered)):
-            is_table = _base(gathered.source).op == "placeholder" and any(map(row_operands, _neighbours(node)))
+        if (gathered := indices.as_gather(node)) and node not in stale:
+            is_table = viewed(gathered.source).op == "placeholder" and any(map(row_operands, _neighbours(node)))
             if (is_table or is_operand(node)) and example(value(gathered.source).numel() <= value(node).numel()):
                 _recompute(node)
         for operand in row_operands(node):
             available = set(needed)
-            for op in _activation(operand):
-                if all(_base(x) in available for x in _whole_inputs(op)) and not is_operand(op):
+            for op in (x for x in _activation(operand) if x not in stale):
+                if all(viewed(x) in available for x in _whole_inputs(op)) and not is_operand(op):
                     available.add(op)
                     _recompute(op)
 
@@ -63,19 +64,8 @@ def _neighbours(node: fx.Node) -> list[fx.Node]:
 def _recompute(node: fx.Node) -> None:
     """The views that the node reads go with it, so that a tensor is saved whole and not in slices."""
     node.meta.setdefault("recompute", CheckpointPolicy.PREFER_RECOMPUTE)
-    for x in filter(_is_part, node.all_input_nodes):
+    for x in filter(is_view, node.all_input_nodes):
         _recompute(x)
-
-
-def _is_part(node: fx.Node) -> bool:
-    """Whether the node is a view, or one of the views that a split gives."""
-    return is_view(first(node) if node.target is operator.getitem else node)
-
-
-def _base(node: fx.Node) -> fx.Node:
-    while _is_part(node):
-        node = first(node)
-    return node
 
 
 def _whole_inputs(op: fx.Node) -> list[fx.Node]:
@@ -87,7 +77,7 @@ def _activation(result: fx.Node) -> list[fx.Node]:
     found: set[fx.Node] = set()
     pending, follows_product = [result], False
     while pending:
-        op = _base(pending.pop())
+        op = viewed(pending.pop())
         follows_product |= op.target in GROUPED
         if is_pointwise(op) and op not in found and _whole_inputs(op):
             found.add(op)

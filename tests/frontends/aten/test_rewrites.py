@@ -78,6 +78,15 @@ def test_a_permutation_and_its_inverse_cancel(inverse):
     assert not found["index"] and not found["sort"]
 
 
+def test_a_part_of_a_cancelled_gather_has_memory_of_its_own():
+    def function(y):
+        made, every = y.neg(), torch.arange(len(y))
+        return made, made[every].split(TOKENS)[1], y[every].split(TOKENS)[1]
+
+    y = integers(ROWS, WIDTH)
+    assert len({x.untyped_storage().data_ptr() for x in rewritten(function, y)(y)}) == 3
+
+
 TO_GATHERS = {
     "set": lambda x, y, p: torch.empty_like(y).index_copy_(0, p, y),
     "set over other values": lambda x, y, p: (y + 1).index_put([p], y),
@@ -185,6 +194,7 @@ BATCHED = {  # with whether each becomes grouped
     "slots before tokens": (lambda x, w, ids: w[ids].transpose(0, 1) @ x[..., None], 0),
     "a sum over experts": (lambda x, w, ids: x.repeat(1, TOP_K)[:, None] @ w[ids].flatten(1, 2), 0),
     "halves of a matrix": (lambda x, w, ids: w[ids[:3, 0]].view(TOKENS, -1, WIDTH) @ x[..., None], 0),
+    "bits of another dtype": (lambda x, w, ids: x[:, None] @ w.view(torch.int16)[ids[:, 0]].view(w.dtype), 0),
     "two rows": (lambda x, w, ids: x.view(3, 2, WIDTH) @ w[ids[:3, 0]], 0),
 }
 

@@ -106,6 +106,22 @@ def test_rows_past_the_last_offset_reach_no_gradient(device):
     assert kernels("backward") == [["sum"], []]
 
 
+@pytest.mark.parametrize("rows", [lambda x, i: x[torch.arange(len(x), device=x.device)], lambda x, i: (2 * x)[i]])
+def test_rows_keep_their_values_when_their_source_is_written(device, rows):
+    def function(table, copy, index, w):
+        gathered = rows(table, index)
+        table.add_(1)
+        copy.copy_(gathered[:TOKENS])
+        return gathered @ w
+
+    table, w = normal(device, TOKENS, WIDTH), normal(device, WIDTH, WIDTH).requires_grad_()
+    index, results = torch.arange(ROWS, device=device) // TOP_K, []
+    for version in (compiled(function), function):
+        y = version(table.clone(), copy := torch.empty_like(table), index, w)
+        results.append((y, copy, *torch.autograd.grad(y, w, torch.ones_like(y))))
+    torch.testing.assert_close(*results)
+
+
 @on_a_gpu
 @pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize("function", [layer, lambda *x: checkpoint(layer, *x, use_reentrant=False)], ids=range(2))
