@@ -230,6 +230,9 @@ class Editor:
         if (is_shared and is_output) or not same(value(new).stride(), value(old).stride()):
             order = sorted(range(value(old).ndim), key=lambda axis: -example(value(old).stride(axis)))
             copy = self.add(aten.clone.default, self._permute(new, order), memory_format=torch.contiguous_format)
+            if is_output:  # Inductor drops a copy unless its fake has the storage of an output's fake
+                with value(old).fake_mode, enable_python_dispatcher():
+                    copy.meta["val"] = value(old).permute(order).contiguous()
             new = self._permute(copy, [order.index(axis) for axis in range(len(order))])
         old.replace_all_uses_with(new)
         self._unused.append(old)

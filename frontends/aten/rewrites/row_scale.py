@@ -173,7 +173,8 @@ def _factors(node: fx.Node) -> tuple[fx.Node, fx.Node] | None:
     for g, scale in (product.args, product.args[::-1]):
         if is_tensor(g) and is_tensor(scale) and same(shape(g), shape(node)) and same(shape(scale), (shape(g)[0], 1)):
             g = first(g) if is_widening(g) else g
-            return (g, scale) if value(scale).dtype in (torch.bfloat16, torch.float32) else None
+            is_operand = value(g).dtype is torch.bfloat16  # a gradient of float32 is rounded only after its scale
+            return (g, scale) if is_operand and value(scale).dtype in (torch.bfloat16, torch.float32) else None
     return None
 
 

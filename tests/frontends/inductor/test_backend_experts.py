@@ -106,6 +106,25 @@ def test_rows_past_the_last_offset_reach_no_gradient(device):
     assert kernels("backward") == [["sum"], []]
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_scaled_rows_may_have_a_gradient_of_another_dtype(device, dtype):
+    def function(a, w, scale, ends):
+        return (grouped(a, w, ends) * scale).to(dtype)
+
+    ends = torch.tensor([5, 5, ROWS], dtype=torch.int32, device=device)
+    learned = normal(device, ROWS, WIDTH), normal(device, 3, WIDTH, HIDDEN), torch.rand(ROWS, 1, device=device)
+    check(compiled(function), function, [*(x.requires_grad_() for x in learned), ends])
+    assert len(fused_ops("backward")) == 2
+
+
+def test_a_view_of_a_cancelled_gather_is_no_view_of_its_source(device):
+    def function(x, w):
+        return x[torch.arange(len(x), device=device)].T, x @ w
+
+    x = normal(device, TOKENS, WIDTH)
+    assert compiled(function)(x, normal(device, WIDTH, WIDTH))[0].data_ptr() != x.data_ptr()
+
+
 @pytest.mark.parametrize("rows", [lambda x, i: x[torch.arange(len(x), device=x.device)], lambda x, i: (2 * x)[i]])
 def test_rows_keep_their_values_when_their_source_is_written(device, rows):
     def function(table, copy, index, w):
