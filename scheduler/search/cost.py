@@ -101,7 +101,7 @@ def _step_limits(c: Counts, r: Rates) -> dict[str, Any]:
         "the tensor cores": mmas + r.prologue * c.prologue_clocks + scaling,
         "the issue of wgmmas": r.macro * c.macros,
         "TMA and L2": l2 * c.load + r.received * c.lines_received + zeros,
-        "the gathering warps": r.gathered * c.lines_gathered + r.index * c.index_loads,
+        "the gathering warps": r.gathered * c.lines_gathered + r.index_load * c.index_loads,
         "TMA's writes to shared memory": r.landing * c.lines_received,
         "DRAM": r.step_dram * c.stage_dram_clocks,
         "the loads' latency": (latency + r.cold_latency * c.lines_cold) / (c.in_flight * c.ctas_per_sm),

@@ -42,7 +42,7 @@ class Rates(NamedTuple):
     request_latency: float = 0.847  # clocks more, for each request
     cold_latency: float = 0.955  # clocks more, for each line that comes from DRAM
     gathered: float = 6.0  # clocks for each 128 bytes that one warp gathers
-    index: float = 300.0  # clocks more, where each step needs other indices
+    index_load: float = 300.0  # clocks more, where each step needs other indices
 
     # A tile's epilogue
     value: float = 5.23  # clocks for each value
