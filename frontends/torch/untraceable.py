@@ -97,7 +97,8 @@ def own_errors(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
         # Dynamo's reason has symbols in the place of sizes.
         shapes = ", ".join(str(list(x.shape)) for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor))
         given = f", whose shapes are {shapes}" if shapes else ""
-        raise InputError(f"PyTorch rejects these arguments of {name}{given}: {_cause(error)}") from error
+        reason = _own_error(error) or _cause(error)
+        raise InputError(f"PyTorch rejects these arguments of {name}{given}: {reason}") from error
     except TorchDynamoException as error:
         if str(error).startswith(("Observed exception", "Assertion failed")):
             raised = re.findall(r"Developer debug context: (raised .*)", str(error))
@@ -112,6 +113,13 @@ def own_errors(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
         raise DefinitionError(
             f"{name} cannot be traced as one graph: {_cause(error)}\nMove that part out of the fused function."
         ) from error
+
+
+def _own_error(error: BaseException | None) -> InputError | None:
+    """The error of one of matweld's checks, if Dynamo has wrapped one."""
+    while error is not None and not isinstance(error, InputError):
+        error = error.__cause__ or error.__context__
+    return error
 
 
 def _is_in_a_hook(error: Exception) -> bool:

@@ -70,7 +70,7 @@ def test_the_padded_rows_of_one_product_suit_the_next(graphs):
         (lambda x, w: F.grouped_mm(x, w), "needs offs"),
         (lambda x, w: F.grouped_mm(x, w, offs=ENDS.long()), "must be torch.int32"),
         (lambda x, w: F.grouped_mm(x, w, offs=ENDS[1:]), "one matrix for each group"),
-        (lambda x, w: F.grouped_mm(x, w[..., :7].contiguous(), offs=ENDS), "16 bytes apart"),
+        (lambda x, w: F.grouped_mm(x, w[..., :7].contiguous(), offs=ENDS), r"\]: grouped_mm: .* 16 bytes apart"),
         (lambda x, w: x.index_select(0, ENDS[None] // 9), "index"),
     ],
 )
