@@ -9,6 +9,7 @@ import csv
 import dataclasses
 import functools
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -28,6 +29,7 @@ from matweld.scheduler.search.rates import RATES, Rates
 HERE = Path(__file__).parent
 TARGETS = {"H100": SM_90A, "H200": dataclasses.replace(SM_90A, l2_bytes=60 << 20, dram_gb_per_s=4330)}
 PULL = 0.03  # of a rate towards its present value, from which the fit starts
+GROUPED_RATES = "idle", "gathered", "index_load"  # the grouped problems determine these, and no others
 
 
 class Timings(NamedTuple):
@@ -51,22 +53,23 @@ def variant(work: Workload, swapped: bool, fused: bool) -> Variant:
     return lowered(work).variant(swapped, fused, "")
 
 
-def load(path: Path, half: str) -> Timings:
-    """It leaves out the times that include a copy or a prologue's own kernel."""
+def load(path: Path, half: str, grouped: bool) -> Timings:
+    """It leaves out the times that include a copy, a gather or a prologue's own kernel."""
     counts, times, labels = [], [], []
     for row in csv.DictReader(path.read_text().splitlines()):
         work = Workload(row["name"], row["op"], row["dtype"], row["layout"], *(int(row[size]) for size in "mnk"))
         work = dataclasses.replace(work, groups=int(row["groups"]) if row["groups"] else None)
         choices = {name: row[name] if row[name][0] in "Hx" else ast.literal_eval(row[name]) for name in FIELDS}
-        own = row["group"].startswith(half) and variant(work, choices["swap_ab"], choices["fuse_prologue"])
-        if own and not own.passes:
+        is_wanted = row["group"].startswith(half) and bool(work.groups) == grouped
+        own = is_wanted and variant(work, choices["swap_ab"], choices["fuse_prologue"])
+        if own and not own.passes and (choices["warp_specialized"] or not own.gemm.gathers.is_in_operand):
             counts.append(count(own.problem, HopperPlan(own.problem.signature, choices, TARGETS[row["card"]])))
             times.append(float(row["microseconds"]))
             labels.append(f"{row['card']} {work}")
     return Timings(Counts(*np.array(counts, float).T), np.array(times), np.unique(labels, return_inverse=True)[1])
 
 
-def fit(data: Timings) -> Rates:
+def fit(data: Timings, start: Rates, names: Sequence[str]) -> Rates:
     """What matters is the order of a problem's fastest schedules, so those weigh most and a shared error little."""
     (counts, times, problems), best = data, data.best
     weights = np.maximum((best / times) ** 6, 0.1)
@@ -74,17 +77,20 @@ def fit(data: Timings) -> Rates:
     def mean(values: np.ndarray, shares: np.ndarray) -> np.ndarray:
         return np.bincount(problems, values * shares) / np.bincount(problems, shares)
 
+    def rates(logs: np.ndarray) -> dict[str, float]:
+        return {name: getattr(start, name) * factor for name, factor in zip(names, np.exp(logs), strict=True)}
+
     def residuals(logs: np.ndarray, care: float) -> np.ndarray:
-        predicted = predict(counts, Rates(*np.exp(logs) * RATES)).microseconds
+        predicted = predict(counts, start._replace(**rates(logs))).microseconds
         errors = np.log(predicted / times)
         regret = mean(np.log(times / best), (data.least(predicted) / predicted) ** 60)  # of a soft choice of the lowest
         own = errors - 0.8 * mean(errors, weights)[problems]
         return np.concatenate([own * weights * 0.5, PULL * logs, np.sqrt(regret + 1e-6) * care])
 
-    logs = np.zeros(len(RATES))
+    logs = np.zeros(len(names))
     for care in (0, 0.3):  # for the choice, which is too rough a measure to start with
         logs = least_squares(residuals, logs, max_nfev=50, args=(care,)).x
-    return Rates(*(float(f"{rate:.3g}") for rate in np.exp(logs) * RATES))
+    return start._replace(**{name: float(f"{rate:.3g}") for name, rate in rates(logs).items()})
 
 
 def judged(data: Timings, rates: Rates) -> str:
@@ -98,13 +104,15 @@ def judged(data: Timings, rates: Rates) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("timings", type=Path, nargs="?", default=HERE / "timings.csv")
-    halves = {half: load(parser.parse_args().timings, half) for half in ("fitted", "unfitted")}
-    rates, source = fit(halves["fitted"]), HERE.parent / "scheduler/search/rates.py"
+    path, source = parser.parse_args().timings, HERE.parent / "scheduler/search/rates.py"
+    halves = {(half, x): load(path, half, x) for x in (False, True) for half in ("fitted", "unfitted")}
+    rates = fit(halves["fitted", False], RATES, [name for name in Rates._fields if name not in GROUPED_RATES])
+    rates = fit(halves["fitted", True], rates, GROUPED_RATES)
     source.write_text(
         re.sub(r"(\w+): float = \S+", lambda x: f"{x[1]}: float = {getattr(rates, x[1])}", source.read_text())
     )
-    for half, data in halves.items():
-        print(f"{half}: {judged(data, rates)}")
+    for (half, grouped), data in halves.items():
+        print(f"{'grouped' if grouped else 'dense'}, {half}: {judged(data, rates)}")
 
 
 if __name__ == "__main__":

@@ -59,7 +59,7 @@ def _bounds(plan: Plan, sizes: dict[str, int]) -> list[list[int]]:
     size, unit = sizes["MN"[side]], plan.cluster_extents[side]
     live = max(1, ceil_div(size, unit) - 1)
     end = min(size, live * unit)
-    tiles = [[0, first, end if first < end else size, 0] for first in range(0, size, unit)]
+    tiles = [[0, 0, end, 0] if first < end else [0, end, size, live] for first in range(0, size, unit)]
     return [[live, len(tiles), 0, 0], *tiles]
 
 

@@ -24,8 +24,9 @@ TILE_TABLE = Argument("tiles", "tile table", (IndexAxis("tiles"), IndexAxis("wor
 class TileTableSignature(NamedTuple):
     """A group's rows are cut into tiles of `unit` rows, and so are the rows past the last offset.
 
-    Row 0 of the table has the count of the groups' tiles, and then of all tiles. Row `i + 1` has tile `i`'s group, its
-    first row and its group's end. The offsets are [groups, rows to cut], with no stride along the latter.
+    Row 0 of the table has the count of the groups' rows of tiles, and then of all. Row `i + 1` is for row `i` of tiles:
+    its group, that group's first row and end, and the rows of tiles before that group. The offsets are [groups, rows to
+    cut], with no stride along the latter.
     """
 
     unit: int
@@ -41,14 +42,14 @@ class TileTableSignature(NamedTuple):
         stride = code.param(StrideParam(Var("offsets_stride", "u64"), 0, 0)).var
         groups, rows, length = builder.size("groups", 0, 0), builder.size("rows", 0, 1), builder.size("length", 1, 0)
         tile, lane = code.let("tile", BLOCK * THREADS + THREAD), code.let("lane", THREAD % 32)
-        entry, passed = code.registers("entry", "u32", 3), code.registers("passed", "u32", 2)
+        entry, passed = code.registers("entry", "u32", TABLE_WORDS), code.registers("passed", "u32", 2)
         start, tiles = passed[0], passed[1]
         code.fill(entry, 0)
         code.fill(passed, 0)
 
         def add(group: Expr, end: Expr) -> None:
             with code.when(tiles < tile + 1):
-                for i, value in enumerate((group, start + (tile - tiles) * unit, end)):
+                for i, value in enumerate((group, start, end, tiles)):
                     code.assign(entry[i], value)
             code.assign(tiles, tiles + ceil_div(end - start, unit))
             code.assign(start, end)
@@ -69,7 +70,7 @@ class TileTableSignature(NamedTuple):
             code.emit(memory.store("global", 64)(table, live, tiles))
         with code.when(tile + 1 < length):
             at = table + widen(tile + 1) * (4 * TABLE_WORDS)
-            code.emit(memory.store("global", 32 * TABLE_WORDS)(at, entry[0], entry[1], entry[2], 0))
+            code.emit(memory.store("global", 32 * TABLE_WORDS)(at, *(entry[i] for i in range(TABLE_WORDS))))
         summary = [f"the tiles of a grouped product, of {unit} rows each"]
         return builder.kernel("tile_table", summary, THREADS, ceil_div(length, THREADS))
 

@@ -90,8 +90,10 @@ class HopperPlan(Plan):
         signature = self.signature
         if self.producer_registers and self.a.chunks + self.b.chunks > self.producer_registers // 3:
             return True
-        if self.gather_warps and 0 < self.producer_registers < 40:
-            return True
+        if (side := signature.gathered_side) is not None and self.producer_registers:
+            loads_indices = not (self.a, self.b)[side].k_major  # in every step
+            if self.producer_registers < 40 or (loads_indices and (self.tile_k > 64 or self.accumulators > 128)):
+                return True
         needed = self.accumulators + working_registers(self)
         if signature.promotes and needed - 4 + self.macro_n // 2 + scale_registers(self) > self.registers:
             return True

@@ -49,7 +49,8 @@ class _GroupedScheduler(TileScheduler):
 class GroupedRowsScheduler(_GroupedScheduler):
     """It reads each tile's group and rows from the table that `TileTableSignature` describes.
 
-    The bank analyzer counts a launch as if all its rows were one group.
+    Each group is rasterized alone, so that a wave shares few weights. The bank analyzer counts a launch as if all
+    its rows were one group.
     """
 
     @staticmethod
@@ -79,15 +80,15 @@ class GroupedRowsScheduler(_GroupedScheduler):
     def tile_at(self, number: Expr) -> WorkTile:
         code, plan, side = self.code, self.plan, self.side
         is_live = code.let("is_live", number < self.live * self.across, counted_as=ALWAYS)
-        # The tiles past the last offset come last, row by row.
-        row, column = self.rasterize(choose(is_live, number, 0), maximum(self.live, 1), self.across)
-        row = code.let("tile_row", choose(is_live, row, number // self.across))
-        column = code.let("tile_column", choose(is_live, column, number % self.across))
-        words = code.registers("entry", "u32", TABLE_WORDS)
-        code.emit(memory.load("global", 32 * TABLE_WORDS)(words[0], self.bounds.at(row + 1, 0, ())))
+        index, words = code.let("table_row", number // self.across), code.registers("entry", "u32", TABLE_WORDS)
+        code.emit(memory.load("global", 32 * TABLE_WORDS)(words[0], self.bounds.at(index + 1, 0, ())))
         group = code.let("matrix", words[0], counted_as=lift(0))
-        first = code.let("first_row", words[1], counted_as=row * self.unit)
+        start = code.let("start_row", words[1], counted_as=lift(0))
         end = code.let("end_row", words[2], counted_as=(self.m, self.n)[side])
+        before = code.let("rows_before", words[3], "of tiles, in earlier groups", counted_as=lift(0))
+        height = code.let("own_rows", ceil_div(end - start, self.unit))
+        row, column = self.rasterize(code.let("in_matrix", number - before * self.across), height, self.across)
+        first = start + row * self.unit
         m, n = self.origin(*(first, column * plan.cluster_extents[1 - side])[:: 1 - 2 * side])
         k_ranges = tuple(
             KRange(

@@ -32,4 +32,5 @@ def scale_registers(plan: Plan) -> int:
 
 
 def working_registers(plan: Plan) -> int:
-    return sum(visitor.main_loop_registers(plan) for visitor in plan.signature.visitors) + WORKING_REGISTERS
+    bounds = 4 * bool(plan.signature.ragged and not plan.signature.is_bare)  # which a dense kernel has as constants
+    return sum(visitor.main_loop_registers(plan) for visitor in plan.signature.visitors) + WORKING_REGISTERS + bounds

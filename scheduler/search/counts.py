@@ -91,6 +91,7 @@ def count(problem: Problem, plan: HopperPlan) -> Counts:
     signature, (rows, columns) = plan.signature, problem.tiles(plan.cluster_extents)
     items, resident = problem.tile_count(plan.cluster_extents), plan.resident_clusters  # each is the work of a cluster
     steps: float = sum(ceil_div(k, plan.tile_k * plan.split_k) for k in problem.depths)
+    waves: float
     all_steps, cut_tiles, parts, rounds = items * steps, 0, 1, 0
     if plan.choices["stream_k"]:
         cut_tiles, parts = cuts(plan, items, [ceil_div(k, plan.tile_k) for k in problem.depths])
@@ -99,14 +100,18 @@ def count(problem: Problem, plan: HopperPlan) -> Counts:
         steps = (whole * steps + rounds * ceil_div(steps, parts)) / waves
     else:
         waves, ctas_per_sm = _waves(plan, items, 1 if plan.persistent else occupancy.ctas_per_sm(plan))
-    if plan.pingpong and not plan.persistent:  # each CTA takes two tiles
-        waves = round_up(waves, 2)
+    if signature.ragged:  # the count of tiles or their lengths vary, so the last wave is half full on average
+        waves = max(ctas_per_sm, items / resident + 0.5)
+    elif plan.pingpong and not plan.persistent:  # each CTA takes two tiles
+        waves += waves % 2
     nodes, accumulators = _nodes(parts, fan_in(plan)), plan.accumulators * plan.groups_per_tile
     waits = plan.macros_m * plan.macros_n if signature.promotes else signature.prologue is not None
     macros = plan.tile_m // MACRO_M * (plan.tile_n // plan.macro_n) * plan.k_steps
     operand_bytes, weights = _operand_dram_bytes(problem, plan, rows, columns), (plan.a, plan.b)[signature.weight_side]
     read, written = problem.bytes_of("input"), problem.bytes_of("output")
     clocks_per_byte = CLOCKS_PER_MICROSECOND / (1000 * plan.target.dram_gb_per_s)
+    # The few CTAs of such a last wave cannot keep DRAM busy.
+    tail = 1 + 0.25 * min(1, plan.target.sm_count / (items * plan.cluster)) if signature.ragged else 1
     a_values = plan.tile_m * plan.groups_n * plan.tile_k / WARPGROUP  # warpgroups side by side repeat a prologue
     return Counts(
         tiles=items * plan.cluster,
@@ -115,7 +120,7 @@ def count(problem: Problem, plan: HopperPlan) -> Counts:
         ctas_per_sm=ctas_per_sm,
         relaunches=0 if plan.persistent else max(0.01, (waves / ctas_per_sm - 1) / ctas_per_sm / (1 + plan.pingpong)),
         looped=plan.has_tile_loop and waves == 1,
-        dram_clocks=(operand_bytes + read + written) * clocks_per_byte,
+        dram_clocks=(operand_bytes + read + written) * clocks_per_byte * tail,
         short_runs=weights.itemsize * (plan.tile_k if weights.k_major else weights.rows // weights.parts) <= 128,
         steps=steps,
         pingpong=plan.pingpong,
@@ -176,7 +181,7 @@ def prologue_clocks(signature: Signature, values: float, is_alone: bool) -> floa
     return slots and (PROLOGUE_LATENCY + 2 * PROLOGUE_CLOCKS * slots if is_alone else PROLOGUE_CLOCKS * slots)
 
 
-def _load_counts(problem: Problem, plan: HopperPlan, rows: float, columns: float, waves: int) -> dict[str, float]:
+def _load_counts(problem: Problem, plan: HopperPlan, rows: float, columns: float, waves: float) -> dict[str, float]:
     issued = straddled = unaligned = outside = received = shared = private = repeated = hot = new = 0.0
     wave_rows, wave_columns = _wave(plan, rows, columns)
     down_first = min(plan.tile_group, rows) > 1  # then neighbouring clusters load the same B, and otherwise the same A

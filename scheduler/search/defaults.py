@@ -24,7 +24,7 @@ def usual(problem: Problem, target: Target) -> Choices:
         "operand_swizzle": None,
         "warp_specialized": True,
         "cluster": (1, 1),
-        "tile_group": 8,
+        "tile_group": 8 if signature.ragged_side is None else 16,  # which takes in a group above the mean
         "stream_k": False,
         "dependent_launch": "dependent_launch" in target.features,
         "evict_outputs": problem.bytes_of("output") > target.l2_bytes,

@@ -15,7 +15,7 @@ class Rates(NamedTuple):
     staged_scale: float = 0.355  # clocks for each scale that the producer's warps copy
     handover: float = 16.0  # clocks for each time that one warpgroup's MMAs follow another's wait
     lone: float = 0.0355  # the share of the MMAs' time that is lost where one warpgroup has the SM to itself
-    idle: float = 0.7  # the share of a warpgroup's MMAs' time that is saved where it has no rows
+    idle: float = 0.352  # the share of a warpgroup's MMAs' time that is saved where it has no rows
     unspecialized: float = 32.0  # clocks, where a consumer warp issues the loads
 
     # A step of K, for a warpgroup that waits for its MMAs
@@ -41,8 +41,8 @@ class Rates(NamedTuple):
     multicast_latency: float = 122.0  # clocks more, for each doubling of the CTAs that share a load
     request_latency: float = 0.847  # clocks more, for each request
     cold_latency: float = 0.955  # clocks more, for each line that comes from DRAM
-    gathered: float = 6.0  # clocks for each 128 bytes that one warp gathers
-    index_load: float = 300.0  # clocks more, where each step needs other indices
+    gathered: float = 8.11  # clocks for each 128 bytes that one warp gathers
+    index_load: float = 655.0  # clocks more, where each step needs other indices
 
     # A tile's epilogue
     value: float = 5.23  # clocks for each value

@@ -73,6 +73,8 @@ def bucket(problem: Problem, step: int = 0) -> int:
     sizes = M_BUCKETS if not pitched else M_BUCKETS[2:] if all(x.tma for x in pitched) else FEW_BUCKETS
     if m > CLOSE_M and not _is_batch_size(problem):
         return round_up(m, 32)
+    if signature.ragged_side is not None and m < sizes[0]:  # a group may have several times the mean's rows
+        return sizes[0] // 4 if m <= sizes[0] // 4 else sizes[0]
     if m > sizes[-1]:
         return round_up(m, 128)
     return m if m in sizes else sizes[min(max(bisect.bisect(sizes, m) + step, 0), len(sizes) - 1)]
