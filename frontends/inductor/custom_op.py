@@ -26,6 +26,7 @@ from matweld.runtime.steps import Tuned
 from matweld.scheduler.params import MatmulParams
 from matweld.tuning import stored
 
+aten = torch.ops.aten
 NAMED_OPS = 4  # how many ops are named in a custom op's name
 
 _LIBRARY = torch.library.Library("matweld", "FRAGMENT")
@@ -124,7 +125,7 @@ class OpCall:
                 args, kwargs = fx.map_arg((node.args, node.kwargs), lambda x: self._copy(x, passes_on or x in operands))
                 self._copies[node] = self._graph.call_function(node.target, args, kwargs)  # type: ignore[arg-type]
                 put_stand_in(self._copies[node])
-                if node.target is torch.ops.aten._grouped_mm.default and (offsets := nodes.offsets(node)):
+                if node.target is aten._grouped_mm.default and (offsets := nodes.offsets(node)):
                     copy = self._copies[node]  # its operands may come from other kernels, which do not pad them
                     copy.target, copy.args, copy.kwargs = grouped_mm, (*args[:2], self._copies[offsets]), {}
             else:

@@ -125,6 +125,8 @@ class _RuleSearch:
         self.usual = {**usual(problem, target), "pingpong": False, "split_k": 1}
         self.usual |= {"warp_specialized": by_tma, "persistent": by_tma}
         self.usual |= {} if by_tma else {"evict_outputs": False, "evict_weights": False}
+        if self.family == "Ampere":  # the queue takes a few registers, and its large tiles would then spill
+            self.usual["dynamic_tiles"] = False
         line = LINE_BYTES * (1 + self.signature.is_nvfp4) // self.signature.dtype.itemsize
         tile = given.get("cta_tile") or given.get("warp_tile")
         self.depths = [tile[2]] if tile else [line, line // 2]

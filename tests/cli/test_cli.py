@@ -135,7 +135,9 @@ def test_access(command, tmp_path):
     assert (tmp_path / "column.PNG").read_bytes().startswith(b"\x89PNG")
 
 
-@pytest.mark.parametrize(("source", "outputs"), [([EXAMPLE], 1), (["--mnk", "99999,99999,99999", "--protocol"], 0)])
+@pytest.mark.parametrize(
+    ("source", "outputs"), [([EXAMPLE], 1), (["--mnk", "99999,99999,99999", "--cta-tile", "64,32,64", "--protocol"], 0)]
+)
 def test_check(command, source, outputs):
     status, out, _ = command("check", *source, "--json")
     report = json.loads(out)

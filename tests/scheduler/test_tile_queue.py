@@ -46,7 +46,7 @@ def test_the_bits_and_the_bank_report_are_those_of_a_fixed_order(device, arch, c
     assert before == after and dynamic.kernels[0].bank_conflicts().is_clean
 
 
-@pytest.mark.parametrize("arch", ["sm_90a", "sm_100a", "sm_120a"])
+@pytest.mark.parametrize("arch", ["sm_90a", "sm_100a"])
 def test_it_is_the_default_where_a_cta_has_several_tiles(arch):
     def params(size, **forced):
         work = workload(size, size, 1024)

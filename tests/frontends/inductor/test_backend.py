@@ -269,8 +269,8 @@ def test_the_report_counts_products_of_every_kind():
     with fresh_backend(generates=False):
         compiled(function)(*inputs)
         found = matweld.backend_report()
-    assert found.unfused == ["_grouped_mm", "mv", "_int_mm", "addbmm"]
-    assert "1 of 5 products" in str(found)
+    assert found.unfused == ["mv", "_int_mm", "addbmm"]
+    assert "2 of 5 products (1 grouped)" in str(found)
 
 
 @pytest.mark.skipif(torch.__version__ < "2.12", reason="its Dynamo fails on this op before any backend sees it")
