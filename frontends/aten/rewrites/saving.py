@@ -1,5 +1,7 @@
 """Has AOTAutograd's partitioner leave to the backward pass what a kernel there computes at no cost."""
 
+from collections.abc import Collection
+
 from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
@@ -27,8 +29,9 @@ _PRODUCTS = *GROUPED, aten.mm.default, aten.addmm.default
 def recompute_in_kernels(joint: fx.Graph) -> None:
     """The partitioner would save every tensor that leads to a product, which it takes to read memory.
 
-    But a product gathers its operand's rows itself, and its epilogue can repeat the activation between two grouped
-    products from what the activation's gradient reads anyway.
+    But a grouped product gathers its operand's rows itself, and its epilogue can repeat the activation between two such
+    products from what the activation's gradient reads anyway. A plain product's gathered rows stay saved, so that their
+    source, such as a memory bank, may be written between the passes.
     """
     of_tangents, forward = gradients(joint), set[fx.Node]()
     for node in reversed(joint.nodes):
@@ -40,13 +43,14 @@ def recompute_in_kernels(joint: fx.Graph) -> None:
     # What an op reads may be computed again too, so none may follow from an input that the forward pass writes.
     stale = dependents(joint, written(joint))
 
-    def is_operand(node: fx.Node) -> bool:
-        return any(x in of_tangents and x.target in _PRODUCTS for x in readers(node, is_view))
+    def is_operand(node: fx.Node, products: Collection[object] = _PRODUCTS) -> bool:
+        return any(x in of_tangents and x.target in products for x in readers(node, is_view))
 
     for node in forward:
         if (gathered := indices.as_gather(node)) and node not in stale:
             is_table = viewed(gathered.source).op == "placeholder" and any(map(row_operands, _neighbours(node)))
-            if (is_table or is_operand(node)) and example(value(gathered.source).numel() <= value(node).numel()):
+            is_smaller = example(value(gathered.source).numel() <= value(node).numel())
+            if is_smaller and (is_table or is_operand(node, GROUPED)):
                 _recompute(node)
         for operand in row_operands(node):
             available = set(needed)

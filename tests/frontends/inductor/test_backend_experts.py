@@ -141,6 +141,18 @@ def test_rows_keep_their_values_when_their_source_is_written(device, rows):
     torch.testing.assert_close(*results)
 
 
+@pytest.mark.parametrize("wrap", [compiled, matweld.fuse])
+def test_the_source_of_a_plain_products_rows_may_be_written_between_the_passes(device, wrap):
+    def function(bank, index, w):
+        return bank[index] @ w
+
+    bank, w = normal(device, TOKENS, WIDTH), normal(device, WIDTH, WIDTH).requires_grad_()
+    index = torch.arange(ROWS, device=device) // TOP_K
+    results = [version(bank, index, w) for version in (wrap(function), function)]
+    bank.add_(1)
+    torch.testing.assert_close(*(torch.autograd.grad(y, w, torch.ones_like(y)) for y in results))
+
+
 @on_a_gpu
 @pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize("function", [layer, lambda *x: checkpoint(layer, *x, use_reentrant=False)], ids=range(2))
