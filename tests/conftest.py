@@ -1,3 +1,4 @@
+import collections
 import gc
 import os
 import re
@@ -41,7 +42,19 @@ def other_schedules(pytestconfig):
         program.chosen_target = lambda given, device: card_for(wanted, device, sm_count=usual(given, device).sm_count)
 
 
+def half_on_the_cpu(items):
+    """Of a grid of params that a GPU runs in full, the simulator takes a checkerboard, with every value of each."""
+    seen = collections.defaultdict(dict)
+    for item in items:
+        params = item.callspec.params if item.get_closest_marker("grid") else {}
+        axes = [(seen[item.function, name], repr(value)) for name, value in params.items() if name != "device"]
+        is_black = sum(values.setdefault(value, len(values)) for values, value in axes) % 2
+        if not is_black or len(axes) < 2 or params["device"] != "cpu" or params.get("arch") == "sm_100a":
+            yield item
+
+
 def pytest_collection_modifyitems(config, items):
+    items[:] = half_on_the_cpu(items)
     if config.getoption("schedules"):
         takes_device = (item for item in items if "device" in item.fixturenames or item.get_closest_marker("gpu"))
         items[:] = [x for x in takes_device if not x.get_closest_marker("hopper") and "arch" not in x.fixturenames]

@@ -82,6 +82,7 @@ def test_dual_weights_in_two_layouts_take_one_copy(device):
 
 @schedules
 @pytest.mark.parametrize("scale", [None, "constant", "argument"])
+@pytest.mark.grid
 def test_a_sum_of_products(device, scale, params):
     def lora(x, w, h, b, alpha):
         return F.relu(x @ w.T + (h @ b if scale is None else (0.25 if scale == "constant" else alpha) * (h @ b)))
@@ -144,6 +145,7 @@ def test_a_prologue_on_a_dual_gemm(device):
 
 @schedules
 @pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.grid
 def test_sums_and_extremes(device, axis, params):
     def statistics(x, w):
         y = (x @ w.T).float() - 5
@@ -187,6 +189,7 @@ def test_a_backward_fusion(device):
         ((40,), (40,)),
     ],
 )
+@pytest.mark.grid
 def test_batches_and_vectors(device, a, b, params):
     check(lambda a, b: (a @ b).relu() + 1, normal(device, *a), normal(device, *b), **params)
 
@@ -226,6 +229,7 @@ def test_tf32_operands_are_rounded_to_nearest(device):
 
 @schedules
 @pytest.mark.parametrize("n", [N, N + 1])
+@pytest.mark.grid
 def test_outputs_of_several_dtypes_and_layouts(device, n, params):
     def outputs(x, w, mask):
         y = x @ w.T

@@ -6,7 +6,7 @@ import pytest
 import torch
 from helpers import define, normal
 
-from matweld import DataType
+from matweld import DataType, MatmulParams
 from matweld.fusion.partition.regions import MAX_TENSORS
 
 
@@ -68,7 +68,8 @@ def test_a_kernel_has_no_more_arguments_than_a_launch_takes():
         return tuple(ops.clamp(y, low, high) for low, high in zip(bounds[::2], bounds[1::2], strict=True))
 
     inputs = [integers("meta", 64, 64)] * 182
-    program = define(clamped, *inputs).compile(inputs)
+    params = MatmulParams(cta_tile=(64, 8, 64), swap_ab=False, split_k=1, smem_epilogue=True)  # a short search
+    program = define(clamped, *inputs).compile(inputs, params=params)
     assert len(program.kernels[0].ir.launch.params) <= MAX_TENSORS and program.unfused
 
 

@@ -88,6 +88,7 @@ def check(function, given, arch=None, **params):
 
 @families
 @pytest.mark.parametrize("function", [rows, gathered_dual, summed, interleaved, depth, gathered_depth])
+@pytest.mark.grid
 def test_every_family(device, arch, card, function):
     check(function, tensors(device), card_for(arch, device, sm_count=4), **TILE)
 
@@ -109,6 +110,7 @@ def test_a_plain_product_gathers_its_m_its_n_or_its_k(device, card):
     ],
     ids=str,
 )
+@pytest.mark.grid
 def test_hoppers_schedules(device, function, params):
     program = check(function, tensors(device), card_for("sm_90a", device, sm_count=4), **TILE | params)
     for kernel in program.kernels[:2] if device == "cpu" and function is gathered_dual else ():

@@ -16,6 +16,7 @@ forced_conflicts = pytest.mark.filterwarnings("ignore::matweld.BankConflictWarni
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("width", range(8, 257, 8))
 @pytest.mark.hopper
+@pytest.mark.grid
 def test_every_macro_in_every_layout(device, width, layout):
     work = workload(72, width + 8, 88, layout=layout, dtype="fp16" if width % 24 else "bf16")
     tile = (64, width, 64)
@@ -48,6 +49,7 @@ SCHEDULES = {
 @pytest.mark.parametrize("layout", ["TN", "NT"])
 @pytest.mark.parametrize("name", SCHEDULES)
 @pytest.mark.hopper
+@pytest.mark.grid
 def test_schedule(device, name, layout):
     check_workload(workload(264, 152, 168, "bias_residual", layout), device, SMALL_CARD, True, **SCHEDULES[name])
 

@@ -13,6 +13,7 @@ from matweld import MatmulParams, ScheduleError
 
 @kinds()
 @pytest.mark.parametrize(("swap_ab", "split_k"), [(True, 1), (False, 3), (True, 2)])
+@pytest.mark.grid
 def test_every_kind_swapped_and_split(device, kind, swap_ab, split_k):
     """Swapped, the tokens' prologue cannot run in the main loop, and an odd pitch cannot be staged."""
     params = dict(swap_ab=swap_ab, split_k=split_k, cta_tile=(128, 16, 32), warp_tile=(128, 16, 32), cluster=(1, 1))
@@ -88,6 +89,7 @@ def int8_dual(x, gate, gate_scale, up, up_scale):
 @pytest.mark.parametrize("turned", [False, True], ids=["k-major", "n-major"])
 @pytest.mark.parametrize("function", [int8_linear, int8_dual])
 @pytest.mark.hopper
+@pytest.mark.grid
 def test_int8_weights_are_dequantised_in_the_main_loop(device, function, turned, split_k):
     dtype = torch.half if turned else torch.bfloat16
     inputs = [integers(device, 5, 144, dtype=dtype) / 16]

@@ -44,6 +44,7 @@ def check(work, device, card, **params):
 
 @families
 @pytest.mark.parametrize("name", KINDS)
+@pytest.mark.grid
 def test_every_kind_is_exact(device, arch, few_sms, name):
     if name == "prologue" and arch != "sm_90a":
         pytest.skip("only Hopper's main loop takes a prologue")
@@ -57,6 +58,7 @@ def test_every_kind_is_exact(device, arch, few_sms, name):
 
 @pytest.mark.parametrize("arch", ["sm_90a", "sm_89", "sm_120a", "sm_100a"])
 @pytest.mark.parametrize("op", ["blockwise", "rowwise", "blockwise_swiglu_quantized"])
+@pytest.mark.grid
 def test_fp8(device, card, op):
     check(workload(24, 128, 528, op, dtype="e4m3"), device, card)
 

@@ -61,6 +61,7 @@ def compiled(work, arch, **params):
 @pytest.mark.parametrize(
     ("dtype", "sizes"), [("bf16", (128, 128, 192)), ("fp16", (200, 72, 88)), ("tf32", (68, 100, 76))]
 )
+@pytest.mark.grid
 def test_every_type_in_every_layout(device, arch, few_sms, dtype, sizes, layout):
     program = check(workload(*sizes, "bias_residual", layout, dtype), device, few_sms)
     assert is_clean(program)
@@ -69,6 +70,7 @@ def test_every_type_in_every_layout(device, arch, few_sms, dtype, sizes, layout)
 
 @families
 @pytest.mark.parametrize("op", EPILOGUES)
+@pytest.mark.grid
 def test_every_epilogue(device, few_sms, op):
     program = check(workload(200, 72, 80, op), device, few_sms)
     assert is_clean(program) and len(program._gemms) == 1 + (op == "lora")
@@ -77,6 +79,7 @@ def test_every_epilogue(device, few_sms, op):
 @families
 @pytest.mark.parametrize("sizes", [(5, 72, 40), (200, 136, 72)], ids=["small M", "large M"])
 @pytest.mark.parametrize("name", [name for name in KINDS if name != "prologue"])
+@pytest.mark.grid
 def test_every_kind_is_exact(device, few_sms, name, sizes):
     kind = KINDS[name]
     inputs = kind.inputs(device, *sizes)
@@ -85,6 +88,7 @@ def test_every_kind_is_exact(device, few_sms, name, sizes):
 
 @families
 @pytest.mark.parametrize("k", [2, 9, 63, 65])
+@pytest.mark.grid
 def test_what_follows_the_end_of_k_is_not_read(device, card, k):
     a, b = (torch.full((rows, 128), math.nan, dtype=torch.bfloat16, device=device) for rows in (128, 128))
     for turned in (False, True):
@@ -113,6 +117,7 @@ def test_cp_async_rounds_tf32_to_nearest(device):
 @with_fp8
 @pytest.mark.parametrize("op", SCALED)
 @pytest.mark.parametrize("sizes", [(13, 264, 400), (200, 136, 272)], ids=["small M", "large M"])
+@pytest.mark.grid
 def test_fp8(device, few_sms, op, sizes):
     program = check(workload(*sizes, op, dtype="e5m2" if op == "rowwise" else "e4m3"), device, few_sms)
     assert is_clean(program) and len(program.kernels) == 1
