@@ -37,9 +37,14 @@ class MmaOperand(NamedTuple):
         argument, axis = self.extent(1)
         return argument.axes[axis].of
 
+    @property
+    def line_axis(self) -> int:
+        """The axis that is not contiguous, and so the one that a gather indexes."""
+        return 0 if self.values.access.inner else 1
+
     def extent(self, axis: int) -> tuple[Argument, int]:
         """The argument and the axis whose size is that of the operand's rows, or with 1 of its K."""
-        return (self.indices, 0) if self.indices and axis != self.values.access.inner else (self.values, axis)
+        return (self.indices, 0) if self.indices and axis == self.line_axis else (self.values, axis)
 
 
 class MmaOperands(NamedTuple):

@@ -18,11 +18,7 @@ class CopyPipeline(KernelPart, Feed):
         super().__init__(context)
         operands = (operand for product in self.plan.signature.products for operand in product.every)
         self.tensors = {operand: GlobalTensor(context, operand.values) for operand in operands}
-        self.indices = {
-            x: RowIndex(context, x.indices, x.values, 0 if x.values.access.inner else 1)
-            for x in self.tensors
-            if x.indices
-        }
+        self.indices = {x: RowIndex(context, x.indices, x.values, x.line_axis) for x in self.tensors if x.indices}
         self.copier = TileCopier(context, self.plan.threads, THREAD)
 
     def begin(self, product: int, tile: WorkTile) -> None:

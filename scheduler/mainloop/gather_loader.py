@@ -21,7 +21,7 @@ class GatherLoader(KernelPart):
         (operand,), self.tile = self.plan.signature.products[0][side], self.plan.tiles[0][side]
         assert operand.indices is not None
         self.side, self.tensor = side, NarrowTensor(context, operand.values)
-        self.index = RowIndex(context, operand.indices, operand.values, 0 if self.tile.k_major else 1)
+        self.index = RowIndex(context, operand.indices, operand.values, operand.line_axis)
         self.held = ceil_div(self.tile.lines, 32)
 
     def load(self, scheduler: TileScheduler, pipeline: Pipeline, first_warp: int) -> None:

@@ -38,8 +38,7 @@ class _GroupedScheduler(TileScheduler):
 
     def __init__(self, context: Context) -> None:
         assert context.plan.signature.ragged is not None
-        self.ragged = context.plan.signature.ragged
-        self.bounds = GlobalTensor(context, self.ragged.bounds)
+        self.bounds = GlobalTensor(context, context.plan.signature.ragged.bounds)
         super().__init__(context)
 
     def clusters(self, tiles: Expr) -> Expr:
