@@ -1,6 +1,6 @@
 """Times Hugging Face models under torch.compile(backend="matweld") beside plain torch.compile. Needs transformers.
 
-python benchmarks/models.py [--models gpt2,bert,llama,qwen3-30b] [--passes forward,training,short,cold] [--profile]
+python benchmarks/models.py [--models gpt2,llama-1b] [--passes forward,training,short,cold] [--profile]
 """
 
 import argparse
@@ -23,32 +23,28 @@ from turns import BACKENDS, Row, peak_mib, profile, race, take_turns
 import matweld
 
 TOKENS, SHORT, ROUNDS, CALLS = 8192, 16, 15, 5
-LLAMA_3_8B = {
-    "hidden_size": 4096,
-    "intermediate_size": 14336,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "vocab_size": 128256,
-    "max_position_embeddings": 8192,
-}
-QWEN3_30B = {
-    "hidden_size": 2048,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 4,
-    "head_dim": 128,
-    "num_experts": 128,
-    "num_experts_per_tok": 8,
-    "moe_intermediate_size": 768,
-    "norm_topk_prob": True,
-    "attn_implementation": "causal",
-}
+
+
+def decoder(layers: int, hidden: int, heads: int, kv_heads: int, **others: Any) -> dict[str, Any]:
+    sizes = {"num_hidden_layers": layers, "hidden_size": hidden, "num_attention_heads": heads}
+    return {**sizes, "num_key_value_heads": kv_heads, "attn_implementation": "causal", **others}
+
+
+LLAMA = {"vocab_size": 128256, "max_position_embeddings": 8192}
+EXPERTS = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "norm_topk_prob": True}
 MODELS = {  # the class, what differs from its default configuration, and the length of a sequence
     "gpt2": ("GPT2LMHeadModel", {}, 1024),
     "bert": ("BertModel", {}, 512),
-    "llama": ("LlamaModel", {**LLAMA_3_8B, "num_hidden_layers": 4}, 2048),
-    "qwen3-30b": ("Qwen3MoeModel", {**QWEN3_30B, "num_hidden_layers": 2}, 2048),
+    "llama-1b": (
+        "LlamaForCausalLM",
+        decoder(16, 2048, 32, 8, intermediate_size=8192, tie_word_embeddings=True, **LLAMA),
+        2048,
+    ),
+    "llama-8b": ("LlamaModel", decoder(4, 4096, 32, 8, intermediate_size=14336, **LLAMA), 2048),
+    "qwen3-0.6b": ("Qwen3Model", decoder(4, 1024, 16, 8, intermediate_size=3072, head_dim=128), 2048),
+    "qwen3-30b": ("Qwen3MoeModel", decoder(2, 2048, 32, 4, head_dim=128, **EXPERTS), 2048),
 }
-Call, Batch = Callable[[], torch.Tensor], dict[str, torch.Tensor]
+Call, Batch = Callable[[], torch.Tensor], dict[str, Any]
 
 
 def causal(module: Any, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *_: Any, scaling: float, **__: Any) -> Any:
@@ -69,7 +65,10 @@ def build(name: str, kind: str) -> tuple[torch.nn.Module, Batch]:
     with torch.device("cuda"):
         model = architecture(config).bfloat16().train(kind == "training")
         ids = torch.randint(config.vocab_size, (1, SHORT) if kind == "short" else (TOKENS // length, length))
-    return model, {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+    batch: Batch = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+    if class_name.endswith("ForCausalLM") and kind != "training":
+        batch["logits_to_keep"] = 1
+    return model, batch
 
 
 def caller(model: Any, batch: Batch, kind: str, backend: str) -> Call:
