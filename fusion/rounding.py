@@ -8,7 +8,11 @@ from collections.abc import Sequence
 
 from matweld.fusion.dtypes import FP8_TYPES
 from matweld.fusion.grouped import Concat, Gather
+from matweld.fusion.heads import Choose, Shuffle
 from matweld.fusion.ir import Alias, Cast, Constant, Foreign, Graph, Matmul, Node, Pointwise, Reduction
+
+_MOVES = Alias, Gather, Concat, Shuffle, Choose
+_ELEMENTWISE = Pointwise, Cast, *_MOVES
 
 
 def rounded_values(graph: Graph) -> set[Node]:
@@ -22,7 +26,7 @@ def rounded_values(graph: Graph) -> set[Node]:
     for node in reversed(ops):
         operands = node.args if first[node] in to_discontinuity else _discontinuous_operands(node)
         to_discontinuity.update(map(first.__getitem__, operands))
-        if _has_edge(node) or (first[node] in to_edge and isinstance(node, Pointwise | Cast | Alias | Gather | Concat)):
+        if _has_edge(node) or (first[node] in to_edge and isinstance(node, _ELEMENTWISE)):
             to_edge.update(map(first.__getitem__, node.args))
     found = to_discontinuity | to_edge
     return {node for node in ops if first[node] in found and is_roundable(node)}
@@ -41,7 +45,7 @@ def _has_edge(node: Node) -> bool:
 
 
 def _discontinuous_operands(node: Node) -> Sequence[Node]:
-    if node.is_inner or isinstance(node, Alias | Gather | Concat):
+    if node.is_inner or isinstance(node, _MOVES):
         return ()
     if isinstance(node, Foreign):
         return () if node.is_continuous else node.args

@@ -7,10 +7,11 @@ space. `y.view(B, S, N)` of a product `[B * S, N]` has two sub-axes of M and one
 import itertools
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
-from matweld.fusion.ir import Arrange, Node, Reshape, Shape, View, contiguous_strides
+from matweld.fusion.heads import Shuffle
+from matweld.fusion.ir import Arrange, Node, Reshape, Shape, Sum, View, contiguous_strides
 
 # "group" counts the weights of a product whose rows are cut, and "gathered" the rows that a combine picks from.
 Role = Literal["batch", "m", "n", "k", "group", "gathered"]
@@ -32,10 +33,14 @@ Axes = tuple[Index, ...]
 
 @dataclass(frozen=True)
 class Use:
-    """A node, with the sub-axes of the space that index each of its axes."""
+    """A node, with the sub-axes of the space that index each of its axes.
+
+    With `columns`, the last of `axes` is the space's head, whose column `c` takes `columns[c]` of the node's last axis.
+    """
 
     node: Node
     axes: Axes
+    columns: tuple[int, ...] = ()
 
     @property
     def sub_axes(self) -> Index:
@@ -46,12 +51,16 @@ class Space:
     """The index space of a region: a size and a role for each axis.
 
     An axis has a split point wherever some tensor's sub-axis begins or ends. Its factors are the sub-axes between
-    neighbouring split points.
+    neighbouring split points. `head` is the index within which the region's formula may move and sum values, if any.
     """
 
     def __init__(self, sizes: Shape, roles: Sequence[Role]) -> None:
         self.sizes, self.roles = list(sizes), list(roles)
         self.split_points = [{1, size or 1} for size in sizes]
+        self.head: Index = ()
+
+    def is_head(self, index: Index) -> bool:
+        return bool(self.head) and self.factors(index) == self.factors(self.head)
 
     def extend(self, size: int, role: Role) -> int:
         self.sizes.append(size)
@@ -140,8 +149,12 @@ def aligned(node: Node, axes: Axes) -> Use:
 
 
 def arguments(use: Use, space: Space) -> list[Use] | None:
-    """Where the operands of a pointwise op, cast or transparent alias lie, or None if sub-axes cannot express it."""
+    """Where the operands of an op of a formula lie, or None if sub-axes cannot express it."""
     node = use.node
+    if isinstance(node, Sum):
+        return [aligned(arg, (*use.axes, space.head)) for arg in node.args]
+    if use.columns or isinstance(node, Shuffle):
+        return _shuffled_arguments(use, space)
     if isinstance(node, View):
         (arg,) = node.args
         return [aligned(arg, tuple(use.axes[node.axes.index(i)] for i in range(len(arg.shape))))]
@@ -149,6 +162,27 @@ def arguments(use: Use, space: Space) -> list[Use] | None:
         axes = regrouped(use.axes, node.args[0].shape)
         return [Use(node.args[0], axes)] if axes is not None and space.admit(itertools.chain(*axes)) else None
     return [aligned(arg, use.axes) for arg in node.args]
+
+
+def _shuffled_arguments(use: Use, space: Space) -> list[Use] | None:
+    """Hands a map of columns on to the operands, which stops at a view that changes the last axis."""
+    node, columns = use.node, use.columns
+    if isinstance(node, Shuffle):
+        columns = tuple(node.columns[c] for c in columns) if columns else node.columns
+    found = [aligned(arg, use.axes) for arg in node.args] if not isinstance(node, View | Reshape) else None
+    if isinstance(node, View) and node.axes[-1] in (None, len(node.args[0].shape) - 1):
+        found = arguments(Use(node, use.axes), space)
+        columns = columns if node.axes[-1] is not None else ()
+    elif isinstance(node, Reshape) and node.args[0].shape[-1:] == node.shape[-1:]:
+        axes = regrouped(use.axes[:-1], node.args[0].shape[:-1])
+        if axes is not None and space.admit(itertools.chain(*axes)):
+            found = [Use(node.args[0], (*axes, use.axes[-1]))]
+
+    def mapped(arg: Use) -> Use:
+        is_plain = not arg.axes or not arg.axes[-1] or columns == tuple(range(arg.node.shape[-1]))
+        return arg if is_plain else replace(arg, columns=columns)
+
+    return found and list(map(mapped, found))
 
 
 def is_transparent(node: Node) -> bool:

@@ -1,17 +1,20 @@
 """Writes values as a formula, walking back through pointwise ops and views to tensors that are in memory."""
 
+import math
 from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
 
 from matweld.fusion import formula
 from matweld.fusion.dtypes import BYTE_TYPES, HALF_TYPES, KERNEL_TYPES, READ_TYPES, DataType
-from matweld.fusion.ir import Cast, Constant, Node, Pointwise, SizeConstant
+from matweld.fusion.heads import Choose, Shuffle
+from matweld.fusion.ir import Cast, Constant, Node, Pointwise, SizeConstant, Sum
 from matweld.fusion.pointwise import POINTWISE
 from matweld.fusion.space import Space, Use, arguments, is_transparent
 
 WHOLE_POWERS = (2, 3, 4)  # constant exponents that become multiplications
 MAX_FUSED = 200  # ops that follow one product in its kernel, and again ops on its other inputs
 NOTHING = formula.Literal((-0.0).hex())  # stands for a product that is counted in the accumulator of another
+_OF_HEADS = formula.Permute, formula.Select, formula.HeadSum
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,9 @@ class Writer:
     """Writes one formula. `given` holds the terms for the kernel's accumulators.
 
     `members` are always computed, and `stored` nodes never. What follows a node in `rounded` sees it as in memory.
+
+    If the space has a head, members may be sums over it, and any op may be a `Shuffle` or a `Choose` along it. A
+    shuffle is handed on to its operands, until it becomes a `Permute` of a member or a read's map of columns.
     """
 
     def __init__(
@@ -88,29 +94,47 @@ class Writer:
             self.positions[x] if x is use else self._as_operand(x) for x, use in zip(stores, outputs, strict=True)
         ]
         results += map(self._as_operand, others)
-        maths = formula.Formula(tuple(self.terms), tuple(results))
+        has_head = any(use.columns for use in self.reads) or any(isinstance(x, _OF_HEADS) for x in self.terms)
+        head = math.prod(x.size for x in self.space.head) if has_head else 0
+        maths = formula.Formula(tuple(self.terms), tuple(results), head)
         ops = frozenset(use.node for use, operands in self.operands.items() if operands)
         return Computation(maths, tuple(self.reads), tuple(self.scalars), ops)
 
     def _as_operand(self, use: Use) -> int:
         is_computed = use.node in self.given or self.operands[use]
-        if is_computed and use.node in self.rounded and use.node.dtype in HALF_TYPES and use not in self.roundings:
+        rounds = use.node in self.rounded and use.node.dtype in HALF_TYPES and not self._is_permuted(use)
+        if is_computed and rounds and use not in self.roundings:
             self.roundings[use] = self._add(formula.Round(use.node.dtype, self.positions[use]))
         return self.roundings.get(use, self.positions[use])
 
     def _operands(self, use: Use) -> list[Use]:
         node = use.node
-        if use not in self.operands:
-            if node in self.members:
-                computed = node not in self.given
-            else:
-                computed = self.side_ops_left > 0 and not (node.is_scalar or self.stored(node) or obstacle(node))
-                self.side_ops_left -= computed
-            self.operands[use] = (computed and arguments(use, self.space)) or []
+        if use in self.operands:
+            return self.operands[use]
+        if self._is_permuted(use):
+            self.operands[use] = [Use(node, use.axes)]
+            return self.operands[use]
+        if node in self.members:
+            computed = node not in self.given
+        else:
+            moves = (
+                isinstance(node, Shuffle | Choose) and node.dtype in KERNEL_TYPES and self.space.is_head(use.axes[-1])
+            )
+            is_op = moves or not obstacle(node)
+            computed = self.side_ops_left > 0 and is_op and not (node.is_scalar or self.stored(node))
+            self.side_ops_left -= computed
+        self.operands[use] = (computed and arguments(use, self.space)) or []
         return self.operands[use]
+
+    def _is_permuted(self, use: Use) -> bool:
+        """Whether the use takes other columns of a value that the formula computes for a whole head."""
+        is_whole = use.node.shape[-1:] == (len(use.columns),)
+        return bool(use.columns) and is_whole and use.node in self.members
 
     def _position(self, use: Use, args: tuple[int, ...]) -> int:
         node = use.node
+        if self._is_permuted(use):
+            return self._add(formula.Permute(use.columns, args[0]))
         if node in self.given:
             return self._add(self.given[node])
         if literal := literal_of(node):
@@ -120,7 +144,13 @@ class Writer:
             return self._add(formula.Scalar(len(self.scalars) - 1))
         if not args:
             self.reads.append(use)
-            return self._add(formula.Read(len(self.reads) - 1))
+            return self._add(formula.Read(len(self.reads) - 1, use.columns))
+        if isinstance(node, Choose):
+            which = tuple(node.which[c] for c in use.columns) if use.columns else node.which
+            return self._add(formula.Select(which, args))
+        if isinstance(node, Sum):
+            summed = self._add(formula.Apply(POINTWISE["mul"], args)) if len(args) > 1 else args[0]
+            return self._add(formula.HeadSum(summed))
         if isinstance(node, Pointwise):
             return self._apply(node, args)
         keeps_bytes = node.dtype in HALF_TYPES and node.args[0].dtype in BYTE_TYPES and not node.args[0].is_scalar
