@@ -1,8 +1,12 @@
 """Nodes that move values within a head, which is a tensor's last axis. Rotary positions are made of these."""
 
+import itertools
+
 import torch
 
 from matweld.fusion.ir import Node, Shape, broadcast_shapes
+
+MAX_HEAD = 512  # columns among which values are moved
 
 
 class Shuffle(Node):
@@ -14,14 +18,16 @@ class Shuffle(Node):
         return (*shapes[0][:-1], len(self.columns))
 
     def evaluate(self, dtype: torch.dtype, *args: torch.Tensor) -> torch.Tensor:
-        return args[0][..., list(self.columns)]
+        """It takes slices, since an index would be copied to the device, which a CUDA graph cannot capture."""
+        runs = (list(run) for _, run in itertools.groupby(enumerate(self.columns), lambda pair: pair[1] - pair[0]))
+        return torch.cat([args[0][..., run[0][1] : run[-1][1] + 1] for run in runs], -1)
 
     def maths(self) -> str:
         return f"shuffle({self._names()}, columns={list(self.columns)})"
 
 
 class Choose(Node):
-    """Column `c` of the result is that of operand `which[c]`. The operands broadcast."""
+    """Column `c` of the result is that of operand `which[c]`. The operands broadcast, and some may be scalars."""
 
     which: tuple[int, ...]
 
@@ -29,8 +35,34 @@ class Choose(Node):
         return broadcast_shapes(*shapes, (len(self.which),))
 
     def evaluate(self, dtype: torch.dtype, *args: torch.Tensor) -> torch.Tensor:
-        parts = [x.to(dtype).expand(self.infer(*(tuple(arg.shape) for arg in args))) for x in args]
-        return torch.stack([parts[number][..., column] for column, number in enumerate(self.which)], -1)
+        like = max(args, key=torch.Tensor.dim)
+        result = like.new_empty(self.infer(*(tuple(arg.shape) for arg in args)), dtype=dtype)
+        start = 0
+        for number, run in itertools.groupby(self.which):
+            part, x = slice(start, start := start + len(list(run))), args[number]
+            result[..., part] = x.expand(result.shape)[..., part] if x.ndim else x
+        return result
 
     def maths(self) -> str:
         return f"choose({self._names()}, which={list(self.which)})"
+
+
+class SliceScatter(Node):
+    """`torch.slice_scatter`: the second operand, with the first in `part` of `axis`. The second may be a scalar."""
+
+    axis: int
+    part: slice
+    size: int  # of the result along `axis`
+
+    def infer(self, *shapes: Shape) -> Shape:
+        return tuple(self.size if axis == self.axis else size for axis, size in enumerate(shapes[0]))
+
+    def evaluate(self, dtype: torch.dtype, *args: torch.Tensor) -> torch.Tensor:
+        source, rest = args
+        result = source.new_empty(self.infer(tuple(source.shape)), dtype=dtype)
+        result[...] = rest
+        result[(slice(None),) * self.axis + (self.part,)] = source
+        return result
+
+    def maths(self) -> str:
+        return f"slice_scatter({self._names()}, axis={self.axis}, start={self.part.start}, step={self.part.step})"

@@ -2,8 +2,10 @@
 
 from collections.abc import Container
 
-from matweld.fusion.grouped import Gather
+from matweld.fusion.grouped import Concat, Gather
+from matweld.fusion.heads import SliceScatter
 from matweld.fusion.ir import Graph, Matmul, Slice, Sum
+from matweld.fusion.rewrite.columns import ColumnRewriter
 from matweld.fusion.rewrite.products import ProductRewriter
 from matweld.fusion.rewrite.rows import RowMover
 from matweld.fusion.rewrite.scales import ScaleMover
@@ -22,6 +24,8 @@ def rewritten(graph: Graph, shapes: Shapes, unsliced: Container[str] = ()) -> Gr
     # Each new geometry waits for this, so a pass runs only if the graph has a node of the kind that it starts from.
     if any(isinstance(node, Gather) or (isinstance(node, Matmul) and node.offsets) for node in graph.nodes):
         graph = RowMover(graph, inputs).copy()
+    if any(isinstance(node, Concat | SliceScatter) for node in graph.nodes):
+        graph = ColumnRewriter(graph, inputs).copy()
     if any(isinstance(node, Slice | Sum) for node in graph.nodes):
         graph = ProductRewriter(graph, inputs, unsliced).copy()
     return graph

@@ -206,10 +206,6 @@ def _slice(b: IrBuilder, x: Traced, dim: int = 0, start: Any = None, end: Any = 
     return b.slice(x.node, dim, slice(*examples((start, end, step))))
 
 
-# The gradient of indexing with `:` is the gradient itself.
-rule(STRUCTURE, "slice_backward")(lambda b, part, *_: part.node if part.node.shape == b.result.shape else None)
-
-
 @rule(STRUCTURE, "select.int")
 def _select(b: IrBuilder, x: Traced, dim: int, index: Any) -> ir.Node:
     start = examples(index) % x.node.shape[dim]
