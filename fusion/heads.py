@@ -7,6 +7,7 @@ import torch
 from matweld.fusion.ir import Node, Shape, broadcast_shapes
 
 MAX_HEAD = 512  # columns among which values are moved
+MAX_ROW = 16384  # columns that a row pass holds in registers, and so the longest row that it can normalise
 
 
 class Shuffle(Node):
@@ -48,18 +49,18 @@ class Choose(Node):
 
 
 class SliceScatter(Node):
-    """`torch.slice_scatter`: the second operand, with the first in `part` of `axis`. The second may be a scalar."""
+    """`torch.slice_scatter`: the second operand, with the first in `part` of `axis`. One of them may be a scalar."""
 
     axis: int
     part: slice
     size: int  # of the result along `axis`
 
     def infer(self, *shapes: Shape) -> Shape:
-        return tuple(self.size if axis == self.axis else size for axis, size in enumerate(shapes[0]))
+        return tuple(self.size if axis == self.axis else size for axis, size in enumerate(max(shapes, key=len)))
 
     def evaluate(self, dtype: torch.dtype, *args: torch.Tensor) -> torch.Tensor:
         source, rest = args
-        result = source.new_empty(self.infer(tuple(source.shape)), dtype=dtype)
+        result = max(args, key=torch.Tensor.dim).new_empty(self.infer(source.shape, rest.shape), dtype=dtype)
         result[...] = rest
         result[(slice(None),) * self.axis + (self.part,)] = source
         return result

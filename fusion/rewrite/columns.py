@@ -93,7 +93,8 @@ class ColumnRewriter(Copier):
         copy = super()._rewrite(node)
         if not isinstance(node, Concat | SliceScatter) or node.dtype not in FLOAT_TYPES or 0 in copy.shape:
             return copy
-        is_stack = node.args[0].shape[node.axis] == 1
+        assert isinstance(copy, Concat | SliceScatter)
+        is_stack = len(range(copy.shape[node.axis])[_parts(copy)[0]]) == 1
         is_pairs = is_stack and node.axis > 0 and copy.shape[node.axis :] == (2,)
         rank = 2 if is_pairs else len(copy.shape) - node.axis  # a head has two axes if pairs or halves have their own
         rows, head = _split(copy.shape, rank)
@@ -101,7 +102,6 @@ class ColumnRewriter(Copier):
         if width > MAX_HEAD or rank > 2 or (rank == 2 and not is_stack):
             return copy
         self.widened, self.leaves, self.elements = {}, [], math.prod(copy.shape)
-        assert isinstance(copy, Concat | SliceScatter)
         result = self._joined(copy, _Map(rank, tuple(range(width)), (True,) * width), MAX_DEPTH, is_root=True)
         if not self._pays(node, width) or result.shape != (*rows, width):
             return copy

@@ -83,7 +83,9 @@ def _scattered(b: IrBuilder, part: Traced, rest: Traced | float, dim: int, where
     if not is_head or b.dtype not in FLOAT_TYPES or part.node.dtype is not b.dtype or 0 in (count, *shape):
         return None
     source = b.reshape(part.node, (*shape[:axis], count, *shape[axis + 1 :]))
-    return b.graph.add(SliceScatter(b.dtype, (source, b.operand(rest)), axis, slice(start, stop, step), shape[axis]))
+    others = b.operand(rest)
+    source = part.fill if part.fill and not others.is_scalar else source
+    return b.graph.add(SliceScatter(b.dtype, (source, others), axis, slice(start, stop, step), shape[axis]))
 
 
 def _one(index: Any) -> slice:

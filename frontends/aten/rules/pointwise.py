@@ -52,6 +52,8 @@ def _div(b: IrBuilder, x: OpInput, y: OpInput) -> ir.Node:
 def _pow(b: IrBuilder, x: Traced, exponent: OpInput) -> ir.Node:
     if name := {2: "square", 0.5: "sqrt", -0.5: "rsqrt", -1: "reciprocal"}.get(exponent):  # type: ignore[arg-type]
         return b.op(name, x)
+    if exponent == 1:  # as in the gradient of a square
+        return b.op("mul", x, 1.0)
     if exponent == 3:
         return b.op("mul", b.inner_op("square", x), x)
     return b.op("reciprocal", b.inner_op("square", x)) if exponent == -2 else b.op("pow", x, exponent)

@@ -13,6 +13,7 @@ from matweld.frontends.aten.rules import grouped, scaled, softmax, subgraph
 from matweld.fusion import ir
 from matweld.fusion.dtypes import FLOAT_TYPES, HALF_TYPES, DataType
 from matweld.fusion.errors import InputError
+from matweld.fusion.heads import MAX_ROW
 from matweld.fusion.softmax import ArgExtreme
 
 prims = torch.ops.prims
@@ -128,6 +129,31 @@ def _mean(
         return None
     total = b.graph.add(ir.Sum(b.inner_dtype, (b.rounded(x.node, b.dtype),), axes))
     return _kept(b, b.op("mul", total, Derived(1 / count)), axes, keepdim)
+
+
+@rule(STRUCTURE, "var_mean.correction")
+def _var_mean(
+    b: IrBuilder, x: Traced, dims: Sequence[int] | None = None, correction: Any = None, keepdim: bool = False
+) -> list[ir.Node] | None:
+    """Along a row that a kernel holds. The mean is subtracted before anything is squared, so nothing cancels."""
+    axes, dtype, wide = _axes(x, dims), x.node.dtype, DataType.Float
+    if axes != (x.example.ndim - 1,) or dtype not in FLOAT_TYPES or isinstance(correction, Traced):
+        return None
+    count = x.node.shape[-1]
+    freedom = count - (1 if correction is None else examples(correction))
+    if freedom <= 0 or not 1 < count <= MAX_ROW:
+        return None
+    mean = b.op("mul", b.graph.add(ir.Sum(wide, (x.node,), axes)), Derived(1 / count), dtype=wide)
+    centred = b.op("sub", x.node, _kept(b, mean, axes, True), dtype=wide)
+    squares = b.graph.add(ir.Sum(wide, (b.op("square", centred, dtype=wide),), axes))
+    results = b.op("mul", squares, Derived(1 / freedom), dtype=dtype), b.rounded(mean, dtype)
+    return [_kept(b, node, axes, keepdim) for node in results]
+
+
+@rule(STRUCTURE, "var.correction")
+def _var(b: IrBuilder, *args: Any, **kwargs: Any) -> ir.Node | None:
+    results = _var_mean(b, *args, **kwargs)
+    return results[0] if results else None
 
 
 @rule(STRUCTURE, "linalg_vector_norm")
