@@ -13,6 +13,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import TorchFunctionMode
 from torch.types import py_sym_types
 
+from matweld.frontends.aten.decompositions import NORMS
 from matweld.frontends.aten.scatters import merge_scatters
 from matweld.fusion.errors import DefinitionError
 from matweld.runtime.torch_private import (
@@ -52,7 +53,7 @@ def _linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = N
     return matmul(x, weight.t()) if bias is None else biased_matmul(x, weight.t(), bias)
 
 
-_REWRITES: dict[Any, Any] = {
+_REWRITES: dict[Any, Any] = NORMS | {
     aten.matmul.default: matmul,
     aten.linear.default: _linear,
     aten.log_sigmoid.default: lambda x: -aten.softplus(-x),  # ATen's own also returns a buffer for its gradient

@@ -43,18 +43,6 @@ _AOT = {
 }
 
 
-def _widened_norm(op: Any, x: torch.Tensor, *args: Any) -> Any:
-    """With fp32 weights the CPU keeps a norm's statistics in fp32, but its fake gives them the dtype of `x`."""
-    if not x.is_cpu or all(weight.dtype is x.dtype for weight in args if isinstance(weight, torch.Tensor)):
-        return NotImplemented
-    result, *statistics = op(x.float(), *args)
-    return result.to(x.dtype), *statistics
-
-
-_NORMS = torch.ops.aten.native_layer_norm.default, torch.ops.aten.native_group_norm.default
-_DECOMPOSITIONS = rules.IN_TRAINING | {op: functools.partial(_widened_norm, op) for op in _NORMS}
-
-
 def differentiated(
     module: fx.GraphModule,
     inputs: Sequence[Any],
@@ -91,7 +79,7 @@ def differentiated(
         graphs.composites_on_meta(inputs),
     ):
         function = aot_module_simplified(
-            module, [*inputs, *chain.sinks], compile_forward, compile_backward, _partition, _DECOMPOSITIONS
+            module, [*inputs, *chain.sinks], compile_forward, compile_backward, _partition, rules.IN_TRAINING
         )
     for made in set(torch.autograd.Function.__subclasses__()).difference(known):
         if made.__name__ == "CompiledFunction":
