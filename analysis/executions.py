@@ -150,7 +150,24 @@ def _tightened(launch: LaunchValues, scope: Scope) -> Scope:
                         entries[place] = replace(loop, stop=minimum(loop.stop, end - minimum(ahead, end)))
                         entries = [entry for entry in entries if entry is not guard]
                         break
+            case Var() as condition, True if (own := _share(launch, condition, entries)) is not None:
+                entries = own
     return tuple(entries)
+
+
+def _share(launch: LaunchValues, condition: Var, entries: list[Any]) -> list[Any] | None:
+    """A branch that is counted as `tile < count` takes so many of a launch's tiles, whichever loop deals them out."""
+    definition = launch.definitions.get(condition)
+    counted = definition.counted_as if isinstance(definition, Let) else None
+    if not isinstance(counted, Binary) or counted.op != "<":
+        return None
+    count, inputs = counted.right, launch.inputs(counted.left)
+    own = [entry for entry in entries if isinstance(entry, For) or entry[0] is not condition]
+    for place, loop in enumerate(own):
+        if isinstance(loop, For) and loop.var in inputs:
+            own[place] = replace(loop, stop=count)
+            return own
+    return [For(Var("tile"), counted.left, count, count, unrolled=False), *own]
 
 
 class Executions:

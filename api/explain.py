@@ -14,6 +14,7 @@ from matweld.scheduler.params import MatmulParams
 from matweld.scheduler.search.reasons import account_of
 
 WIDTH = 116
+SIZES = "m", "n", "k", "batches"
 Report = dict[str, Any]
 _NO_BREAK = "\N{NO-BREAK SPACE}"
 
@@ -61,11 +62,14 @@ def _heading(report: Report) -> str:
             return f": {report['tensor']} is copied first, by {maker}: {report['reason']}."
         case "plain":
             return f", the kernel {report['kernel']}."
+    return f", the kernel {report['kernel']}: {_sizes(report)}, layout {report['layout']}."
+
+
+def _sizes(report: Report) -> str:
     batch = f"a batch of {report['batches']} with " if report["batches"] > 1 else ""
-    if report["groups"] is not None:
+    if report.get("groups") is not None:
         batch = f"a grouped product, {counted(report['groups'], 'group')} along {report['cut']}, with "
-    sizes = f"M, N, K = {report['m']}, {report['n']}, {report['k']}"
-    return f", the kernel {report['kernel']}: {batch}{sizes}, layout {report['layout']}."
+    return f"{batch}M, N, K = {report['m']}, {report['n']}, {report['k']}"
 
 
 def _details(step: Step, report: Report, reduced: set[Node]) -> Iterator[str]:
@@ -80,6 +84,14 @@ def _details(step: Step, report: Report, reduced: set[Node]) -> Iterator[str]:
         yield f"Reads {tensors([arg for arg in step.node.args if not arg.is_scalar])}. Writes {tensors([step.node])}."
     elif isinstance(step, KernelStep) and report["kind"] != "copy" and not step.fused:
         yield from step.notes
+    elif isinstance(step, GemmStep) and step.parts:
+        along = "M" if step.m > max(part.m * part.batches for part in step.parts) else "N"
+        yield f"Its parts are {len(step.parts)} GEMMs that share an operand, and {along} counts over all of them."
+        for number, (part, own) in enumerate(zip(step.parts, report["parts"], strict=True)):
+            yield f"Part {number}: {_sizes(own)}."
+            yield from (f"  {line}" for line in _details(part, report, reduced))
+        yield _schedule(step.kernel.params, report["predicted_microseconds"])
+        yield from step.notes
     elif isinstance(step, KernelStep) and report["kind"] != "copy":
         stored = {output.base for output in step.outputs}
         statements, inputs, results = formula(step.fused, stored | reduced)
@@ -90,7 +102,7 @@ def _details(step: Step, report: Report, reduced: set[Node]) -> Iterator[str]:
         writes = tensors([x for x in results if x in stored or x not in reduced], [x for x in results if x in reduced])
         yield f"Reads {reads}. Writes {writes}."
         yield from _gathers(step)
-        if isinstance(step, GemmStep):
+        if isinstance(step, GemmStep) and not step.joins:
             yield _schedule(step.kernel.params, report["predicted_microseconds"])
         yield from step.notes
 
@@ -167,7 +179,8 @@ def _gemm(step: GemmStep) -> Report:
         "kind": "gemm",
         "groups": offsets.shape[0] if offsets else None,
         "cut": ("M" if len(product.args[1].shape) == 3 else "K") if offsets else None,
-        **{size: getattr(step, size) for size in ("m", "n", "k", "batches")},
+        **{size: getattr(step, size) for size in SIZES},
+        "parts": [{size: getattr(x, size) for size in SIZES} | {"fused": [*map(repr, x.fused)]} for x in step.parts],
         "layout": chosen.plan.signature.layout,
         "predicted_microseconds": account.microseconds,
         "estimate": account.summary,

@@ -94,7 +94,7 @@ def _checked_axes(axes: MAxes, examples: Arguments) -> dict[Key, list[int]]:
 
 def _inferred_axes(program: Program, examples: Arguments) -> dict[Key, list[int]]:
     """The axes that have the size of the products' M, if that size can mean nothing else. Parameters are left out."""
-    gemms = program._gemms
+    gemms = [part for gemm in program._gemms for part in gemm.parts or [gemm]]
     if len(found := {gemm.m for gemm in gemms}) != 1:
         reason = f"the products have M = {sorted(found)}" if found else "no product runs in a kernel"
         raise InputError(f"cannot infer which axes are M, since {reason}; {_GIVE_AXES}")

@@ -21,7 +21,7 @@ from matweld.runtime.tensors import layout_of
 from matweld.runtime.timeline.picture import draw
 from matweld.runtime.timeline.records import is_complete, spans_of
 from matweld.runtime.timeline.report import Timeline
-from matweld.scheduler.gemm_builder import PRODUCER_WARPS
+from matweld.scheduler.context import PRODUCER_WARPS
 from matweld.scheduler.marks import RECORD_BYTES
 from matweld.tuning.timer import Replay, race, rotation
 

@@ -1,12 +1,14 @@
 """Builds kernel IR by running Python, with context managers for loops and branches."""
 
-from collections.abc import Iterator
+import copy
+from collections.abc import Container, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
 from typing import TypeVar
 
 from matweld.codegen.expr import SMEM, Const, Element, Expr, ExprLike, Registers, Type, Var, constant, lift
 from matweld.codegen.ir import Assign, Comment, Declare, For, If, InstructionCall, Let, SharedBuffer, Statement
-from matweld.codegen.launch import Param
+from matweld.codegen.launch import ArgumentParam, Param
 from matweld.codegen.target import Target
 
 P = TypeVar("P", bound=Param)
@@ -23,20 +25,42 @@ class Builder:
         self.params: list[Param] = []
         self.derived: list[tuple[Var, Expr]] = []
         self._scopes: list[tuple[list[Statement], set[str]]] = [(self.body, set())]
+        self.prefix = ""
+        self._common: Container[int] = ()
+
+    def prefixed(self, prefix: str, common: Container[int]) -> "Builder":
+        """Writes the same kernel, and prefixes its parameters' names, unless their argument is among the `common`.
+
+        A parameter that exists already is not made again.
+        """
+        twin = copy.copy(self)
+        twin.prefix, twin._common = prefix, common
+        return twin
 
     def param(self, param: P) -> P:
+        if self.prefix and isinstance(param, ArgumentParam):
+            for old in self.params:
+                if old.var.type == param.var.type and replace(old, var=param.var) == param:
+                    return replace(param, var=old.var)
+            if param.argument not in self._common or param.var.name in self._scopes[0][1]:
+                param.var.name = self.prefix + param.var.name
         self._scopes[0][1].add(param.var.name)
         self.params.append(param)
         return param
 
     def on_host(self, name: str, value: Expr) -> Var:
         """Names a value of the sizes that the host computes before a launch."""
-        self.derived.append((Var(name), value))
+        self.derived.append((Var(self.prefix + name), value))
         return self.derived[-1][0]
 
     def from_host(self, var: Var) -> Var:
         """Passes a value from `on_host` to the kernel."""
         return self.param(Param(var)).var
+
+    @property
+    def block(self) -> list[Statement]:
+        """The statements so far of the innermost loop or branch."""
+        return self._scopes[-1][0]
 
     def shared(self, buffer: SharedBuffer) -> Expr:
         return self.let(buffer.name, SMEM + buffer.offset, buffer.purpose, always=True)

@@ -1,7 +1,7 @@
 """What both printers need: expressions as C, and the constants that a kernel names."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from string import Template
 
 import numpy as np
@@ -29,6 +29,16 @@ def named_constants(body: Sequence[Statement]) -> list[Named]:
         if found.setdefault(node.name, node).value != node.value:
             raise ValueError(f"the constant {node.name} has two values in one kernel; give one of them another name")
     return list(found.values())
+
+
+def prefix_constants(bodies: Mapping[str, Sequence[Statement]]) -> None:
+    """A constant whose value differs among these bodies gets each body's prefix before its name."""
+    found = {x: prefix for prefix, body in bodies.items() for x in expressions(body) if isinstance(x, Named)}
+    values = {x.name: x.value for x in found}
+    differing = {x.name for x in found if x.value != values[x.name]}
+    for node, prefix in found.items():
+        if node.name in differing:
+            node.name = prefix + node.name
 
 
 def c_text(expr: Expr) -> str:

@@ -12,34 +12,47 @@ from matweld.fusion.grouped import Gather, check_index, check_offsets
 from matweld.fusion.ir import Alias, Arrange, Graph, Node, contiguous_strides
 from matweld.fusion.partition.regions import CombineRegion, GemmRegion, Leftover, ReductionRegion
 from matweld.fusion.partition.segment import segment
+from matweld.fusion.partition.siblings import with_siblings_together
 from matweld.lowering.combine import combine_steps
 from matweld.lowering.elementwise import pointwise_steps
 from matweld.lowering.finish import Partials, finish_steps
-from matweld.lowering.gemm import Gemm, Tuner
+from matweld.lowering.gemm import Gemm
 from matweld.lowering.geometry import Placements
 from matweld.lowering.in_place import write_in_place
+from matweld.lowering.joined import JoinedGemm, Tuner, merged
 from matweld.lowering.options import Options
-from matweld.runtime.steps import CheckStep, EmptyStep, KernelStep, Placement, Step, TorchStep, ViewStep
+from matweld.runtime.steps import CheckStep, EmptyStep, GemmStep, KernelStep, Placement, Step, TorchStep, ViewStep
 
 
 def lower(graph: Graph, inputs: Placements, options: Options, is_training: bool, tuner: Tuner | None) -> list[Step]:
     placements = dict(inputs)
     steps: list[Step] = []
     partials: Partials = {}
-    for part in segment(graph, options.tf32, is_training, bool(options.params.swap_ab)):
+    work = segment(graph, options.tf32, is_training, bool(options.params.swap_ab))
+    for part, *siblings in with_siblings_together(work, graph):
         if isinstance(part, Leftover):
             steps.append(_leftover(part, placements, options.tf32))
         elif isinstance(part, GemmRegion):
-            steps += _offset_checks(part, placements) + _index_checks(part.gathers, placements)
-            steps += [CheckStep(x.rule.check, placements[x.args[1]], x.args[0].shape[-1]) for x in part.picks]
-            steps += Gemm(part, placements, options).steps(partials, tuner)
+            regions = [part, *(x for x in siblings if isinstance(x, GemmRegion))]
+            steps += [step for region in regions for step in _checks(region, placements)]
+            gemms = [Gemm(region, placements, options) for region in regions]
+            steps += (JoinedGemm(gemms) if siblings else gemms[0]).steps(partials, tuner)
         elif isinstance(part, CombineRegion):
             steps += _index_checks(part.gathers, placements) + combine_steps(part, placements, options)
         elif isinstance(part, ReductionRegion):
             steps += finish_steps(part, partials, placements, options)
         else:
             steps += pointwise_steps(part, placements, options)
-    return _without_idle_views(write_in_place(steps, placements, graph), graph.outputs)
+    steps = merged(_without_idle_views(write_in_place(steps, placements, graph), graph.outputs))
+    for step in steps:
+        if isinstance(step, GemmStep):
+            step.kernel._warn_of_conflicts()
+    return steps
+
+
+def _checks(region: GemmRegion, placements: Placements) -> list[Step]:
+    picks = [CheckStep(x.rule.check, placements[x.args[1]], x.args[0].shape[-1]) for x in region.picks]
+    return [*_offset_checks(region, placements), *_index_checks(region.gathers, placements), *picks]
 
 
 def _offset_checks(region: GemmRegion, placements: Placements) -> list[Step]:

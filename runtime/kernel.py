@@ -171,11 +171,18 @@ class ElementwiseKernel(Kernel):
 
 
 class GemmKernel(Kernel):
+    """Its code is written when it is first needed. That of a part of a larger launch never is."""
+
     def __init__(self, schedule: Schedule, layouts: Sequence[TensorLayout], watchdog: bool) -> None:
-        self._schedule, self._plan = schedule, schedule.plan
-        params = self._plan.params
-        code = _built(build_kernel, self._plan.signature, self._plan.target, params, watchdog)
-        super().__init__(code, layouts, params)
+        self._schedule, self._plan, self._watchdog = schedule, schedule.plan, watchdog
+        self._layouts, self.params = tuple(layouts), self._plan.params
+
+    @functools.cached_property
+    def _code(self) -> _Code:  # type: ignore[override]
+        return _built(build_kernel, self._plan.signature, self._plan.target, self.params, self._watchdog)
+
+    def _warn_of_conflicts(self) -> None:
+        code, schedule = self._code, self._schedule
         code.first_report = report = code.first_report or self.bank_conflicts()
         if report.conflicts:
             worst = max(report.conflicts, key=lambda access: access.ways)

@@ -34,6 +34,10 @@ def _of_gemm(signature: Signature) -> Iterator[str]:
         "prologue": signature.prologue,
     }
     yield from (word for word, applies in forms.items() if applies)
+    if signature.parts:
+        yield f"parts{len(signature.parts)}"
+        yield from (word for part in signature.parts for word in _of_gemm(part))
+        return
     along_n = "row" if signature.weight_side else "column"
     yield from _ops(signature.epilogue, [load.arguments[-1].access.kind == along_n for load in signature.loads])
     for store in signature.stores:  # as in "partial0 = reduce(add, {})"

@@ -28,14 +28,17 @@ def check_protocol(plan: Plan, kernel: KernelIR, source: Source) -> None:
     if plan.tile_scheduler.loops_over_tiles:
         one = replace(kernel, launch=replace(kernel.launch, grid=lift(kernel.launch.cluster)))
     signature = plan.signature
+    owners = {
+        signature.arguments[x]: part for part, own in zip(plan.parts, signature.positions, strict=True) for x in own
+    }
 
     def run(kernel: KernelIR, sizes: dict[str, int], **order: Any) -> None:
         bounds = _bounds(plan, sizes)
         others = {"row": 1, "source rows": 8, "interleaved N": 2 * sizes["N"], "groups": 1, "cut": 1}
         others |= {"tiles": len(bounds), "words": TABLE_WORDS}
 
-        def extent(axis: IndexAxis) -> int:
-            return others.get(axis.of) or plan.extent(axis, sizes[axis.of[0]])
+        def extent(argument: Argument, axis: IndexAxis) -> int:
+            return others.get(axis.of) or owners.get(argument, plan).extent(axis, sizes[axis.of[0]])
 
         _simulate(kernel, source, signature.arguments, extent, signature.batch_rank, bounds, **order)
 
@@ -87,7 +90,7 @@ def check_elementwise(arguments: Sequence[Argument], kernel: KernelIR, source: S
     """The columns end inside a warp, and a reduction's parts go round the warps more than once."""
     sizes = {"row": 1, "parts": FINISHING_WARPS + 1, "columns": 32 + RAGGED, "padded columns": 32 + RAGGED_BYTES}
     sizes |= {"slabs": 32 + RAGGED, "rows": 3, "groups": 33, "cut": 1, "tiles": 2, "words": TABLE_WORDS}
-    _simulate(kernel, source, arguments, lambda axis: sizes[axis.of], max(len(x.access.batch) for x in arguments))
+    _simulate(kernel, source, arguments, lambda _, x: sizes[x.of], max(len(x.access.batch) for x in arguments))
 
 
 def _sizes(plan: Plan) -> Iterator[dict[str, int]]:
@@ -108,13 +111,14 @@ def _simulate(
     kernel: KernelIR,
     source: Source,
     arguments: Sequence[Argument],
-    extent: Callable[[IndexAxis], int],
+    extent: Callable[[Argument, IndexAxis], int],
     batch_rank: int,
     bounds: Sequence[Sequence[int]] = (),
     **order: Any,
 ) -> None:
     """The tensors are zeros but for a grouped product's `bounds`, with one matrix along each batch axis."""
-    layouts = [_layout(x.access, *map(extent, x.axes), batch_rank=batch_rank) for x in arguments if x.role != "scalar"]
+    shapes = {x: [extent(x, axis) for axis in x.axes] for x in arguments if x.role != "scalar"}
+    layouts = [_layout(x.access, *shape, batch_rank=batch_rank) for x, shape in shapes.items()]
     tensors = [torch.zeros(x.span * x.dtype.itemsize, dtype=torch.uint8).view(x.dtype.value) for x in layouts]
     for argument, tensor in zip(arguments, tensors, strict=False):
         if bounds and argument.role in ("offsets", "tile table"):

@@ -15,6 +15,7 @@ from matweld.runtime.kernel import GemmKernel, Kernel
 from matweld.runtime.tensors import is_plain
 from matweld.runtime.torch_private import empty_strided_cpu, empty_strided_cuda, get_fp32_precision_getter
 from matweld.scheduler.params import MatmulParams
+from matweld.scheduler.search.schedule import Schedule
 
 Values = dict[Node, Any]
 
@@ -223,10 +224,20 @@ class Tuned(NamedTuple):
     params: MatmulParams
     source: str  # such as a file and its line
 
+    @property
+    def note(self) -> str:
+        return (
+            f"The autotuner forced these params, from {self.source}: {self.microseconds} microseconds, where the"
+            f" heuristic's choice took {self.untuned_microseconds}."
+        )
+
 
 @dataclass
 class GemmStep(KernelStep):
-    """`k` is the sum over its products, and `n` counts both weights of a dual GEMM."""
+    """`k` is the sum over its products, and `n` counts both weights of a dual GEMM.
+
+    A launch of several GEMMs has their steps as its `parts`, and its `n` or `m` counts over all of those.
+    """
 
     kernel: GemmKernel
     m: int
@@ -235,10 +246,13 @@ class GemmStep(KernelStep):
     batches: int
     groups: int = 0  # of a grouped product, whose `m` or `k` counts over all of them
     tuned: Tuned | None = None
+    parts: Sequence["GemmStep"] = ()
+    joins: Schedule | None = None  # that of the launch of which it is to become a part
 
     def prepare(self, device: torch.device) -> None:
         if device.type != "cuda":
-            check_work(self.m, self.n, self.k, self.batches)
+            for part in self.parts or [self]:
+                check_work(part.m, part.n, part.k, part.batches)
             if self.kernel._plan.signature.has_ragged_k:
                 check_work(self.m, self.n, self.k // self.groups, self.groups)
         super().prepare(device)

@@ -1,5 +1,6 @@
 """What every part of a GEMM kernel needs: the builder, the plan, the arguments and who the running thread is."""
 
+import copy
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -9,6 +10,7 @@ from matweld.codegen.instructions import counters, sync
 from matweld.codegen.launch import RAGGED_WINDOW, MapParam, ScalarParam, SizeParam
 from matweld.codegen.primitives import uniform
 from matweld.scheduler.arguments import Argument
+from matweld.scheduler.joined import JoinedSignature, prefix_of
 from matweld.scheduler.marks import Marks, TimedMarks
 
 if TYPE_CHECKING:
@@ -16,9 +18,12 @@ if TYPE_CHECKING:
 
 ALWAYS = lift(True)
 WARPGROUP = 128  # threads
+PRODUCER_WARPS = 4
 
 
 class Context:
+    """A launch of several GEMMs has a context for each of its `parts`. Any other is its own only part."""
+
     consumer_warp: Expr  # counts the warps that run the epilogue from 0; it is set where their role begins
 
     def __init__(self, plan: "Plan", watchdog: bool, timed: bool = False) -> None:
@@ -37,6 +42,21 @@ class Context:
         rank = code.let("rank", BLOCK % plan.cluster, "in the cluster")
         self.rank = code.let("tile_rank", rank % plan.multicast_ctas, "among the CTAs that share their loads")
         self.k_rank = code.let("k_rank", rank // plan.multicast_ctas, "which split of K this CTA takes")
+        self.parts = [self._part(number, part) for number, part in enumerate(plan.parts)] or [self]
+
+    def _part(self, number: int, plan: "Plan") -> "Context":
+        signature, prefix, part = self.plan.signature, prefix_of(number), copy.copy(self)
+        assert isinstance(signature, JoinedSignature)
+        part.plan, part.code, part.parts = plan, self.code.prefixed(prefix, signature.common), [part]
+        part.positions = dict(zip(plan.signature.arguments, signature.positions[number], strict=True))
+        first_scalar = len(signature.arguments) - len(self.scalars)
+        part.scalars = [self.scalars[part.positions[x] - first_scalar] for x in plan.signature.having("scalar")]
+        part.shared = {name.removeprefix(prefix): address for name, address in self.shared.items()}
+        warp = self.warp - (PRODUCER_WARPS if plan.warp_specialized else 0)
+        for name, (offset, gap) in self.plan.overlay(plan).items():
+            remark = f"{gap} bytes of other slabs lie between two warps' own" if gap else ""
+            part.shared[name] = self.code.let(prefix + name, self.shared["staging"] + offset + warp * gap, remark)
+        return part
 
     def size(self, name: str, argument: Argument, axis: int) -> Var:
         return self.code.param(SizeParam(Var(name), self.positions[argument], axis)).var

@@ -1,15 +1,18 @@
 """What the kernels of every family are built around: the tile scheduler, the epilogue, and TMA's producer."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 from matweld.codegen.expr import Expr, lift, named
 from matweld.codegen.instructions import sync, tma
-from matweld.codegen.ir import KernelIR, shared_bytes
+from matweld.codegen.ir import KernelIR, Statement, shared_bytes
 from matweld.codegen.launch import Launch, MapParam, Param, SizeParam
 from matweld.codegen.primitives import elect_one
-from matweld.scheduler.context import ALWAYS, Context, KernelPart
+from matweld.codegen.text import prefix_constants
+from matweld.scheduler.context import ALWAYS, PRODUCER_WARPS, Context, KernelPart
 from matweld.scheduler.epilogue.loop import Epilogue
 from matweld.scheduler.header import header
+from matweld.scheduler.joined import prefix_of
 from matweld.scheduler.mainloop.accumulators import Accumulators
 from matweld.scheduler.mainloop.gather_loader import GatherLoader
 from matweld.scheduler.mainloop.pipeline import Arrivals, Pipeline, PipelineState
@@ -18,26 +21,34 @@ from matweld.scheduler.mainloop.tma_loader import TmaLoader
 from matweld.scheduler.marks import Activity
 from matweld.scheduler.work import WorkTile
 
-PRODUCER_WARPS = 4
-
 
 def _is_size(param: Param) -> bool:
     return type(param) in (SizeParam, Param)
 
 
 class GemmBuilder(KernelPart):
-    """Composes a kernel from its parts. Each family has a subclass that adds its MMA loop."""
+    """Composes a kernel from its parts. Each family has a subclass that adds its MMA loop.
+
+    In a launch of several GEMMs, each has its own loader and epilogue, and its own branch of the loop over tiles.
+    """
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self.scheduler = self.plan.tile_scheduler(context)
+        self.current = 0  # the part of the launch whose branch is being written
+        self._branches: dict[str, list[Statement]] = {}
+
+    @property
+    def epilogue(self) -> Epilogue:
+        return self.epilogues[self.current]
 
     def build(self) -> KernelIR:
-        self.epilogue = Epilogue(self.context)
+        self.epilogues = list(map(Epilogue, self.context.parts))
         code, plan = self.code, self.plan
         self.marks.begin(self.context.warp, plan.threads // 32, PRODUCER_WARPS if plan.warp_specialized else 0)
         self._body()
         self.marks.end()
+        prefix_constants(self._branches)
         params = sorted(code.params, key=lambda param: (not isinstance(param, MapParam), _is_size(param)))
         buffers = self.context.buffers
         launch = Launch(
@@ -55,6 +66,29 @@ class GemmBuilder(KernelPart):
 
     def _body(self) -> None:
         raise NotImplementedError
+
+    def _by_part(self, tile: WorkTile) -> Iterator[WorkTile]:
+        for number, own in self.scheduler.by_part(tile):
+            self.current = number
+            yield own
+            if self.plan.parts:
+                self._branches.setdefault(prefix_of(self.current).upper(), []).extend(self.code.block)
+
+    def _for_consumer(self, tile: WorkTile) -> Iterator[WorkTile]:
+        """A part's epilogue orders its own uses of the staging buffer. This orders them with those of the others."""
+        code, others = self.code, [x.staging for x in self.epilogues]
+        for own in self._by_part(tile):
+            staging, is_shared = self.epilogue.staging, len(others) > 1 and self.plan.has_tile_loop
+            waits = staging.tma_outputs or staging.plan.staged_inputs
+            if is_shared and staging.copied and not waits and any(x.tma_outputs for x in others):
+                code.remark("until TMA has read another part's slabs")
+                with code.when(elect_one()):
+                    code.emit(tma.wait_until_read(0)())
+                code.emit(sync.sync_warp())
+            yield own
+            if is_shared and staging.copied and any(x.plan.staged_inputs for x in others if x is not staging):
+                code.remark("TMA may load another part's inputs over these slabs")
+                code.emit(sync.fence_async_proxy(), sync.sync_warp())
 
     def _follow_previous_kernel(self) -> None:
         if self.plan.dependent_launch:
@@ -75,8 +109,14 @@ class GemmBuilder(KernelPart):
 
     def _enter_consumer(self, warp: Expr) -> None:
         self.context.consumer_warp = warp
-        self.epilogue.staging.enter()
+        for epilogue in self.epilogues:
+            epilogue.context.consumer_warp = warp
+            epilogue.staging.enter()
         self.scheduler.prepare()
+
+    def _leave_consumer(self) -> None:
+        """One wait covers the stores of every part."""
+        max((epilogue.staging for epilogue in self.epilogues), key=lambda x: len(x.tma_outputs)).leave()
 
     def _finish(self, part: WorkTile, accumulators: Accumulators) -> None:
         """Completes the sum, if other CTAs have parts of it, and runs the epilogue."""
@@ -91,10 +131,10 @@ class GemmBuilder(KernelPart):
 
     def _factor(self, product: int) -> Expr | None:
         """What multiplies the sum of the products before this one."""
-        rescale = self.plan.signature.rescale
+        rescale = self.epilogue.plan.signature.rescale
         if rescale is None or rescale.products != product:
             return None
-        return lift(rescale.constant.value) if rescale.constant else self.context.scalars[-1]
+        return lift(rescale.constant.value) if rescale.constant else self.epilogue.context.scalars[-1]
 
 
 class TmaGemmBuilder(GemmBuilder):
@@ -102,7 +142,8 @@ class TmaGemmBuilder(GemmBuilder):
 
     def __init__(self, context: Context, readers: Arrivals, loader: type[TmaLoader] = TmaLoader) -> None:
         super().__init__(context)
-        self.loader, self.scales = loader(context), StagedScales(context)
+        self.loaders, self.part_scales = list(map(loader, context.parts)), list(map(StagedScales, context.parts))
+        self.scales = self.part_scales[0]  # all parts' scales lie alike in a stage
         side, gathering = self.plan.signature.gathered_side, 32 * self.plan.gather_warps
         self.gather = None if side is None else GatherLoader(context, side)
         who = "the thread that starts TMA" + (", each thread that gathers" if gathering else "")
@@ -145,7 +186,8 @@ class TmaGemmBuilder(GemmBuilder):
 
     def _initialise(self) -> None:
         self.pipeline.initialise()
-        self.epilogue.staging.initialise()
+        for epilogue in self.epilogues:
+            epilogue.staging.initialise()
         self.scheduler.initialise()
 
     def _meet(self) -> None:
@@ -159,7 +201,7 @@ class TmaGemmBuilder(GemmBuilder):
         if plan.producer_registers:
             code.remark("the consumers get the rest")
             code.emit(sync.set_registers("dec", plan.producer_registers)())
-        self.scales.load(self.scheduler, self.pipeline)
+        self.scales.load(self.scheduler, self.pipeline, self.part_scales)
         if self.gather:
             self.gather.load(self.scheduler, self.pipeline, 1 + self.scales.warps)
         code.comment("Producer: one thread keeps the pipeline full.")
@@ -168,10 +210,11 @@ class TmaGemmBuilder(GemmBuilder):
             self.scheduler.prepare()
             with self.scheduler.work_tiles("producer") as tile:
                 self.marks.enter(Activity.LOADS)
-                with code.loop("step", tile.steps) as step:
-                    self._load(tile, step, writer, ALWAYS)
-                    if self.scheduler.queue:
-                        self.scheduler.queue.take_ticket(step, tile.steps)
+                for own in self._by_part(tile):
+                    with code.loop("step", own.steps) as step:
+                        self._load(own, step, writer, ALWAYS)
+                        if self.scheduler.queue:
+                            self.scheduler.queue.take_ticket(step, own.steps)
             self._drain(writer)
 
     def _drain(self, writer: PipelineState) -> None:
@@ -185,7 +228,7 @@ class TmaGemmBuilder(GemmBuilder):
             with self.code.when(step.equals(0)):
                 self._follow_previous_kernel()
         with self.code.when(is_issuer):
-            self.loader.load(tile, step, writer.stage, self.pipeline.full(writer.stage))
+            self.loaders[self.current].load(tile, step, writer.stage, self.pipeline.full(writer.stage))
         self.pipeline.advance(writer)
 
     def _take_registers(self) -> None:

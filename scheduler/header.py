@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from matweld.codegen.launch import MapParam, Param
 from matweld.fusion.dtypes import DataType
+from matweld.scheduler.joined import prefix_of
 from matweld.scheduler.problem import MmaOperand, Signature
 
 if TYPE_CHECKING:
@@ -22,11 +23,21 @@ def header(plan: "Plan", params: Sequence[Param]) -> tuple[str, ...]:
         title.append(f"It is grouped: {cut} is cut into groups, and Z counts them.")
     if signature.weight_side == 0:
         title.append("Operand a is the weights, so this is the transpose of the fusion's product.")
+    if signature.parts:
+        title.append(
+            f"It is {len(signature.parts)} GEMMs in one launch, its parts. Each has its own sizes and its own branch of"
+            " the loop over tiles."
+        )
     maths, tensors = ([f"  {line}" for line in lines] for lines in (_maths(signature), _tensors(signature, params)))
     return *title, "", *maths, "", *tensors, "", repr(plan.params)
 
 
 def _maths(signature: Signature) -> Iterator[str]:
+    for number, part in enumerate(signature.parts):
+        yield f"Part {number}, whose own parameters begin with {prefix_of(number)}:"
+        yield from (f"  {line}" for line in _maths(part))
+    if signature.parts:
+        return
     scalars = [scalar.name for scalar in signature.having("scalar")]
     if prologue := signature.prologue:
         for values, _, vectors, _ in signature.products[0].a:

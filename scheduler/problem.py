@@ -103,6 +103,8 @@ class Signature:
     batch_invariant: bool = False
     ragged: Ragged | None = None
     interleaved: tuple[int, ...] = ()  # if a dual GEMM's weights are every other row of B, the first row of each
+    parts: tuple["Signature", ...] = ()  # of a launch of several GEMMs: see `JoinedSignature`
+    positions: tuple[tuple[int, ...], ...] = ()  # of each part's arguments, among those of that launch
 
     def __hash__(self) -> int:
         return self._hash

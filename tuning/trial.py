@@ -23,9 +23,11 @@ from matweld.fusion.ir import Node
 from matweld.fusion.space import RESULT_ROLES
 from matweld.lowering.finish import Partials
 from matweld.lowering.gemm import Gemm
+from matweld.lowering.joined import merged
 from matweld.runtime.steps import GemmStep, KernelStep, Tuned, Values
 from matweld.scheduler.params import MatmulParams
-from matweld.tuning.key import problem_key, tuned_m
+from matweld.tuning.key import tuned_m
+from matweld.tuning.launches import Tunable, gemms_of, launch_key
 from matweld.tuning.timer import REPLAYS, Replay, race, rotation
 
 CANDIDATES, FINALISTS = 24, 4
@@ -40,12 +42,13 @@ stderr = Console(stderr=True)  # the commands' too, so that the bars of both nes
 class Contender:
     """A GEMM's steps under one set of params, as a function of its `inputs`."""
 
-    def __init__(self, gemm: Gemm, params: MatmulParams, device: torch.device) -> None:
+    def __init__(self, gemm: Tunable, params: MatmulParams, device: torch.device) -> None:
         self.params, self.device, self._partials = params, device, Partials()
-        self._steps = gemm.under(params).steps(self._partials)
+        variant, schedule = gemm.under(params).search().best()
+        self._steps = merged(variant.steps(schedule, self._partials))
         self._gemm = next(step for step in self._steps if isinstance(step, GemmStep))
         self._kernels = [step for step in self._steps if isinstance(step, KernelStep)]
-        self._space = gemm.region.space
+        self._spaces = {x: own.region.space for own in gemms_of(gemm) for x in own.region.reductions}
         self.inputs = {node for step in self._steps for node in step.takes if node.is_scalar or node in gemm.placements}
 
     def compile(self) -> bool:
@@ -69,7 +72,9 @@ class Contender:
         values, self._gemm.allocate = self.run(given), allocate
         results = {output.base: values[output.base] for output in self._gemm.outputs}
         for reduction, own in self._partials.items():
-            size = math.prod(self._space.size_of(role) for role in RESULT_ROLES if role not in reduction.roles)
+            size = math.prod(
+                self._spaces[reduction].size_of(role) for role in RESULT_ROLES if role not in reduction.roles
+            )
             first = results[own.of(reduction)[0].base][: own.parts * size].view(own.parts, size)
             varying = {*(x.base for x in own.buffers), reduction.exponentials}  # with the tiles
             results = {node: x for node, x in results.items() if node not in varying}
@@ -77,9 +82,9 @@ class Contender:
         return list(results.values())
 
 
-def fastest(gemm: Gemm, device: torch.device) -> Tuned:
+def fastest(gemm: Tunable, device: torch.device) -> Tuned:
     with Progress(console=stderr, transient=True, disable=not stderr.is_terminal) as progress:
-        bar = progress.add_task(f"Tuning {escape(problem_key(gemm).split(';')[0])}", total=3 * CANDIDATES)
+        bar = progress.add_task(f"Tuning {escape(launch_key(gemm).split(';')[0])}", total=3 * CANDIDATES)
         advance = functools.partial(progress.advance, bar)
         with timing_on(device):
             schedules = compiled(gemm, device, advance)
@@ -94,7 +99,7 @@ def fastest(gemm: Gemm, device: torch.device) -> Tuned:
     return Tuned(round(times[best], 2), round(times[0], 2), finalists[best].params, "a trial that was not saved")
 
 
-def candidates(gemm: Gemm, count: int) -> list[MatmulParams]:
+def candidates(gemm: Tunable, count: int) -> list[MatmulParams]:
     search = gemm.search()
     return search.shortlist(count, tuned_m(search.m))
 
@@ -105,7 +110,7 @@ def timing_on(device: torch.device) -> Any:
     return torch.cuda.device(device)
 
 
-def compiled(gemm: Gemm, device: torch.device, advance: Callable[[], None]) -> list[Contender]:
+def compiled(gemm: Tunable, device: torch.device, advance: Callable[[], None]) -> list[Contender]:
     """The heuristic's choice, and the other candidates that compile cleanly. NVRTC runs outside Python's lock."""
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool, warnings.catch_warnings():
         warnings.simplefilter("ignore", BankConflictWarning)  # a winner warns when it is lowered
@@ -149,7 +154,7 @@ def timed(schedules: Sequence[Contender], given: Values) -> list[float]:
     return [*race([first, *map(replay, schedules[1:count])]), *[torch.inf] * len(schedules[count:])]
 
 
-def telling_inputs(gemm: Gemm, schedule: Contender) -> Values:
+def telling_inputs(gemm: Tunable, schedule: Contender) -> Values:
     """Normal random inputs, or their magnitudes if more results are then finite, as under a root or a logarithm."""
     schedule.prepare()
 
@@ -164,11 +169,11 @@ def telling_inputs(gemm: Gemm, schedule: Contender) -> Values:
     return positive if finite_share(positive) > share else normal
 
 
-def _random_inputs(gemm: Gemm, schedule: Contender, signed: bool) -> Values:
+def _random_inputs(gemm: Tunable, schedule: Contender, signed: bool) -> Values:
     device, nodes = schedule.device, schedule.inputs
     generator, given = torch.Generator(device).manual_seed(0), Values()
     has_fp4 = any(node.dtype is FP4 for node in nodes)
-    routing = _routing(gemm, generator)
+    routing = {node: draw for own in gemms_of(gemm) for node, draw in _routing(own, generator).items()}
     for node in sorted(nodes, key=lambda node: node.position):
         if node.is_scalar:
             given[node] = 0.5

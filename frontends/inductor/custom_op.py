@@ -20,12 +20,12 @@ from matweld.frontends.aten.rules.scaled import put_stand_in
 from matweld.frontends.aten.subgraphs import subgraph_of
 from matweld.frontends.inductor import nodes, rounding
 from matweld.fusion import ir
-from matweld.lowering.gemm import Gemm
 from matweld.program import Compiler
 from matweld.request import Request
 from matweld.runtime.steps import Tuned
 from matweld.scheduler.params import MatmulParams
 from matweld.tuning import stored
+from matweld.tuning.launches import Tunable
 
 aten = torch.ops.aten
 NAMED_OPS = 4  # how many ops are named in a custom op's name
@@ -57,8 +57,8 @@ class Body:
     sizes: tuple[int, ...] = field(compare=False)  # the positions of the inputs that are no tensors
     rounded: tuple[int, ...] = field(compare=False)  # the positions of the outputs that lead to a discontinuity
 
-    def compiler(self, arch: Target | None, tuner: Callable[[torch.device, Gemm], Tuned | None]) -> Compiler:
-        def usual_winner(device: torch.device, gemm: Gemm) -> Tuned | None:
+    def compiler(self, arch: Target | None, tuner: Callable[[torch.device, Tunable], Tuned | None]) -> Compiler:
+        def usual_winner(device: torch.device, gemm: Tunable) -> Tuned | None:
             """One entry of the tuning file serves with and without dependent launch."""
             return tuner(device, gemm.under(MatmulParams()))
 

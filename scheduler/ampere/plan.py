@@ -66,7 +66,7 @@ class AmperePlan(Plan):
         most = super()._useful_stages()
         return most if self.uses_tma else min(most, max(4, (64 << 10) // self.stage_bytes))
 
-    def may_spill(self) -> bool:
+    def _may_spill(self) -> bool:
         main_loop = self.held_registers + (2 * self.macros_m + scale_registers(self)) * bool(self.scales)
         if not self.uses_tma:  # the copies' addresses, the next step's scales, and TF32 before it is rounded
             main_loop += 16 + 8 * self.macros_m * bool(self.scales) + 32 * (self.a.itemsize == 4)
@@ -74,5 +74,6 @@ class AmperePlan(Plan):
             main_loop += self.accumulators // 3
         main_loop += self.persistent * lone_tensors(self) * self.slab_columns
         boxes = sum(self.staged[x].boxes for x in self.staged_outputs if x not in self.copied) * self.slabs
+        main_loop += 24 * (self.is_part and self.has_tile_loop)  # addresses that ptxas keeps for the other parts
         main_loop += 3 * max(0, boxes - 8)  # ptxas 13.0 prepares TMA's stores ahead of the tiles
         return max(main_loop, self.accumulators + epilogue_registers(self)) + working_registers(self) > self.registers

@@ -77,26 +77,29 @@ class BlackwellKernel(TmaGemmBuilder):
         self._enter_consumer(warp)
         self.scales.enter(group_m * plan.warp_rows + plan.first_row(warp), group_n * plan.warp_columns)
         with self.scheduler.work_tiles() as tile:
-            part = self._part(tile, warp, group_m, group_n)
-            self.epilogue.before_main_loop(part)
-            self.epilogue.staging.fetch_inputs(part, part.is_whole)
-            if plan.signature.promotes:
-                self._finish(part, self._add_in_blocks(tile, reader))
-            elif self.scheduler.shares_tiles:
-                self._finish(part, self._in_registers())
-            else:
-                tmem.take()
-                self.marks.enter(Activity.EPILOGUE)
-                self.epilogue.run(part, self._read_accumulators)
-                tmem.give_back()
-                self.marks.enter(Activity.NEXT_TILE)
-        self.epilogue.staging.leave()
+            for own in self._for_consumer(tile):
+                self._store(self._part(own, warp, group_m, group_n), reader)
+        self._leave_consumer()
+
+    def _store(self, part: WorkTile, reader: PipelineState | None) -> None:
+        self.epilogue.before_main_loop(part)
+        self.epilogue.staging.fetch_inputs(part, part.is_whole)
+        if self.plan.signature.promotes:
+            self._finish(part, self._add_in_blocks(part, reader))
+        elif self.scheduler.shares_tiles:
+            self._finish(part, self._in_registers())
+        else:
+            self.tmem.take()
+            self.marks.enter(Activity.EPILOGUE)
+            self.epilogue.run(part, self._read_accumulators)
+            self.tmem.give_back()
+            self.marks.enter(Activity.NEXT_TILE)
 
     def _read_accumulators(self, slab: Slab, down: int, right: int) -> Fragment:
         return self._load_accumulators(slab.strip + down, slab.first_column + right)
 
     def _load_accumulators(self, strip: Expr, first_column: Expr) -> Fragment:
-        place = strip, first_column, self.plan.slab_columns
+        place = strip, first_column, self.epilogue.plan.slab_columns
         values, factor = self.tmem.load("acc", *place), self._factor(self.scaled)
         if factor is None:
             return values.__getitem__
@@ -104,7 +107,7 @@ class BlackwellKernel(TmaGemmBuilder):
         return lambda i: fma(scaled[i], factor, values[i])
 
     def _in_registers(self) -> Accumulators:
-        code, plan, accumulators = self.code, self.plan, Accumulators(self.context)
+        code, plan, accumulators = self.code, self.epilogue.plan, Accumulators(self.context)
         self.tmem.take()
         with (
             code.unrolled("strip", plan.strips * plan.signature.a_parts) as strip,

@@ -65,7 +65,7 @@ class BlackwellPlan(Plan):
             Reservation("tmem_address", 8, alignment=8),
         ]
 
-    def may_spill(self) -> bool:
+    def _may_spill(self) -> bool:
         signature = self.signature
         loaded = self.slab_columns // 2 * signature.weight_count * (1 + bool(signature.rescale))
         scales = scale_registers(self) * self.warp_n // self.promoted_columns

@@ -26,7 +26,11 @@ class HopperKernel(TmaGemmBuilder):
         warps, ctas = 4 * context.plan.groups_per_tile, context.plan.multicast_ctas
         who = f"the {warps} warps that read it" + (f", in each of {ctas} CTAs" if ctas > 1 else "")
         super().__init__(context, Arrivals(warps * ctas, who))
-        self.prologue = Prologue(context) if self.plan.signature.prologue else None
+        self.prologues = [Prologue(own) if own.plan.signature.prologue else None for own in context.parts]
+
+    @property
+    def prologue(self) -> Prologue | None:
+        return self.prologues[self.current]
 
     def _body(self) -> None:
         if self.plan.warp_specialized:
@@ -58,32 +62,45 @@ class HopperKernel(TmaGemmBuilder):
                 self._pass_turn(group)
                 self.pipeline.skip(reader, self.scheduler.steps_at(self.scheduler.own))
         with self.scheduler.work_tiles("warp", *((group, 2) if plan.pingpong else ())) as tile:
-            part = self._part(tile, warp, group_m, group_n)
-            code.remark("no instruction: it keeps the divisions here, where the wait for a stage hides them")
-            code.emit(sync.compute_now(part.m, part.n))
-            has_rows = ALWAYS
-            if plan.skips_empty_rows:
-                rows = uniform(choose(tile.m + group_m * plan.warp_rows < tile.m_end, 1, 0))
-                remark = "a group's last tile may have none for this warpgroup"
-                has_rows = code.let("has_rows", rows > 0, remark, counted_as=ALWAYS)
-            with code.when(has_rows):
-                self.epilogue.before_main_loop(part)
-                if self.prologue:
-                    self.prologue.start(part, group_m * plan.warp_m + plan.first_row(warp))
-                refill = None if writer is None else self._start_loads(tile, writer)
-                mma = WarpgroupMma(self.context, group_m, group_n)
-                self._main_loop(mma, reader, part, group, refill)
-                self._finish(part, mma)
-            if plan.skips_empty_rows:
-                with code.otherwise(), code.loop("step", tile.steps):
-                    self.pipeline.wait_full(reader)
-                    code.emit(sync.sync_warp())
-                    self.pipeline.release(reader.stage, ALWAYS)
-                    self.pipeline.advance(reader)
-        self.epilogue.staging.leave()
+            for own in self._for_consumer(tile):
+                self._compute(own, group, (group_m, group_n), reader, writer)
+        self._leave_consumer()
         if writer is not None and plan.multicast_ctas > 1:
             with code.when(warp.equals(0)):
                 self.pipeline.drain(writer)
+
+    def _compute(
+        self,
+        tile: WorkTile,
+        group: Expr,
+        position: tuple[Expr, Expr],
+        reader: PipelineState,
+        writer: PipelineState | None,
+    ) -> None:
+        """A consumer warp's work on one tile."""
+        code, plan, warp, (group_m, group_n) = self.code, self.plan, self.context.consumer_warp, position
+        part = self._part(tile, warp, group_m, group_n)
+        code.remark("no instruction: it keeps the divisions here, where the wait for a stage hides them")
+        code.emit(sync.compute_now(part.m, part.n))
+        has_rows = ALWAYS
+        if plan.skips_empty_rows:
+            rows = uniform(choose(tile.m + group_m * plan.warp_rows < tile.m_end, 1, 0))
+            remark = "a group's last tile may have none for this warpgroup"
+            has_rows = code.let("has_rows", rows > 0, remark, counted_as=ALWAYS)
+        with code.when(has_rows):
+            self.epilogue.before_main_loop(part)
+            if self.prologue:
+                self.prologue.start(part, group_m * plan.warp_m + plan.first_row(warp))
+            refill = None if writer is None else self._start_loads(tile, writer)
+            mma = WarpgroupMma(self.epilogue.context, group_m, group_n)
+            self._main_loop(mma, reader, part, group, refill)
+            self._finish(part, mma)
+        if plan.skips_empty_rows:
+            with code.otherwise(), code.loop("step", tile.steps):
+                self.pipeline.wait_full(reader)
+                code.emit(sync.sync_warp())
+                self.pipeline.release(reader.stage, ALWAYS)
+                self.pipeline.advance(reader)
 
     def _start_loads(self, tile: WorkTile, writer: PipelineState) -> Callable[[Expr], None]:
         """With no producer, warp 0 loads. The result refills the pipeline from inside the main loop."""

@@ -86,7 +86,7 @@ class HopperPlan(Plan):
         """The bytes of shared memory beside the stages."""
         return self.epilogue_bytes + 16 * self.stages + 8 * (self.warps + owner_warps(self))
 
-    def may_spill(self) -> bool:
+    def _may_spill(self) -> bool:
         signature = self.signature
         if self.producer_registers and self.a.chunks + self.b.chunks > self.producer_registers // 3:
             return True

@@ -1,7 +1,7 @@
 """The scales of FP8 blocks, which threads load so that they may have any strides, and the factors that they give."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from matweld.codegen.expr import Expr, Registers, ceil_div, lift
 from matweld.codegen.instructions import memory, sync
@@ -131,10 +131,10 @@ class StagedScales(Scales):
         }
         self.warps = sum(self.loaders.values())
 
-    def load(self, scheduler: TileScheduler, pipeline: Pipeline) -> None:
-        """Writes the whole work of the producer's warps from 1 on."""
+    def load(self, scheduler: TileScheduler, pipeline: Pipeline, parts: Sequence["StagedScales"]) -> None:
+        """Writes the whole work of the producer's warps from 1 on. This is the first of the launch's `parts`."""
         code, warp, first = self.code, self.context.warp, 1
-        for job, warps in self.loaders.items():
+        for place, (job, warps) in enumerate(self.loaders.items()):
             names = " and ".join(self.tensors[scales].name for scales in job)
             who = f"Warps {first} and {first + 1} copy" if warps > 1 else f"Warp {first} copies"
             code.comment(f"{who} {names} into the pipeline. Each round of loads fetches several steps.")
@@ -144,7 +144,8 @@ class StagedScales(Scales):
                 scheduler.prepare()
                 with scheduler.work_tiles() as tile:
                     self.marks.enter(Activity.SCALES)
-                    self._load_tile(job, thread, tile, pipeline, writer)
+                    for number, own in scheduler.by_part(tile):
+                        parts[number]._load_tile([*parts[number].loaders][place], thread, own, pipeline, writer)
             first += warps
 
     def _load_tile(

@@ -1,9 +1,11 @@
 """Tile schedulers: which output tiles and which steps of K a CTA computes, and in which order."""
 
+import copy
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import TYPE_CHECKING, ClassVar
+from dataclasses import replace
+from typing import TYPE_CHECKING, ClassVar, Self
 
 from matweld.codegen.builder import Builder
 from matweld.codegen.expr import BLOCK, GRID, Expr, ExprLike, Registers, Var, ceil_div, lift, named
@@ -29,6 +31,7 @@ class TileScheduler(KernelPart):
     """This base class is data-parallel: a cluster computes one tile over all of K, or under ping-pong two.
 
     A subclass takes the kernels for which it `applies`, ahead of the classes that were defined before it.
+    In a launch of several GEMMs, the tiles of each part are numbered on from those of the part before.
     """
 
     loops_over_tiles: ClassVar[bool] = False
@@ -59,28 +62,47 @@ class TileScheduler(KernelPart):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        code, plan, signature = self.code, self.plan, self.plan.signature
+        code, plan = self.code, self.plan
+        self._is_explained = False
+        self._parts = [self._for_part(own) for own in context.parts] if plan.parts else [self]
+        tiles = [part._read_sizes(has_k=part is self._parts[0]) for part in self._parts]
+        self.depths: list[Var] = self._parts[0].depths
+        self.grid = self.clusters(sum(tiles, lift(0))) * plan.cluster
+        self.tile_count: Expr = sum([part._count_tiles() for part in self._parts], lift(0))
+        self.k_ranges = tuple(self.k_range(k, "" if k.name == "K" else f"{k.name.lower()}_") for k in self.depths)
+        self.steps = code.let("steps", sum((k_range.steps for k_range in self.k_ranges), lift(0)))
+        self.own, self.stride = BLOCK // plan.cluster, GRID // plan.cluster  # a cluster's first number, and the step
+        if count := self.counter_count():
+            self.counters = code.param(CountersParam(Var("counters", "char*"), lift(4 * count))).var
+        self.queue = TileQueue(context, self.counters, self.own, self.stride) if plan.has_tile_queue else None
+
+    def _for_part(self, context: Context) -> Self:
+        part = copy.copy(self)
+        KernelPart.__init__(part, context)
+        return part
+
+    def _read_sizes(self, has_k: bool) -> Expr:
+        """Returns the count of tiles, as the host finds it."""
+        code, context, signature = self.code, self.context, self.plan.signature
         (a, *_), (b, *_) = signature.products[0]
         self.m, self.n = context.size("M", *a.extent(0)), context.size("N", *b.extent(0))
         if signature.interleaved:
             self.n = code.from_host(code.on_host("features", self.n // 2))
-        firsts = (product.a[0] for product in signature.products)
+        firsts = (product.a[0] for product in signature.products if has_k)
         self.depths = [context.size(x.depth_name, *x.extent(1)) for x in firsts]
         self.batch_sizes = [context.size(f"Z{axis}", a.values, 2 + axis) for axis in range(signature.batch_rank)]
+        return self.most_tiles(*self.plan.cluster_tiles(self.m, self.n))
+
+    def _count_tiles(self) -> Expr:
+        code, plan = self.code, self.plan
         rows, columns = plan.cluster_tiles(self.m, self.n)
-        self.grid = self.clusters(self.most_tiles(rows, columns)) * plan.cluster
-        self.rows = code.let("tile_rows", rows)
+        self.rows = code.let(f"{code.prefix}tile_rows", rows)
         shape = "x".join(map(str, plan.cluster_extents))
         remark = f"a {'cluster' if plan.cluster > 1 else 'CTA'} computes {shape} outputs at a time"
-        self.columns = code.let("tile_columns", columns, remark)
-        self.tile_count = math.prod(self.batch_sizes, start=self.rows * self.columns)
-        self.k_ranges = tuple(self.k_range(k, "" if k.name == "K" else f"{k.name.lower()}_") for k in self.depths)
-        self.steps = code.let("steps", sum((k_range.steps for k_range in self.k_ranges), lift(0)))
-        self.own, self.stride = BLOCK // plan.cluster, GRID // plan.cluster  # a cluster's first number, and the step
-        self._is_explained = False
-        if count := self.counter_count():
-            self.counters = code.param(CountersParam(Var("counters", "char*"), lift(4 * count))).var
-        self.queue = TileQueue(context, self.counters, self.own, self.stride) if plan.has_tile_queue else None
+        self.columns = code.let(f"{code.prefix}tile_columns", columns, remark)
+        count = math.prod(self.batch_sizes, start=self.rows * self.columns)
+        self.tile_count = code.let(f"{code.prefix}tiles", count) if code.prefix else count
+        return self.tile_count
 
     def counter_count(self) -> int:
         """The counters in global memory that the launch needs. The first is that of the tile queue."""
@@ -125,8 +147,29 @@ class TileScheduler(KernelPart):
         """The steps of the work tile with this number, which under ping-pong the other warpgroup takes."""
         return self.steps
 
+    def by_part(self, tile: WorkTile) -> Iterator[tuple[int, WorkTile]]:
+        """Yields each part's number and the tile as one of its own, inside the branch for that part's tiles."""
+        if not self.plan.parts:
+            yield 0, tile
+            return
+        code, first, last = self.code, lift(0), self._parts[-1]
+        for number, part in enumerate(self._parts):
+            part.k_ranges, part.steps, part._is_explained = tile.k_ranges, tile.steps, self._is_explained
+            self._is_explained = True
+            end = first + part.tile_count
+            is_own = (self._number + 1 > first if number else ALWAYS) & (ALWAYS if part is last else self._number < end)
+            code.comment(f"The tiles of part {number}.")
+            with code.when(code.let(f"is_in_part{number}", is_own, counted_as=self._number < part.tile_count)):
+                own = part.tile_at(code.let("own_tile", self._number - first))
+                yield number, replace(own, index=tile.index, is_whole=tile.is_whole)
+            first = end
+
     def tile_at(self, number: Expr) -> WorkTile:
+        """In a launch of several GEMMs, it is `by_part` that finds where the tile lies."""
         code, index = self.code, number
+        if self.plan.parts:
+            self._number, zero = number, lift(0)
+            return WorkTile(zero, zero, (), zero, zero, self.k_ranges, self.steps, number, ALWAYS)
         batch: tuple[Expr, ...] = ()
         if self.batch_sizes:
             matrix = code.let("matrix", index // (self.rows * self.columns))

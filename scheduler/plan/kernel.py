@@ -5,15 +5,16 @@ To the main loop's plan this adds the way of each tensor through the epilogue, a
 
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Self
 
 from matweld.codegen.expr import ceil_div, round_up
-from matweld.codegen.ir import SharedBuffer
+from matweld.codegen.ir import SharedBuffer, shared_bytes
 from matweld.codegen.target import Target
 from matweld.scheduler.arguments import PER_SLAB, PER_WARP, Access, Argument, IndexAxis
 from matweld.scheduler.legality import BrokenRule
 from matweld.scheduler.mainloop.tile_queue import TileQueue
 from matweld.scheduler.memory.tiles import MAX_BOX, MBARRIER_BYTES, Reservation, StagedSlab, mbarriers
+from matweld.scheduler.plan import joined
 from matweld.scheduler.plan.mainloop import MainLoopPlan
 from matweld.scheduler.problem import Signature
 
@@ -21,7 +22,10 @@ MAX_STAGES = 32
 
 
 class Plan(MainLoopPlan):
-    """What the families share."""
+    """What the families share. A launch of several GEMMs has a plan for each of its `parts` too."""
+
+    is_part = False
+    bytes_of_others = 0  # of shared memory, which the other parts of its launch reserve
 
     def __init__(self, signature: Signature, choices: Mapping[str, Any], target: Target) -> None:
         super().__init__(signature, choices, target)
@@ -30,7 +34,33 @@ class Plan(MainLoopPlan):
         self.stmatrix_count = {"x4": 4, "x2": 2, False: 0}[choices["stmatrix"]]
         self.epilogue_swizzle: int = choices["epilogue_swizzle"]
         self.slab_unit = math.lcm(*(visitor.slab_unit for visitor in signature.visitors))
-        self._follow(self._store, self._memory, depends_on_store=True)
+        self.parts: list[Plan] = []
+        self._follow(*([self._join] if signature.parts else [self._store, self._memory]), depends_on_store=True)
+
+    def _join(self) -> None:
+        """For what a report says of the staging, the part with the most maths stands for the launch."""
+        self.parts = joined.plan_parts(self)
+        heaviest = max(self.parts, key=lambda part: (part.smem_epilogue, part.signature.epilogue_issue_slots))
+        vars(self).update(vars(heaviest) | vars(self))
+        self.choices["stages"] = self.stages
+        self.epilogue_bytes = self.warps * joined.warp_staging_bytes(self) + sum(x.size for x in self._requests())
+        if (excess := shared_bytes(self.buffers()) - self.target.smem_bytes) > 0:
+            raise BrokenRule(f"the parts need {excess} bytes more than shared memory has; use fewer stages", excess)
+
+    def reordered(self, cluster: tuple[int, int], tile_group: int) -> Self:
+        plan = super().reordered(cluster, tile_group)
+        plan.parts = [part.reordered(cluster, tile_group) for part in self.parts]
+        return plan
+
+    def resize(self, stages: int | None, bytes_of_others: int) -> None:
+        self.choices["stages"], self.bytes_of_others = stages, bytes_of_others
+        self._memory()
+
+    def stageable(self, signature: Signature) -> tuple[list[Argument], list[Argument]]:
+        """The outputs and the inputs that these params would stage."""
+        turns, inputs = self.stmatrix_count > 0, signature.having("input") if self.choices["smem_inputs"] else []
+        outputs = [x for x in signature.having("output") if can_stage(x.access, turns)]
+        return outputs, [x for x in inputs if x.access.tma and can_stage(x.access, turns)]
 
     def _store(self) -> None:
         """Decides which tensors pass through shared memory, and how many columns the epilogue takes at a time."""
@@ -38,12 +68,9 @@ class Plan(MainLoopPlan):
         self.staged_inputs: list[Argument] = []
         self.staged_outputs: list[Argument] = []
         if self.smem_epilogue:
-            turns = self.stmatrix_count > 0
-            self.staged_outputs = [x for x in outputs if can_stage(x.access, turns)]
-            if self.choices["smem_inputs"]:
-                self.staged_inputs = [x for x in inputs if x.access.tma and can_stage(x.access, turns)]
-                if not self.staged_inputs:
-                    raise BrokenRule("smem_inputs needs a 16-byte aligned [M, N] input that can be staged; use False")
+            self.staged_outputs, self.staged_inputs = self.stageable(self.signature)
+            if self.choices["smem_inputs"] and not self.staged_inputs:
+                raise BrokenRule("smem_inputs needs a 16-byte aligned [M, N] input that can be staged; use False")
             self._check_staging()
         else:
             for name in ("stmatrix", "epilogue_swizzle", "smem_inputs"):
@@ -111,7 +138,7 @@ class Plan(MainLoopPlan):
         whole = sum(round_up(warps * self.slabs * self.staged[x].bytes, 1024) for x in self.staged_inputs)
         self.buffered_outputs = [x for x in self.staged_outputs if x not in self.in_place]
         layer = sum(round_up(warps * self.staged[x].bytes, 1024) for x in self.buffered_outputs)
-        whole += sum(x.size for x in self._requests() if x.alignment > MBARRIER_BYTES)
+        whole += sum(x.size for x in self._requests() if x.alignment > MBARRIER_BYTES) + self.bytes_of_others
         room = self.target.smem_bytes - whole - 1024  # the barriers, and padding up to B's end
         if self.choices["stages"] is None:
             most = (room - layer * min(2, self.slabs)) // self.stage_bytes
@@ -137,25 +164,45 @@ class Plan(MainLoopPlan):
 
     def _requests(self) -> list[Reservation]:
         """What the tile scheduler and the visitors ask for."""
-        of_visitors = (x for visitor in self.signature.visitors for x in visitor.shared_memory(self))
-        return [*self.tile_scheduler.shared_memory(self), *of_visitors]
+        of_epilogues = joined.own_reservations(self.parts) if self.parts else self.visitors_memory()
+        return [*self.tile_scheduler.shared_memory(self), *of_epilogues]
+
+    def visitors_memory(self) -> list[Reservation]:
+        return [x for visitor in self.signature.visitors for x in visitor.shared_memory(self)]
+
+    def staging_buffers(self) -> list[Reservation]:
+        """Each has an equal share for every warp."""
+        if self.parts:
+            size = self.warps * joined.warp_staging_bytes(self)
+            return [Reservation("staging", size, "each warp's slabs, of whichever part its tile is in", 1024)]
+        wanted = []
+        for x in self.staged_inputs + self.buffered_outputs:
+            slabs = self.warps * (self.staging_depth if x in self.buffered_outputs else self.slabs)
+            purpose = "each warp's slabs of the epilogue"
+            wanted.append(Reservation(f"{x.name}_staging", slabs * self.staged[x].bytes, purpose, 1024))
+        return wanted
+
+    def overlay(self, part: "Plan") -> dict[str, tuple[int, int]]:
+        """For each staging buffer of a part: where it starts in the launch's, and the gap between two warps' shares."""
+        return joined.overlay(self, part)
+
+    def input_barriers(self) -> list[Reservation]:
+        if self.parts or not self.staged_inputs:
+            return []
+        return [mbarriers("inputs_loaded", self.warps, "an mbarrier for each warp: its inputs have landed")]
 
     def _reservations(self) -> list[Reservation]:
-        stages, warps = self.stages, self.warps
+        stages = self.stages
         wanted = [
             Reservation("a_stages", stages * self.a_stride, alignment=1024),
             Reservation("b_stages", stages * self.b_stride, alignment=1024),
             Reservation("scale_stages", stages * self.scale_stride, alignment=128),
+            *self.staging_buffers(),
         ]
-        for x in self.staged_inputs + self.buffered_outputs:
-            size = warps * (self.staging_depth if x in self.buffered_outputs else self.slabs) * self.staged[x].bytes
-            wanted.append(Reservation(f"{x.name}_staging", size, "each warp's slabs of the epilogue", 1024))
         if self.uses_tma:
             wanted.append(mbarriers("full", stages, "an mbarrier for each stage: its loads have landed"))
             wanted.append(mbarriers("empty", stages, "and another: its consumers are done"))
-        if self.staged_inputs:
-            wanted.append(mbarriers("inputs_loaded", warps, "an mbarrier for each warp: its inputs have landed"))
-        return wanted + self._queue + self._requests()
+        return wanted + self.input_barriers() + self._queue + self._requests()
 
     def buffers(self) -> tuple[SharedBuffer, ...]:
         """Lays out shared memory, from the widest alignment to the narrowest."""
@@ -176,6 +223,9 @@ class Plan(MainLoopPlan):
 
     def may_spill(self) -> bool:
         """Whether it is short of registers, by margins that were read off ptxas's logs."""
+        return any(part._may_spill() for part in self.parts or [self])
+
+    def _may_spill(self) -> bool:
         raise NotImplementedError
 
 

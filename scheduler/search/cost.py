@@ -3,11 +3,12 @@
 `predict` turns a plan's `Counts` into time with the `Rates`. It uses only arithmetic, so a fit can run it on arrays.
 """
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from matweld.codegen.expr import ceil_div
 from matweld.scheduler.context import WARPGROUP
 from matweld.scheduler.hopper.plan import HopperPlan
+from matweld.scheduler.joined import JoinedProblem
 from matweld.scheduler.mainloop.stream_k import MAX_WAVES
 from matweld.scheduler.problem import Problem
 from matweld.scheduler.search.counts import CLOCKS_PER_MICROSECOND, FMAS_PER_CLOCK, Counts, count, prologue_clocks
@@ -44,7 +45,23 @@ def rough(problem: Problem, tiling: Tiling, sms: int) -> float:
 
 
 def estimate(problem: Problem, plan: HopperPlan) -> Estimate:
+    if plan.parts:
+        return _of_parts(cast(JoinedProblem, problem), cast(list[HopperPlan], plan.parts))
     return predict(count(problem, plan), RATES)
+
+
+def _of_parts(problem: JoinedProblem, plans: list[HopperPlan]) -> Estimate:
+    """Each part's kind of tile counts by its share of the tiles. A single wave waits for the slowest kind."""
+    shares: dict[Problem, int] = {}
+    found: dict[Problem, Estimate] = {}
+    for part, whole, plan in zip(problem.parts, problem.by_part, plans, strict=True):
+        shares[whole] = shares.get(whole, 0) + part.tile_count(plan.cluster_extents)
+        found[whole] = found.get(whole) or predict(count(whole, plan), RATES)
+    slowest = max(found.values(), key=lambda own: own.microseconds)
+    if slowest.counts.waves <= slowest.counts.ctas_per_sm:
+        return slowest
+    total = sum(found[whole].microseconds * tiles for whole, tiles in shares.items())
+    return slowest._replace(microseconds=total / sum(shares.values()))
 
 
 def _slowest(sharpness: float, *times: Any) -> Any:

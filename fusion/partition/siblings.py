@@ -1,0 +1,87 @@
+"""Finds the GEMM regions that could share a launch, and brings them together in the order of execution."""
+
+from collections.abc import Iterator, Sequence
+
+from matweld.fusion.ir import Foreign, Graph, Node
+from matweld.fusion.partition.regions import GemmRegion, Leftover, ReductionRegion, Region
+
+MAX_PARTS = 4  # of one launch; each adds a copy of the main loop
+MAX_BETWEEN = 3  # other GEMMs that a region may overtake, since its results then take memory for longer
+
+Work = Region | Leftover
+
+
+def shared_side(first: GemmRegion, second: GemmRegion) -> int | None:
+    """0 if the regions multiply the same A, and 1 if the same B. In a sum, that is an operand of the last product."""
+    if any(x.is_dual or x.products[0].groups or not x.depth for x in (first, second)):
+        return None
+    one, other = first.products[-1], second.products[-1]
+    if len(first.products) != len(second.products) or first.depth != second.depth:
+        return None
+    other = other.moved(one.k_axis)
+    return 0 if one.a.equals(other.a) else 1 if one.b.equals(other.b) else None
+
+
+def with_siblings_together(work: Sequence[Work], graph: Graph) -> list[list[Work]]:
+    """The same work in runs. One of several has regions that share an operand, and of which none needs another."""
+    runs: list[list[Work]] = []
+    needs: dict[Work, set[Work]] = {}
+    for item in work:
+        for place in _nearby_siblings(item, runs):
+            needs = needs or _dependences(work, graph)
+            wanted, before = set(needs[item]), list[list[Work]]()
+            for run in reversed(runs[place + 1 :]):
+                if wanted.intersection(run):
+                    before.insert(0, run)
+                    wanted.update(*(needs[x] for x in run))
+            if wanted.isdisjoint(runs[place]):
+                runs[place:] = [*before, [*runs[place], item], *(x for x in runs[place + 1 :] if x not in before)]
+                break
+        else:
+            runs.append([item])
+    return runs
+
+
+def _nearby_siblings(item: Work, runs: list[list[Work]]) -> Iterator[int]:
+    if not isinstance(item, GemmRegion):
+        return
+    passed = 0
+    for place in reversed(range(len(runs))):
+        if run := [x for x in runs[place] if isinstance(x, GemmRegion)]:
+            sides = {shared_side(run[0], other) for other in (*run[1:], item)}
+            if len(run) < MAX_PARTS and sides in ({0}, {1}):
+                yield place
+            if (passed := passed + 1) > MAX_BETWEEN:
+                return
+
+
+def _made_by(item: Work) -> list[Node]:
+    if isinstance(item, Leftover):
+        return [item.node]
+    made = [*item.members, *item.concats]
+    if isinstance(item, GemmRegion):
+        made += [*item.picks, *(result for x in item.block_ops for result in x.results)]
+    elif isinstance(item, ReductionRegion) and item.exponentials:
+        made.append(item.exponentials)
+    return made
+
+
+def _dependences(work: Sequence[Work], graph: Graph) -> dict[Work, set[Work]]:
+    """The earlier work that each item needs. Ops that may have effects, as random ones do, keep their order."""
+    makers: dict[Node, int] = {}  # sets of items are the bits of integers
+    for number, item in enumerate(work):
+        makers |= {node: makers.get(node, 0) | 1 << number for node in _made_by(item)}
+    sources: dict[Node, int] = {}
+    for node in (*graph.nodes, *makers):
+        sources[node] = makers.get(node, 0)
+        for arg in node.args:
+            sources[node] |= sources.get(arg, 0)
+    needs, effects = {}, 0
+    for number, item in enumerate(work):
+        bits = 0
+        for node in _made_by(item):
+            bits |= sources[node]
+            if isinstance(node, Foreign) or node in graph.effects:
+                bits = effects = effects | bits
+        needs[item] = {earlier for place, earlier in enumerate(work[:number]) if bits >> place & 1}
+    return needs
