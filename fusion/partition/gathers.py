@@ -31,5 +31,5 @@ def fused_gathers(region: GemmRegion) -> list[Gather]:
                 is_alike = is_gathered and are_same(scale.node.args[1], operand.use.node.args[1])
                 judge(scale, *([m] if is_alike and space.factors(operand.use.axes[0]) == m else []))
     for use in region.epilogue.reads:
-        judge(use, *([m] if use.node.dtype in FLOAT_TYPES else []))
+        judge(use, *([m] if use.node.dtype in FLOAT_TYPES and not use.columns else []))
     return [node for node, fused in fuses.items() if fused]

@@ -121,6 +121,8 @@ class Writer:
                 isinstance(node, Shuffle | Choose) and node.dtype in KERNEL_TYPES and self.space.is_head(use.axes[-1])
             )
             is_op = moves or not obstacle(node)
+            if use.columns or moves:  # a tensor that needs a copy in Float is not read through a map
+                is_op &= all(arg.dtype in READ_TYPES or arg.is_scalar for arg in node.args)
             computed = self.side_ops_left > 0 and is_op and not (node.is_scalar or self.stored(node))
             self.side_ops_left -= computed
         self.operands[use] = (computed and arguments(use, self.space)) or []

@@ -7,7 +7,7 @@ from matweld.codegen.builder import Builder
 from matweld.codegen.expr import Element, Expr, Function, Var, lift
 from matweld.codegen.primitives import Maths, apply, as_bits, as_float, choose, e4m3_to_halves, pack, permute, unpack
 from matweld.fusion.dtypes import FP8_TYPES, DataType
-from matweld.fusion.formula import Accumulator, Apply, Formula, Literal, Read, Round, Scalar
+from matweld.fusion.formula import Accumulator, Apply, Formula, Literal, Read, Round, Scalar, Term, operands_of
 
 WHOLE_NUMBERS = 0x4B000000  # the bits of 2^23, from where floats count in steps of one
 
@@ -28,17 +28,25 @@ def compute(
                 value = reads[index]
             case Scalar(index):
                 value = scalars[index]
-            case Literal():
-                value = lift(term.value)
-            case Apply(op, args):
-                value = apply(op, *(values[arg] for arg in args))
-            case Round(DataType.Bool, arg):
-                value = Maths.select(values[arg].equals(0.0), 0.0, 1.0)
-            case Round(dtype, arg):
-                value = unpack(dtype, pack(dtype, values[arg]))
+            case _:
+                value = term_value(term, [values[arg] for arg in operands_of(term)])
         is_only_result = maths.results == (position,)
         values.append(code.let(next(names), value) if isinstance(term, Apply | Round) and not is_only_result else value)
     return [values[result] for result in maths.results]
+
+
+def term_value(term: Term, operands: Sequence[Expr]) -> Expr:
+    """The value of a literal, an op or a rounding."""
+    match term:
+        case Literal():
+            return lift(term.value)
+        case Apply(op):
+            return apply(op, *operands)
+        case Round(DataType.Bool):
+            return Maths.select(operands[0].equals(0.0), 0.0, 1.0)
+        case Round(dtype):
+            return unpack(dtype, pack(dtype, operands[0]))
+    raise TypeError(f"{term} depends on more than its operands' values in one element")
 
 
 def _e4m3_to_float() -> Function:
