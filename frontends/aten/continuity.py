@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from matweld.frontends.aten.graphs import biased_matmul, matmul
 from matweld.frontends.aten.grouped_checks import grouped_mm
 from matweld.frontends.aten.subgraphs import subgraph_of
 from matweld.fusion.pointwise import POINTWISE, overloads
@@ -40,7 +41,7 @@ _CONTINUOUS = {
         " new_empty_strided index_copy as_strided_scatter"
     ),
     torch.ops.prims.convert_element_type.default,
-    grouped_mm,
+    *(grouped_mm, matmul, biased_matmul),
 }
 # These pass a gradient on or not, by a test of their other operands.
 _GATES = overloads(

@@ -40,7 +40,7 @@ class Cutter:
             flow.add_edges_from(((op, "read"), reader if reader in ops else REST) for reader in readers)
             if op in refused:
                 flow.add_edge(op, REST)
-            elif op in group.reductions:
+            elif op in group.reductions and op not in self.pointwise:
                 flow.add_edge(op, REST, capacity=nodes.nbytes(op.all_input_nodes[0]) // REDUCTION_SHARE)
             elif op not in group.products:
                 flow.add_edge(op, REST, capacity=2 * sum(nodes.nbytes(x) for x in unpaid[op]))
@@ -81,8 +81,10 @@ class Cutter:
         operands, size = _operands(ops), _size(ops, group)
         roots = (x for op in ops for x in nodes.sources(op) if x not in operands)
         side: set[fx.Node] = set()
+        finishing = {op for op in ops if op in group.reductions and op in self.pointwise}
+        for_finish = self._upstream((x for op in finishing for x in nodes.sources(op)), finishing)
         for op in sorted(self._upstream(roots, {*ops}) - operands):
-            is_worth = nodes.elements(op) >= size or op.target is nodes.CAST
+            is_worth = nodes.elements(op) >= size or op.target is nodes.CAST or op in for_finish
             if is_worth and not self._unpaid([op], side, ops)[op]:
                 side.add(op)
         return side

@@ -26,7 +26,7 @@ class Group:
 
     ops: list[fx.Node] = field(default_factory=list)
     products: list[fx.Node] = field(default_factory=list)
-    reductions: list[fx.Node] = field(default_factory=list)
+    reductions: list[fx.Node] = field(default_factory=list)  # with the ops that follow them
 
 
 class Partition:
@@ -105,8 +105,7 @@ class _GraphGrouping(Grouping):
 
     def objection(self, node: ir.Node, region: Region) -> str | None:
         if isinstance(region, ReductionRegion):
-            is_part = node.origin == region.node.origin
-            return None if is_part else "it follows a reduction, so it is too small to gain from a kernel"
+            return None
         assert isinstance(region, GemmRegion)
         if self.writes_before[node.origin] > self.writes_before[region.products[0].node.origin]:
             return "a write in place lies between the product and it"

@@ -1,8 +1,8 @@
-"""Rewrites of an ATen graph that bring gathers, scatters, grouped products and losses into the forms that kernels take.
+"""Rewrites of an ATen graph that bring gathers, scatters, grouped products, losses and norms into kernels' forms.
 
 `editor` changes a graph, `indices` proves facts about integer tensors, and `gathers` moves a gather through other ops.
-The rules are in `routing`, `decode`, `grouped`, `row_scale`, `offsets` and `softmax`. `saving` tells AOTAutograd's
-partitioner what to compute again.
+The rules are in `routing`, `decode`, `grouped`, `row_scale`, `offsets`, `softmax` and `norms`. `saving` tells
+AOTAutograd's partitioner what to compute again.
 """
 
 from collections.abc import Callable
@@ -12,21 +12,32 @@ from torch import fx
 from matweld.frontends.aten.continuity import discontinuous_operands
 from matweld.frontends.aten.rewrites import decode, grouped, offsets, routing
 from matweld.frontends.aten.rewrites.editor import Editor
+from matweld.frontends.aten.rewrites.norms import fold_norms
 from matweld.frontends.aten.rewrites.row_scale import RowScaleMover
 from matweld.frontends.aten.rewrites.softmax import fuse_softmaxes
 
+# The bytes of traffic that folding a LayerNorm must save. Its small kernels take as long as a pass over the first.
+# With the second, a fusion is taken unless it costs a notable pass over the weights.
+WHERE_IT_PAYS, UNLESS_IT_COSTS = 32 << 20, -(1 << 20)
+
 
 def rewrite_graph(
-    graph: fx.Graph, operands_of: Callable[[fx.Node], list[fx.Node]] = discontinuous_operands, pads: bool = False
+    graph: fx.Graph,
+    operands_of: Callable[[fx.Node], list[fx.Node]] = discontinuous_operands,
+    pads: bool = False,
+    least_saving: int | None = UNLESS_IT_COSTS,
 ) -> bool:
     """Rewrites a graph that has no mutation, and returns whether it changed.
 
     `operands_of` gives the operands in which a node is discontinuous. What a rule assumes of sizes becomes a guard.
     With `pads`, a product's operand may get a padded pitch, which costs Inductor's code nothing.
+    With no `least_saving`, no norm is folded.
     """
     editor = Editor(graph)
     editor.apply(*routing.RULES, decode.group_batches, *grouped.RULES)
     # These need the final operands and products, and the rules above need the histograms.
     editor.apply(RowScaleMover(graph, operands_of).move, routing.move_gather, offsets.search_offsets)
     fuse_softmaxes(editor, operands_of, pads)
+    if least_saving is not None:
+        fold_norms(editor, operands_of, least_saving)
     return editor.has_changed

@@ -172,6 +172,35 @@ def gradients(graph: fx.Graph) -> set[fx.Node]:
     return dependents(graph, filter(is_tangent, graph.nodes))
 
 
+def forward_pass(graph: fx.Graph) -> set[fx.Node]:
+    """The nodes that an output needs which depends on no tangent, and those that write an input."""
+    of_tangents, found = gradients(graph), set[fx.Node]()
+    for node in reversed(graph.nodes):
+        is_root = node.target is aten.copy_.default or any(user.op == "output" for user in node.users)
+        if node not in of_tangents and (is_root or not found.isdisjoint(node.users)):
+            found.add(node)
+    return found
+
+
+def exact_values(graph: fx.Graph, operands_of: Callable[[fx.Node], list[fx.Node]]) -> set[fx.Node]:
+    """The nodes that lead to a discontinuous op, and so must be rounded as in eager.
+
+    A foreign op that takes gradients, such as a custom attention's backward pass, is taken to be linear in them.
+    """
+    of_tangents, exact = gradients(graph), set[fx.Node]()
+    for node in reversed(graph.nodes):
+        if node in exact and not isinstance(value(node), int | torch.SymInt):
+            exact.update(node.all_input_nodes)
+        elif node not in of_tangents or getattr(node.target, "namespace", None) in ("aten", "prims"):
+            exact.update(operands_of(node))
+    return exact
+
+
+def is_beside(node: fx.Node) -> bool:
+    """Whether `Editor.beside` has made the node."""
+    return node.target is aten.where.self and first(node).target is aten.full.default and first(node).args[1] is True
+
+
 def written(graph: fx.Graph) -> set[fx.Node]:
     """The inputs that the graph writes at its end."""
     return {viewed(first(node)) for node in graph.find_nodes(op="call_function", target=aten.copy_.default)}
@@ -347,6 +376,10 @@ class Editor:
     def masked(self, keeps: fx.Node, node: fx.Node) -> fx.Node:
         """The node where `keeps` holds, and zero elsewhere."""
         return self.call(aten.where.self, keeps, node, self.full([], 0, value(node).dtype))
+
+    def beside(self, node: fx.Node, other: fx.Node) -> fx.Node:
+        """The node's value, as a function of `other` too. So the kernel that computes `other` can store it."""
+        return self.call(aten.where.self, self.full([], True, torch.bool), node, other)
 
     def _sort(self) -> None:
         """Moves each node that is read before its place up to its first reader."""

@@ -18,6 +18,7 @@ from matweld.frontends.aten.rewrites.editor import (
     Editor,
     argument,
     aten,
+    exact_values,
     first,
     gradients,
     is_cast,
@@ -76,17 +77,9 @@ class RowScaleMover:
         return None
 
     def _may_round_otherwise(self, nodes: list[fx.Node]) -> bool:
-        """Whether the nodes are gradients that lead to no discontinuous op of ATen.
-
-        A foreign op that takes gradients, such as a custom attention's backward pass, is taken to be linear in them.
-        """
+        """Whether the nodes are gradients that lead to no discontinuous op."""
         if not all(node in self._is_free for node in nodes):
-            exact: set[fx.Node] = set()
-            for node in reversed(self.graph.nodes):
-                if node in exact and not isinstance(value(node), int | torch.SymInt):
-                    exact.update(node.all_input_nodes)
-                elif getattr(node.target, "namespace", None) in ("aten", "prims"):
-                    exact.update(self.operands_of(node))
+            exact = exact_values(self.graph, self.operands_of)
             self._is_free = dict.fromkeys(self.graph.nodes, False) | dict.fromkeys(gradients(self.graph) - exact, True)
         return all(self._is_free[node] for node in nodes)
 

@@ -10,6 +10,7 @@ from matweld.frontends.aten.rewrites import indices
 from matweld.frontends.aten.rewrites.editor import (
     aten,
     dependents,
+    forward_pass,
     gradients,
     is_pointwise,
     is_tensor,
@@ -33,10 +34,7 @@ def recompute_in_kernels(joint: fx.Graph) -> None:
     products from what the activation's gradient reads anyway. A plain product's gathered rows stay saved, so that their
     source, such as a memory bank, may be written between the passes.
     """
-    of_tangents, forward = gradients(joint), set[fx.Node]()
-    for node in reversed(joint.nodes):
-        if node not in of_tangents and any(user.op == "output" or user in forward for user in node.users):
-            forward.add(node)
+    of_tangents, forward = gradients(joint), forward_pass(joint)
     needed = {
         viewed(x) for node in joint.nodes if node not in forward for x in node.all_input_nodes if not is_view(node)
     }

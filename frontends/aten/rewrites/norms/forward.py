@@ -1,0 +1,100 @@
+"""Moves a norm's scale, and its mean, from the operand of its products to their results."""
+
+import functools
+import operator
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx
+
+from matweld.frontends.aten.rewrites.editor import Editor, aten, is_tensor, shape, untransposed, value
+from matweld.frontends.aten.rewrites.norms.factors import Term
+from matweld.frontends.aten.rewrites.norms.finding import VARIANCES, Norm, Statistics, bias_of, operands
+
+WIDE = torch.float32
+
+
+class Folded(NamedTuple):
+    """A product's `result`, and that without its `bias`. A centred norm has the sums of its weight along K too."""
+
+    result: fx.Node
+    unbiased: fx.Node
+    bias: fx.Node | None
+    weight_sums: fx.Node | None
+
+
+def row_product(editor: Editor, rows: list[tuple[Any, int]], start: fx.Node | None = None) -> fx.Node:
+    """The product of a term's `rows` and `start`, as a column of float32. One of them must be a tensor."""
+    for row, power in sorted(rows, key=lambda pair: not is_tensor(pair[0])):
+        row = editor.cast(editor.reshape(row, [-1, 1]), WIDE) if is_tensor(row) else row
+        if start is None:
+            start = row if power > 0 else editor.call(aten.reciprocal.default, row)
+        else:
+            start = editor.call(aten.mul.Tensor if power > 0 else aten.div.Tensor, start, row)
+    assert start is not None
+    return start
+
+
+def row_sum(editor: Editor, x: fx.Node) -> fx.Node:
+    return editor.reshape(editor.call(aten.sum.dim_IntList, x, [-1], True), [-1, 1])
+
+
+def fold(editor: Editor, norm: Norm) -> dict[fx.Node, Folded]:
+    """RMSNorm's weight goes into the activations, and LayerNorm's into the products' weights."""
+    dtype, scale = value(norm.products[0]).dtype, row_product(editor, norm.term.rows)
+    x = norm.x if norm.is_centred else editor.cast(_times_columns(editor, norm.x, norm.term), dtype)
+    x = editor.reshape(x, [-1, shape(x)[-1]])
+    folded = {}
+    for product in norm.products:
+        editor.move_to(product)
+        weight, biases, sums = operands(product)[1], [*filter(None, [bias_of(product)])], None
+        if norm.is_centred:
+            rows = untransposed(weight)[0] if untransposed(weight)[1] else editor.transpose(weight)
+            if norm.shift:
+                shifts = (editor.reshape(row_sum(editor, _times_columns(editor, rows, x)), [-1]) for x in norm.shift)
+                biases = [editor.cast(_total(editor, [*shifts, *biases]), dtype)]
+            rows = editor.cast(_times_columns(editor, rows, norm.term), dtype)
+            # The sums are of the rounded weights, so that the mean cancels exactly.
+            weight, sums = editor.transpose(rows), editor.reshape(row_sum(editor, editor.cast(rows, WIDE)), [-1])
+        z = editor.call(aten.mm.dtype, x, weight, WIDE)
+        if sums:
+            mean = editor.reshape(_mean(editor, editor.cast(norm.x, WIDE)), [-1, 1])
+            z = editor.call(aten.sub.Tensor, z, editor.call(aten.mul.Tensor, mean, sums))
+        z = editor.call(aten.mul.Tensor, z, scale)
+        result = editor.cast(_total(editor, [z, *biases]), dtype)
+        folded[product] = Folded(result, editor.cast(z, dtype), next(iter(biases), None), sums)
+    return folded
+
+
+def reduce_in_one_pass(editor: Editor, x: fx.Node, statistics: Statistics) -> None:
+    """Replaces the statistics of a centred `x` by sums that its epilogue can take, of `x` and of its squares."""
+    wide, width = editor.cast(x, WIDE), shape(x)[-1]
+    mean, squares = _mean(editor, wide), _mean(editor, editor.call(aten.mul.Tensor, wide, wide))
+    variance = editor.call(aten.sub.Tensor, squares, editor.call(aten.mul.Tensor, mean, mean))
+    variance = editor.call(aten.clamp_min.default, variance, 0.0)
+    for old in [node for node, source in statistics.means.items() if source is x and node.users]:
+        editor.replace(old, mean)
+    for old in statistics.spreads.get(x, ()):
+        new, correction = variance, old.kwargs.get("correction") if old.target in VARIANCES else 0
+        if old.target is aten.sum.dim_IntList or correction != 0:
+            new = editor.call(aten.mul.Tensor, new, editor.size(width))
+        if correction != 0:
+            new = editor.call(aten.div.Tensor, new, editor.size(width - 1))
+        for result in (
+            [old] if is_tensor(old) else [y for y in old.users if y.target is operator.getitem and not y.args[1]]
+        ):
+            editor.replace(result, new)
+
+
+def _mean(editor: Editor, x: fx.Node) -> fx.Node:
+    return editor.call(aten.mean.dim, x, [-1], True)
+
+
+def _times_columns(editor: Editor, x: fx.Node, term: Term) -> fx.Node:
+    for column in term.columns:
+        x = editor.call(aten.mul.Tensor, editor.cast(x, WIDE), editor.reshape(column, [-1]))
+    return x
+
+
+def _total(editor: Editor, parts: list[fx.Node]) -> fx.Node:
+    return functools.reduce(functools.partial(editor.call, aten.add.Tensor), parts)

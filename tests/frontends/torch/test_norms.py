@@ -1,0 +1,87 @@
+"""RMSNorm and LayerNorm between two products, under `fuse`."""
+
+import norms
+import pytest
+import torch
+import torch.nn.functional as F
+from norms import assert_accurate, inputs_for
+
+import matweld
+
+
+def passes(program, elements=norms.ROWS * norms.WIDTH):
+    """The kernels with no product, and the PyTorch ops, that make a tensor as large as the activations."""
+    others = [step for step in program._steps if not hasattr(step, "k")]
+    shapes = [x.layout.shape for step in others for x in getattr(step, "outputs", ())]
+    shapes += [step.shape for step in others if hasattr(step, "shape")]
+    return [shape for shape in shapes if torch.Size(shape).numel() >= elements]
+
+
+def has_scaled_operand(program):
+    return bool(passes(program)) or any("prologue of A" in step for step in program.explain().splitlines())
+
+
+@pytest.mark.thinned
+@pytest.mark.parametrize("norm", norms.SPELLINGS, ids=lambda norm: norm.__name__)
+def test_no_pass_reads_the_activations(device, norm):
+    block, inputs = norms.gated(norm), inputs_for(device)
+    fused = matweld.fuse(block)
+    assert_accurate(fused, block, inputs)
+    assert not has_scaled_operand(fused.compile(inputs))
+
+
+@pytest.mark.parametrize(
+    ("form", "norm"),
+    [
+        (norms.packed, norms.llama_norm),
+        (norms.biased, norms.layer_norm),
+        *(pytest.param(norms.gated, norm, marks=pytest.mark.gpu) for norm in norms.SPELLINGS),
+    ],
+    ids=lambda x: x.__name__,
+)
+def test_nor_in_training(device, form, norm):
+    block, inputs = form(norm), [x.requires_grad_() for x in inputs_for(device, rows=128)]
+    fused = matweld.fuse(block)
+    assert_accurate(fused, block, inputs, trains=True)
+    program = fused.compile(inputs)
+    assert not passes(program, 128 * norms.WIDTH) + passes(program.backward, 128 * norms.WIDTH)
+
+
+@pytest.mark.parametrize("norm", [norms.llama_norm, norms.layer_norm], ids=lambda norm: norm.__name__)
+def test_a_real_residual_stream_keeps_the_accuracy_rule(device, norm):
+    block = norms.gated(norm)
+    fused = matweld.fuse(block)
+    for change in (norms.with_massive_channel, norms.with_large_mean, norms.with_wide_mean):
+        assert_accurate(fused, block, change(inputs_for(device, rows=256)))
+    assert_accurate(fused, block, norms.with_overflow(inputs_for(device, torch.float16, rows=256)))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("change", [norms.with_massive_channel, norms.with_large_mean, norms.with_wide_mean])
+@pytest.mark.parametrize("norm", [norms.llama_norm, norms.layer_norm], ids=lambda norm: norm.__name__)
+def test_and_so_do_its_gradients(norm, change):
+    block = norms.biased(norm)
+    assert_accurate(matweld.fuse(block), block, change(inputs_for("cuda", rows=4096, width=1024)), trains=True)
+
+
+def test_a_norm_before_a_discontinuity_stays(device):
+    def block(a, out, residual, g, b, gate, *_):
+        return F.linear(norms.llama_norm(F.linear(a, out) + residual, g, b), gate) > 0
+
+    inputs = inputs_for(device)
+    assert has_scaled_operand(matweld.fuse(block).compile(inputs))
+
+
+def test_an_unused_product_gives_its_weight_no_gradient(device):
+    @matweld.fuse
+    def block(x, g, first, second):
+        y = norms.llama_norm(x, g, None)
+        return F.gelu(F.linear(y, first)), F.gelu(F.linear(y, second))
+
+    inputs = [inputs_for(device)[i].requires_grad_() for i in (2, 3, 5, 6)]
+    ours, eager = (
+        torch.autograd.grad(f(*inputs)[0].float().square().sum(), inputs, allow_unused=True)
+        for f in (block, block.__wrapped__)
+    )
+    assert ours[3] is None
+    assert all((a - b).norm() < 0.02 * b.norm() for a, b in zip(ours[:3], eager[:3], strict=True))
