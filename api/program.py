@@ -33,10 +33,11 @@ from matweld.runtime.display import preformatted
 from matweld.runtime.executor import Inputs, Runner, geometry, recogniser, runner
 from matweld.runtime.export.origin import Origin
 from matweld.runtime.kernel import Kernel
-from matweld.runtime.steps import GemmStep, KernelCopyStep, KernelStep, Placement, TorchStep, Tuned, allows_tf32
+from matweld.runtime.steps import GemmStep, KernelCopyStep, KernelStep, Placement, TorchStep, allows_tf32
 from matweld.runtime.tensors import layout_of, meta_tensor
 from matweld.runtime.torch_private import current_gpu, disable_current_modes, len_torch_dispatch_stack
 from matweld.scheduler.params import MatmulParams
+from matweld.tuning.launches import replayed
 
 MAX_PROGRAMS = 4096  # per fusion and set of options; their kernels are cached separately
 RECENT = 8  # programs whose inputs are recognised without building a key
@@ -196,10 +197,8 @@ class Program:
 
     def _like(self, graph_for: Callable[[Sequence[Any]], Graph], inputs: Sequence[Any]) -> "Program":
         """The program with the same schedules for other meta tensors."""
-        schedules = iter([Tuned(0, 0, step.kernel.params, "an export") for step in self._gemms])
-        request = replace(
-            self._compiler.request, arch=self._target, tf32=self._tf32, tuner=lambda *_: next(schedules, None)
-        )
+        tuner = replayed(self._gemms, "an export")
+        request = replace(self._compiler.request, arch=self._target, tf32=self._tf32, tuner=tuner)
         return Program(Compiler(graph_for, request), inputs, is_ahead=True)
 
     def __call__(self, *inputs: Any) -> list[torch.Tensor]:

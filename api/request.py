@@ -9,10 +9,10 @@ from matweld import tuning
 from matweld.codegen.target import SM_90A, Target, target_named
 from matweld.codegen.toolchain import nvrtc
 from matweld.fusion.errors import InputError
-from matweld.lowering.gemm import Gemm
 from matweld.runtime.device import arch_of, target_of
 from matweld.runtime.steps import Tuned
 from matweld.scheduler.params import MatmulParams
+from matweld.tuning.launches import Tunable
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Request:
     tf32: bool | None = None  # None follows PyTorch's setting at each call
     batch_invariant: bool = False
     is_training: bool = False  # true for the forward and the backward pass of a call that needs a gradient
-    tuner: Callable[[torch.device, Gemm], Tuned | None] | None = None
+    tuner: Callable[[torch.device, Tunable], Tuned | None] | None = None
 
 
 def checked_request(

@@ -17,6 +17,7 @@ import torch
 from torch import fx
 
 from matweld.frontends.aten.graphs import empty_on, example, map_plain, storage
+from matweld.frontends.aten.rewrites.editor import is_beside
 from matweld.frontends.torch.launcher import NO_FORWARD_GRADIENT, refuse_duals
 from matweld.fusion.errors import InputError
 from matweld.library import define_op
@@ -211,6 +212,10 @@ def _pruned(
     for node in list(graph.find_nodes(op="placeholder")) + [x for x in graph.nodes if x.op == "call_function"]:
         gradients = flowing.intersection(node.all_input_nodes)
         if not gradients or isinstance(node.meta.get("val"), torch.SymInt | int):
+            continue
+        if is_beside(node):  # its value is no gradient
+            if gradients <= missing:
+                node.replace_all_uses_with(node.all_input_nodes[1])
             continue
         flowing.add(node)
         if gradients <= missing:
