@@ -13,6 +13,7 @@ from matweld.fusion.softmax import ArgExtreme, ColumnPick, Exponentials
 from matweld.fusion.space import RESULT_ROLES, Index, SubAxis, Use, aligned
 from matweld.lowering.elementwise import allocate, copied, place, readable
 from matweld.lowering.finish import Partials
+from matweld.lowering.folds import Heads
 from matweld.lowering.gathers import Gathers
 from matweld.lowering.geometry import Placements, Strided, dense, runs, size_of
 from matweld.lowering.options import Options
@@ -43,12 +44,13 @@ class Gemm:
         self.outputs = allocate(region, placements)
         self.writes = [Strided.of(use, space, placements) for use in region.outputs]
         reads = readable(region.epilogue, space, self.gathers.placements, self.before)
-        self.m, self.n, *self.batch = groups = self._groups(reads)
-        for i, read in enumerate(reads):
-            if not read.fits(groups):
-                order = [group for group in (*self.batch, self.m, self.n) if read.varies(group)]
-                reads[i] = copied(read, order, "its strides do not form a matrix", self.before)
-        self.reads = reads
+        self.heads = Heads(region, reads, self.writes, self.gathers.placements, options)
+        self.m, self.n, *self.batch = groups = self._groups(self.heads.reads)
+        self.reads = self.heads.reads
+        for i, read in enumerate(self.reads):
+            if not self.heads.can_read(i, groups):
+                order = [group for group in (*self.batch, self.m, self.heads.columns(i)) if read.varies(group)]
+                self.reads[i] = copied(read, order, "its strides do not form a matrix", self.before)
         self.block_results = {node: self._block_result(x.source, node) for x in region.block_ops for node in x.results}
         self.picks = [self._pick(node) for node in region.picks]
         self.exponentials = {x: self._exponentials(x.exponentials) for x in region.reductions if x.exponentials}
@@ -93,7 +95,7 @@ class Gemm:
             has_prologue=any(x.a.prologue or x.b.prologue for x in region.products),
             fusable=(bool(first.a.prologue), bool(first.b.prologue)) if may_fuse else (False, False),
             batch_invariant=options.batch_invariant,
-            keeps_sides=runs_along_n or (options.batch_invariant and sums_rows),
+            keeps_sides=runs_along_n or self.heads.are_used or (options.batch_invariant and sums_rows),
         )
 
     @property
@@ -145,7 +147,7 @@ class Gemm:
         operands = (x for product in self.region.products for x in (product.a, product.b))
         uses = (use for x in operands for use in (*x.uses, x.scale) if use and 0 not in use.node.shape)
         every = [*self.writes, *reads, *(Strided.of(use, space, self.gathers.placements) for use in uses)]
-        *outer, inner = runs(m, every) or [()]
+        *outer, inner = runs(m, [x for x in every if not self.heads.folds_rows(x)]) or [()]
         axes = runs(batch, every)
         may_split = len(axes + outer) <= MAX_BATCH_AXES and not self.cuts and not self.gathers.fused
         may_split &= not any(x.exponentials for x in self.region.reductions)

@@ -24,9 +24,11 @@ from matweld.scheduler.arguments import OUTPUT_AXES, PER_SLAB, PER_WARP, Access,
 from matweld.scheduler.elementwise.tile_table import OFFSETS, TILE_TABLE, TileTableSignature, table_layout
 from matweld.scheduler.epilogue.blocks import block_visitor
 from matweld.scheduler.epilogue.gather import GatheredLoad
+from matweld.scheduler.epilogue.heads import HeadStore, WholeHeads
 from matweld.scheduler.epilogue.reducers import FirstExtreme, OnlineSoftmax
 from matweld.scheduler.epilogue.reductions import ReduceAlongM, ReduceAlongN
 from matweld.scheduler.epilogue.softmax import ArgExtreme, Pick, Softmax
+from matweld.scheduler.epilogue.tables import TableLoad
 from matweld.scheduler.epilogue.tensors import TensorLoad, TensorStore, VectorLoad
 from matweld.scheduler.epilogue.visitor import Visitor
 from matweld.scheduler.families import family_of
@@ -67,7 +69,7 @@ class Variant:
             products=products,
             epilogue=region.epilogue.maths,
             loads=tuple(self._loads()),
-            stores=(*self._stores(), *self._picks(), *self._reductions(), *self._block_ops()),
+            stores=(*self._stores(), *self._picks(), *self._reductions(), *self._block_ops(), *self._heads()),
             prologue=self.prologue,
             rescale=self._rescale(),
             batch_rank=len(gemm.batch),
@@ -220,27 +222,42 @@ class Variant:
     # The epilogue's visitors
 
     def _loads(self) -> Iterator[Visitor]:
-        prefetched = 0
+        prefetched, heads, groups = 0, self.gemm.heads, [*self.sides, *self.gemm.batch]
         for i, (use, tensor) in enumerate(zip(self.gemm.region.epilogue.reads, self.gemm.reads, strict=True)):
-            placement = tensor.placed([*self.sides, *self.gemm.batch])
-            kind = access_of(placement.layout).kind
-            name = f"in{i}" if kind == "whole" else f"{kind}{i}"
+            folded = heads.read(i, groups)
+            placement = folded.placement if folded else tensor.placed(groups)
+            access = folded.access if folded else access_of(placement.layout)
+            own, table = (folded.axes if folded else OUTPUT_AXES, placement, access), folded and heads.table(i)
+            name = f"in{i}" if access.kind == "whole" else f"{access.kind}{i}"
             if use.node in self.gemm.gathers.fused:
-                rows = self._argument(name, "gathered", OUTPUT_AXES, placement)
-                yield GatheredLoad(self._gathered(rows, use.node, int(self.swapped)))
-            elif kind != "whole" and prefetched < PREFETCHED_VECTORS:
+                yield GatheredLoad(self._gathered(self._argument(name, "gathered", *own), use.node, int(self.swapped)))
+            elif access.kind != "whole" and prefetched < PREFETCHED_VECTORS and not use.columns:
                 prefetched += 1
-                yield VectorLoad((self._argument(name, "vector", OUTPUT_AXES, placement),))
+                yield VectorLoad((self._argument(name, "vector", *own),))
+            elif table:
+                per_head = bool(placement.layout.strides[-1])
+                yield TableLoad((self._argument(f"table{i}", "table", *own),), table, per_head)
             else:
-                yield TensorLoad((self._argument(name, "input", OUTPUT_AXES, placement),))
+                yield TensorLoad((self._argument(name, "input", *own),))
 
     def _stores(self) -> Iterator[Visitor]:
         for i, tensor in enumerate(self.gemm.writes):
+            if folded := self.gemm.heads.write(i, [self.gemm.m, self.gemm.n, *self.gemm.batch]):
+                own = folded.axes, folded.placement, folded.access
+                if self.gemm.heads.is_per_head(i):
+                    yield HeadStore((self._argument(f"out{i}", "result", *own),))
+                else:
+                    yield TensorStore((self._argument(f"out{i}", "output", *own),))
+                continue
             placement = self._written(tensor)
             access = access_of(placement.layout)
             if access.inner is not None and placement.layout.shape[access.inner] * tensor.dtype.itemsize % ALIGNMENT:
                 access = replace(access, tma=False)  # 16 bytes at the end of a line would reach a Concat's next part
             yield TensorStore((self._argument(f"out{i}", "output", OUTPUT_AXES, placement, access),))
+
+    def _heads(self) -> Iterator[Visitor]:
+        if head := self.gemm.region.epilogue.maths.head:
+            yield WholeHeads((), head)
 
     def _reductions(self) -> Iterator[Visitor]:
         """The sizes of a reduction's buffers follow from the plan, so `steps` places them."""
@@ -356,9 +373,14 @@ class Variant:
             yield f"It sums {len(region.products)} products in one accumulator, with K = {depths}."
         if self.prologue:
             yield f"The prologue of {'AB'[self.swapped]} runs in the main loop, between shared memory and the MMA."
+        if head := region.epilogue.maths.head:
+            yield f"Its epilogue works on heads of {head} columns, so each warp holds whole ones."
         for use, visitor in zip((*region.epilogue.reads, *region.outputs), plan.signature.visitors, strict=False):
             tensor = visitor.arguments[-1]
-            if tensor in plan.copied and not tensor.access.tma:
+            if tensor in plan.copied and tensor.access.whole_units:
+                if plan.uses_tma:
+                    yield f"TMA's boxes of 16 rows do not fit the sequences of {use.node.name}, so warps copy it out."
+            elif tensor in plan.copied and not tensor.access.tma:
                 mover = "TMA" if plan.uses_tma else "A 16-byte store"
                 yield f"{mover} cannot take the pitch of {use.node.name}, so warps copy it out of shared memory."
             elif tensor in plan.direct:

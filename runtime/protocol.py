@@ -11,7 +11,7 @@ from matweld.codegen.cuda import Source
 from matweld.codegen.expr import ceil_div, lift, round_up
 from matweld.codegen.ir import KernelIR
 from matweld.codegen.launch import ALIGNMENT, TensorLayout
-from matweld.scheduler.arguments import Access, Argument, IndexAxis
+from matweld.scheduler.arguments import OUTPUT_AXES, Access, Argument, IndexAxis
 from matweld.scheduler.elementwise.finish import FINISHING_WARPS
 from matweld.scheduler.mainloop.grouped import TABLE_WORDS
 from matweld.scheduler.mainloop.stream_k import fan_in
@@ -35,9 +35,11 @@ def check_protocol(plan: Plan, kernel: KernelIR, source: Source) -> None:
     def run(kernel: KernelIR, sizes: dict[str, int], **order: Any) -> None:
         bounds = _bounds(plan, sizes)
         others = {"row": 1, "source rows": 8, "interleaved N": 2 * sizes["N"], "groups": 1, "cut": 1}
-        others |= {"tiles": len(bounds), "words": TABLE_WORDS}
+        others |= {"tiles": len(bounds), "words": TABLE_WORDS, "S": sizes["M"]}
 
         def extent(argument: Argument, axis: IndexAxis) -> int:
+            if axis.of.isdigit():
+                return int(axis.of)
             return others.get(axis.of) or owners.get(argument, plan).extent(axis, sizes[axis.of[0]])
 
         _simulate(kernel, source, signature.arguments, extent, signature.batch_rank, bounds, **order)
@@ -118,7 +120,8 @@ def _simulate(
 ) -> None:
     """The tensors are zeros but for a grouped product's `bounds`, with one matrix along each batch axis."""
     shapes = {x: [extent(x, axis) for axis in x.axes] for x in arguments if x.role != "scalar"}
-    layouts = [_layout(x.access, *shape, batch_rank=batch_rank) for x, shape in shapes.items()]
+    heads = {x: ceil_div(extent(x, OUTPUT_AXES[1]), x.access.period) for x in shapes if x.access.period}
+    layouts = [_layout(x.access, *shape, batch_rank=batch_rank, heads=heads.get(x, 1)) for x, shape in shapes.items()]
     tensors = [torch.zeros(x.span * x.dtype.itemsize, dtype=torch.uint8).view(x.dtype.value) for x in layouts]
     for argument, tensor in zip(arguments, tensors, strict=False):
         if bounds and argument.role in ("offsets", "tile table"):
@@ -126,7 +129,10 @@ def _simulate(
     simulate(kernel, source, layouts, [*tensors, *[1.0] * (len(arguments) - len(tensors))], **order)
 
 
-def _layout(access: Access, *shape: int, batch_rank: int) -> TensorLayout:
-    rows, columns = (round_up(size, ALIGNMENT // access.dtype.itemsize if access.tma else 1) for size in shape)
+def _layout(access: Access, *shape: int, batch_rank: int, heads: int) -> TensorLayout:
+    """A folded tensor has room for its `heads` along every outer axis, since those all have one stride."""
+    unit = ALIGNMENT // access.dtype.itemsize if access.tma or access.whole_units or access.is_folded else 1
+    rows, columns = (round_up(size, unit) for size in shape)
+    outer = [heads] * (batch_rank + 2) if access.is_folded else [1] * batch_rank
     strides = {"row": (0, 1), "column": (1, 0), "whole": (1, rows) if access.inner == 0 else (columns, 1)}[access.kind]
-    return TensorLayout(access.dtype, (*shape, *[1] * batch_rank), (*strides, *[rows * columns] * batch_rank))
+    return TensorLayout(access.dtype, (*shape, *outer), (*strides, *[rows * columns] * len(outer)))

@@ -15,6 +15,7 @@ ArgumentRole = Literal[
     "prologue vector",  # a row or column that a prologue reads
     "vector",  # a row or column that the epilogue reads, and that waits in registers during the main loop
     "input",  # any other tensor that the epilogue reads; the plan may stage it in shared memory
+    "table",  # an input that repeats for every head, or whose columns a map picks; it goes straight to registers
     "output",  # a tensor that the epilogue stores as it is; the plan may stage it too
     "partials",  # the partial results of a reduction, which a second kernel combines
     "term",  # a tensor that a combine reads for each of the rows that it sums
@@ -36,10 +37,17 @@ class Access:
     batch: tuple[int, ...] = ()  # the batch axes along which it varies
     whole_units: bool = False  # for cp.async: its contiguous extent is a multiple of 16 bytes
     whole_lines: bool = False  # for cp.async: besides, its pitches are multiples of 128 bytes
+    # A folded tensor has two more axes after the batch's, which count sequences and heads.
+    has_sequences: bool = False  # a row is a sequence and a position in it
+    period: int = 0  # with it, a column is a head and one of so many columns in it
+
+    @property
+    def is_folded(self) -> bool:
+        return self.has_sequences or self.period > 0
 
 
 class IndexAxis(NamedTuple):
-    """An axis with one index for each `block` elements of the size named `of`, such as "M" or "K"."""
+    """An axis with one index for each `block` elements of the size `of`: a name such as "M", or a number."""
 
     of: str
     block: int = 1

@@ -30,13 +30,16 @@ def problem_key(gemm: Gemm) -> str:
     if signature.interleaved:
         head += " interleaved"
     shared = (name for name, x in zip("ab", signature.products[-1].first, strict=True) if not x.access.batch)
-    written = (x for visitor in signature.stores for x in visitor.arguments if x.axes == OUTPUT_AXES)
+    written = (
+        x for visitor in signature.stores for x in visitor.arguments if x.axes == OUTPUT_AXES or x.access.is_folded
+    )
     parts = {
         "shared": ", ".join(shared) if batches else "",
         "gathers": ", ".join(x.name.removesuffix("_index") for x in signature.having("index")),
         "before a": _prologue(gemm, product.a),
         "before b": _prologue(gemm, product.b),
         "maths": _ops(signature.epilogue),
+        "heads of": str(signature.epilogue.head or ""),
         "reads": ", ".join(sorted(_tensor(x.access) for visitor in signature.loads for x in visitor.arguments)),
         "writes": ", ".join(sorted(_tensor(x.access) for x in written)),
         "reduces": ", ".join(sorted(x.axes[0].of for x in signature.having("partials"))),
@@ -66,6 +69,7 @@ def _ops(maths: Formula) -> str:
 
 
 def _tensor(x: Access) -> str:
+    name = x.dtype.name + (" folded" if x.is_folded else "")
     if x.kind != "whole":
-        return f"{x.dtype.name} {x.kind}"
-    return x.dtype.name + (" turned" if x.inner == 0 else "") + ("" if x.tma else " unaligned")
+        return f"{name} {x.kind}"
+    return name + (" turned" if x.inner == 0 else "") + ("" if x.tma else " unaligned")

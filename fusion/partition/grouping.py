@@ -1,11 +1,13 @@
 """Decides which region each op of a graph joins, and which regions merge."""
 
+import contextlib
 import itertools
 import math
 
 from matweld.fusion.block_ops import BlockResult
-from matweld.fusion.dtypes import FLOAT_TYPES, HALF_TYPES, SCALED_TYPES, DataType
+from matweld.fusion.dtypes import FLOAT_TYPES, HALF_TYPES, KERNEL_TYPES, SCALED_TYPES, DataType
 from matweld.fusion.grouped import Concat, Gather
+from matweld.fusion.heads import Choose, Shuffle
 from matweld.fusion.ir import (
     Accumulate,
     Arrange,
@@ -21,10 +23,11 @@ from matweld.fusion.ir import (
     Stored,
     Sum,
     View,
+    viewed,
 )
+from matweld.fusion.partition import epilogue_heads as heads
 from matweld.fusion.partition.products import Unfusable, place_product
 from matweld.fusion.partition.regions import (
-    MAX_BATCH_AXES,
     MAX_SUMMED,
     MAX_TENSORS,
     FusedBlockOp,
@@ -72,7 +75,9 @@ class Grouping:
         is_training: bool = False,
         max_fused: int = MAX_FUSED,
         swaps: bool = False,
+        widest_head: int = heads.WIDEST_HEAD,
     ) -> None:
+        self.widest_head = 0 if swaps else widest_head
         self.graph, self.tf32, self.max_fused, self.swaps = graph, tf32, max_fused, swaps
         # Around a loss, as in training, pointwise values that follow no product get kernels too.
         self.has_loss = any(isinstance(node, ExpSum | ColumnPick) for node in graph.nodes)
@@ -131,6 +136,9 @@ class Grouping:
             raise Unfusable("its result is empty")
         if combine := self.as_combine(node):
             region = combine
+        elif self._works_on_heads(node):
+            self.home[node] = self._join(node)
+            return
         elif node.is_product and not (isinstance(node, Sum) and len(node.axes) != 1):
             space, product, axes = place_product(node, self.is_stored, self.tf32, self.rounded)
             region = GemmRegion(space, {node: axes}, [product])
@@ -160,10 +168,32 @@ class Grouping:
         self.latest[node], self.home[node] = len(self.regions), region
         self.regions.append(region)
 
-    def _gemm_of(self, node: Node) -> GemmRegion | None:
-        """The GEMM whose epilogue computes the node."""
+    def _gemm_of(self, node: Node, per_head: bool = False) -> GemmRegion | None:
+        """The GEMM whose epilogue computes the node: for each element, or with `per_head` also for each head."""
         region = self.home.get(node)
-        return region if isinstance(region, GemmRegion) and node in region.members else None
+        if not isinstance(region, GemmRegion) or node not in region.members:
+            return None
+        return region if per_head or not self._is_per_head(node, region) else None
+
+    def _is_per_head(self, member: Node, region: Region) -> bool:
+        return heads.is_per_head(Use(member, region.members[member]).sub_axes, region.space)
+
+    def _works_on_heads(self, node: Node) -> bool:
+        """Whether the node moves or sums values along the last axis of what a GEMM's epilogue computes."""
+        if not isinstance(node, Shuffle | Choose | Sum) or node.dtype not in KERNEL_TYPES:
+            return False
+        source = max(node.args, key=self.latest.__getitem__)
+        if not (gemm := self._gemm_of(source, per_head=isinstance(node, Choose))):
+            return False
+        if not isinstance(node, Sum):
+            return True
+        if node.dtype not in FLOAT_TYPES or node.axes != (len(source.shape) - 1,) or node.shape != source.shape[:-1]:
+            return False
+        space, n = gemm.space, gemm.space.factors_of("n")
+        summed = space.factors(gemm.members[source][-1])
+        if summed != n:
+            return bool(summed) and n[-len(summed) :] == summed
+        return heads.is_lone_head(node, self.users) and not heads.head_obstacle(summed, gemm, self.widest_head)
 
     def _concatenate(self, node: Concat) -> GemmRegion:
         """Has one kernel store each part in its place. The parts of two products make those a dual GEMM."""
@@ -196,6 +226,8 @@ class Grouping:
         is_small = node.args[0].dtype in FLOAT_TYPES and 0 < math.prod(node.args[0].shape) <= MAX_TOTALLED
         if self.has_loss and is_total and is_small and not gemm and not is_arg and node.dtype in FLOAT_TYPES:
             return ReductionRegion(Space((), ()), {node: ()}, node, ())
+        if not gemm and self._gemm_of(node.args[0], per_head=True):
+            raise Unfusable("it reduces a value that the epilogue has once for each head")
         if len(node.args) > 1 or not gemm:
             raise Unfusable("it reduces a value that no product's epilogue computes")
         if node.dtype not in FLOAT_TYPES and not is_arg:
@@ -274,6 +306,9 @@ class Grouping:
             raise Unfusable(f"the last axis of what {name} takes is not the product's N")
         if len(gemm.block_ops) == MAX_BLOCK_OPS:
             raise Unfusable(f"a kernel takes at most {MAX_BLOCK_OPS} ops such as {name}")
+        columns = math.lcm(heads.width_of(gemm.space.head), *(x.result.block for x in results))
+        if gemm.space.head and (reason := heads.width_obstacle(columns, gemm.is_dual, self.widest_head)):
+            raise Unfusable(reason)
         gemm.block_ops.append(FusedBlockOp(Use(source, gemm.members[source]), results))
         self.side_results.update(results)
 
@@ -290,10 +325,13 @@ class Grouping:
         if len(region.members) > self.max_fused:
             cause = "" if self.max_fused == MAX_FUSED else f", to stay within {MAX_TENSORS} tensors"
             raise Unfusable(f"a kernel takes at most {self.max_fused} ops after its product{cause}")
-        use = Use(node, self._axes(node, region, region.members[inside[0]]))
+        first = region.members[min(inside, key=lambda arg: self._is_per_head(arg, region))]
+        use = Use(node, first[:-1] if isinstance(node, Sum) else self._axes(node, region, first))
         if reason := self.objection(node, region):
             raise Unfusable(reason)
-        if isinstance(node, Pointwise):
+        if isinstance(node, Shuffle | Choose | Sum):
+            self._take_head(node, region, first if isinstance(node, Sum) else use.axes)
+        elif isinstance(node, Pointwise):
             operands = arguments(use, region.space) or []
             if not _line_up(operands, region):
                 raise Unfusable("it combines different elements of the product")
@@ -304,11 +342,28 @@ class Grouping:
         elif isinstance(node, Arrange) and not self._can_store(region.space.factors(memory_order(use)), region.space):
             raise Unfusable("its layout parts the product's rows or its columns")
         region.members[node] = use.axes
+        if isinstance(node, Pointwise) and any(isinstance(viewed(arg), Shuffle | Choose) for arg in node.args):
+            with contextlib.suppress(Unfusable):  # without a head, the kernel reads that operand from memory
+                self._take_head(node, region, use.axes)
         return region
+
+    def _take_head(self, node: Node, region: Region, axes: Axes) -> None:
+        """Makes the last of `axes`, along which the node's operands lie, the head of the region."""
+        if not isinstance(region, GemmRegion) or not axes:
+            raise Unfusable("it takes no value that a product's epilogue computes")
+        if reason := heads.head_obstacle(axes[-1], region, self.widest_head):
+            raise Unfusable(reason)
+        if isinstance(node, Shuffle):
+            heads.check_shuffle(node)
+        if not _line_up([aligned(arg, axes) for arg in node.args], region):
+            raise Unfusable("it combines different elements of the product")
+        region.space.head = axes[-1]
 
     def _axes(self, node: Node, region: Region, first: Axes) -> Axes:
         """Where a node lies, given where its first operand from the region does."""
         shape, space = node.shape, region.space
+        if isinstance(node, Shuffle):
+            return first
         if isinstance(node, Reshape):
             axes = regrouped(first, shape)
             if axes is None or not all(map(space.is_run, axes)) or not space.admit(itertools.chain(*axes)):
@@ -318,20 +373,16 @@ class Grouping:
             axes = tuple(() if axis is None else first[axis] for axis in node.axes)
         else:
             axes = ((),) * (len(shape) - len(first)) + first
+        is_per_head = heads.is_per_head(tuple(itertools.chain(*axes)), space)
+        if is_per_head and axes and not axes[-1] and shape[-1] == heads.width_of(space.head):
+            axes = (*axes[:-1], space.head)  # a head's value goes to all its columns
         if any(size > 1 and not index for index, size in zip(axes, shape, strict=True)):
             source = "reduction that it needs" if isinstance(region, ReductionRegion) else "product"
             raise Unfusable(f"its result is larger than the {source}")
         return aligned(node, axes).axes
 
     def _can_store(self, order: Index, space: Space) -> bool:
-        """Whether a store can lay out the factors in this order: M and N each stay one run, and the batch a few."""
-
-        def is_together(role: Role) -> bool:
-            factors = space.factors_of(role)
-            return not factors or order[order.index(factors[0]) :][: len(factors)] == factors
-
-        few = len(space.factors_of("batch")) <= MAX_BATCH_AXES
-        return is_together("m") and is_together("n") and (few or is_together("batch"))
+        return heads.can_store(order, space, takes_heads=not self.swaps)
 
     def _merge(self, earlier: Region, region: Region, node: Node) -> None:
         """Makes one kernel of two whose values meet in `node`, if they are a sum of products or a dual GEMM."""
@@ -355,8 +406,12 @@ class Grouping:
             and first.moved(last.k_axis).a.equals(last.a)
         )
         theirs = earlier.space.factors_of(*RESULT_ROLES, "group") + (earlier.space.factors_of("k") if is_dual else ())
+        own = {heads.width_of(x.space.head): x.space.head for x in (earlier, region) if x.space.head}
+        if len(own) > 1 or any(heads.width_obstacle(width, is_dual, self.widest_head) for width in own):
+            return
         if (scales is None and not is_dual) or not space.admit(theirs):
             return
+        space.head = next(iter(own.values()), ())
         if scales is None:
             region.products, region.is_dual = [first.moved(last.k_axis), last], True
         else:

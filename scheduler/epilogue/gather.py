@@ -1,5 +1,6 @@
 """The visitor that loads gathered rows, such as a bias for each row's expert."""
 
+import functools
 from typing import TYPE_CHECKING
 
 from matweld.codegen.expr import Expr, ceil_div, lift
@@ -8,7 +9,6 @@ from matweld.codegen.instructions.mma import FRAGMENT_COLUMN, FRAGMENT_ROW
 from matweld.scheduler.epilogue.visitor import Visitor
 from matweld.scheduler.memory.elements import element
 from matweld.scheduler.memory.fragments import Fragment, Slab, assign_pair
-from matweld.scheduler.memory.global_memory import GlobalTensor
 from matweld.scheduler.memory.indices import RowIndex
 
 if TYPE_CHECKING:
@@ -27,15 +27,14 @@ class GatheredLoad(Visitor):
     def global_accesses(self, plan: "Plan") -> float:
         return 0.25 if self.arguments[1].access.pairs else 0.5  # most hit L1
 
+    @functools.cached_property
+    def index(self) -> RowIndex:
+        return RowIndex(self.context, self.arguments[0], self.arguments[1], 1 - self.plan.signature.weight_side)
+
     def load(self, slab: Slab) -> Fragment:
-        code, lane, (index_argument, source), size = (
-            self.code,
-            self.context.lane,
-            self.arguments,
-            self.plan.slab_columns // 2,
-        )
+        code, lane, source, size = self.code, self.context.lane, self.arguments[1], self.plan.slab_columns // 2
         axis, width = 1 - self.plan.signature.weight_side, 1 + source.access.pairs
-        tensor, index = GlobalTensor(self.context, source), RowIndex(self.context, index_argument, source, axis)
+        tensor, index = self.in_memory, self.index
 
         def place(i: Expr) -> list[Expr]:
             return [slab.m + FRAGMENT_ROW(lane, i), slab.n + FRAGMENT_COLUMN(lane, i)]

@@ -1,14 +1,20 @@
 """The epilogue's loop: for each slab, the visitors load the inputs, the formula runs, and the visitors store."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 from matweld.codegen.expr import Registers
+from matweld.fusion.errors import counted
+from matweld.fusion.formula import Read
 from matweld.scheduler.context import Context, KernelPart
+from matweld.scheduler.epilogue.passes import Passes, Span
 from matweld.scheduler.epilogue.staging import Staging
+from matweld.scheduler.epilogue.visitor import Visitor
 from matweld.scheduler.memory.elements import compute
-from matweld.scheduler.memory.fragments import Fragment, Slab, slabs
+from matweld.scheduler.memory.fragments import Fragment, Slab, slab_at, slabs
 from matweld.scheduler.work import WorkTile
 
+T = TypeVar("T")
 AccumulatorReader = Callable[[Slab, int, int], Fragment]  # reads what lies so many strips and columns from a slab
 
 
@@ -31,28 +37,82 @@ class Epilogue(KernelPart):
         self.staging.before_slabs()
         for visitor in self.visitors:
             visitor.before_slabs()
-        with slabs(self.code, self.plan, part) as slab:
-            self.staging.begin_slab(slab)
-            results = iter(self._compute(slab, accumulators, [visitor.load(slab) for visitor in self.loads]))
-            pairs = [(visitor, [next(results) for _ in visitor.takes]) for visitor in self.stores]
-            outputs = [pair for visitor, values in pairs for pair in visitor.stage(slab, values).items()]
-            self.staging.store(slab, dict(outputs))
-            for visitor, values in pairs:
-                visitor.visit(slab, values[0])
+        if self.plan.signature.epilogue.head:
+            self._run_over_heads(part, accumulators)
+        else:
+            with slabs(self.code, self.plan, part) as slab:
+                self.staging.begin_slab(slab)
+                results = self._compute(slab, accumulators, [visitor.load(slab) for visitor in self.loads])
+                self._store(slab, self.stores, results)
         for visitor in self.visitors:
             visitor.after_slabs(part)
 
+    def _store(self, slab: Slab, visitors: Sequence[Visitor], results: Sequence[Registers]) -> None:
+        pairs = list(zip(visitors, _shares(visitors, results), strict=True))
+        outputs = [pair for visitor, values in pairs for pair in visitor.stage(slab, values).items()]
+        self.staging.store(slab, dict(outputs))
+        for visitor, values in pairs:
+            visitor.visit(slab, values[0])
+
+    def _run_over_heads(self, part: WorkTile, accumulators: AccumulatorReader) -> None:
+        code, plan, maths = self.code, self.plan, self.plan.signature.epilogue
+        stores = [visitor for visitor in self.stores if visitor.takes]
+        taken = _shares(stores, maths.results)
+        in_place = [i for i, visitor in enumerate(stores) if plan.in_place.keys() & visitor.arguments]
+        passes, size, across = (
+            Passes(maths, taken, in_place),
+            plan.slab_columns // 2,
+            plan.span_columns // plan.slab_columns,
+        )
+        with code.unrolled("macro_row", plan.strips) as strip:
+            for visitor in self.loads:
+                visitor.before_strip(strip)
+            with code.unrolled("span", plan.warp_columns // plan.span_columns) as outer:
+                span = Span(self.context, passes)
+                for number in range(passes.count):
+                    own = [i for i, due in enumerate(passes.of_visitor) if due == number]
+                    code.comment(f"Pass {number + 1} of {passes.count} over {counted(span.heads, 'head')}.")
+                    span.begin(number)
+                    with code.unrolled("slab", across) as inner:
+                        slab = slab_at(plan, part, strip, outer * across + inner)
+                        self.staging.begin_slab(slab)
+                        fragments = {
+                            x: self.loads[x.index].load(slab)
+                            if isinstance(x, Read)
+                            else self._product(slab, accumulators, x.index)
+                            for x in passes.taken(number)
+                        }
+                        results = self._arrays([stores[i] for i in own])
+                        with code.unrolled("i", size) as i:
+                            values = span.compute(number, i, inner * size, fragments)
+                            for array, position in zip(results, (x for j in own for x in taken[j]), strict=True):
+                                code.assign(array[i], values[position])
+                        if own or number == passes.count - 1:
+                            self._store(slab, [stores[i] for i in own], results)
+                    span.end(number)
+
+    def _arrays(self, visitors: Sequence[Visitor]) -> list[Registers]:
+        size = self.plan.slab_columns // 2
+        return [self.code.registers(f"{name}_values", "float", size) for x in visitors for name in x.takes]
+
+    def _product(self, slab: Slab, accumulators: AccumulatorReader, index: int) -> Fragment:
+        """A dual GEMM's second product lies below the first, or to its right."""
+        down, right = divmod(index, self.plan.signature.b_parts)
+        return accumulators(slab, down * self.plan.strips, right * self.plan.warp_columns)
+
     def _compute(self, slab: Slab, accumulators: AccumulatorReader, reads: list[Fragment]) -> list[Registers]:
-        code, plan, signature, size = self.code, self.plan, self.plan.signature, self.plan.slab_columns // 2
-        results = [code.registers(f"{name}_values", "float", size) for x in self.stores for name in x.takes]
-        products = [  # a dual GEMM's second product lies below the first, or to its right
-            accumulators(slab, down * plan.strips, right * plan.warp_columns)
-            for down in range(signature.a_parts)
-            for right in range(signature.b_parts)
-        ]
+        code, signature, size = self.code, self.plan.signature, self.plan.slab_columns // 2
+        results = self._arrays(self.stores)
+        products = [self._product(slab, accumulators, index) for index in range(signature.weight_count)]
         with code.unrolled("i", size) as i:
             elements = [[fragment(i) for fragment in fragments] for fragments in (products, reads)]
             values = compute(code, signature.epilogue, elements[0], elements[1], self.context.scalars)
             for array, value in zip(results, values, strict=True):
                 code.assign(array[i], value)
         return results
+
+
+def _shares(visitors: Sequence[Visitor], results: Sequence[T]) -> list[list[T]]:
+    """Deals the results out to the visitors that take them."""
+    remaining = iter(results)
+    return [[next(remaining) for _ in visitor.takes] for visitor in visitors]

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar
 
-from matweld.codegen.expr import Expr, ExprLike, Registers, ceil_div
+from matweld.codegen.expr import Expr, ExprLike, Registers, ceil_div, round_up
 from matweld.codegen.instructions import memory
 from matweld.codegen.instructions.mma import FRAGMENT_COLUMN, FRAGMENT_ROW
 from matweld.codegen.primitives import Maths, apply, as_bits, shuffle
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 def check_row_order(plan: "Plan", axis: int) -> None:
     """The rule for a visitor that sums along this axis."""
     signature, size = plan.signature, (plan.warp_m, plan.warp_n)[axis]
-    fixed = plan.ordered_features * signature.weight_count
+    fixed = round_up(plan.ordered_features, signature.epilogue.head or 1) * signature.weight_count
     if signature.batch_invariant and axis == signature.weight_side and size != fixed:
         raise BrokenRule(
             f"batch_invariant fixes the order of a row's sum, so warp_tile's {'mn'[axis]} must be {fixed}, not {size}"

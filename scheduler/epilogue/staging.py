@@ -3,8 +3,9 @@
 Each warp stages and stores its own slabs, so the epilogue needs no barrier wider than a warp.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 
 from matweld.codegen.expr import Expr, Registers, ceil_div, named
 from matweld.codegen.instructions import memory, sync, tma
@@ -13,7 +14,7 @@ from matweld.codegen.primitives import elect_one
 from matweld.scheduler.arguments import Argument
 from matweld.scheduler.context import ALWAYS, Context, KernelPart, map_coordinates, ragged_coordinates
 from matweld.scheduler.memory.fragments import Fragment, SharedSlab, Slab, slabs
-from matweld.scheduler.memory.global_memory import GlobalTensor
+from matweld.scheduler.memory.global_memory import Folds, GlobalTensor
 from matweld.scheduler.memory.tiles import WARP_ROWS
 from matweld.scheduler.work import WorkTile
 
@@ -31,6 +32,7 @@ class Staging(KernelPart):
         self.copied = {x: CopiedTensor(context, x) for x in plan.copied}
         self.tensors: dict[Argument, StagedTensor] = {**self.by_tma, **self.copied}
         self.tma_outputs = [x for x in plan.staged_outputs if x in self.by_tma]
+        self.prefetches: list[Callable[[], None]] = []  # the visitors' own loads, which go with `fetch_inputs`
 
     def initialise(self) -> None:
         if self.plan.staged_inputs:
@@ -44,6 +46,11 @@ class Staging(KernelPart):
 
     def fetch_inputs(self, part: WorkTile, condition: Expr = ALWAYS) -> None:
         code, inputs = self.code, [self.by_tma[x] for x in self.plan.staged_inputs]
+        if self.prefetches:
+            code.comment("Load the epilogue's tables now, so that they arrive during the main loop.")
+            with code.when(condition):
+                for prefetch in self.prefetches:
+                    prefetch()
         if not inputs:
             return
         code.comment("Fetch the epilogue's inputs, once the last tile's stores have left the staging buffers.")
@@ -71,27 +78,33 @@ class Staging(KernelPart):
         return self.tensors[argument].moves.read(argument.name, self.addresses[argument])
 
     def store(self, slab: Slab, results: Mapping[Argument, Registers]) -> None:
-        """Stores those of the `results` that are staged."""
+        """Stores those of the `results` that are staged.
+
+        Passes over a head may each store some. Their commits then come more often, which only makes a wait safer.
+        """
         code, plan = self.code, self.plan
-        if not plan.smem_epilogue:
+        outputs = [x for x in plan.staged_outputs if x in results]
+        by_tma, copied = ([x for x in outputs if x in own] for own in (self.by_tma, self.copied))
+        if not outputs and not plan.staged_inputs:
             return
-        if set(plan.buffered_outputs).intersection(self.tma_outputs) and plan.staging_depth < plan.slabs:
+        if set(plan.buffered_outputs).intersection(by_tma) and plan.staging_depth < plan.slabs:
             with code.when(slab.number > plan.staging_depth - 1):
                 self._wait_for_stores(plan.staging_depth - 1)
-        for output in plan.staged_outputs:
+        for output in outputs:
             self.tensors[output].moves.write(self.addresses[output], results[output])
         if self.by_tma:
             code.remark("orders this thread's use of shared memory before TMA's")
             code.emit(sync.fence_async_proxy())
         code.emit(sync.sync_warp())
-        if self.tma_outputs:
+        if by_tma:
+            places = {x: self.by_tma[x].place(slab) for x in by_tma}
             with code.when(elect_one()):
-                for output in self.tma_outputs:
-                    self.by_tma[output].send(self.addresses[output], slab)
+                for output in by_tma:
+                    self.by_tma[output].send(self.addresses[output], places[output])
                 code.emit(tma.commit())
-        for output, tensor in self.copied.items():
-            tensor.send(self.addresses[output], slab)
-        if self.copied:
+        for output in copied:
+            self.copied[output].send(self.addresses[output], slab)
+        if copied:
             code.emit(sync.sync_warp())
 
     def leave(self) -> None:
@@ -133,9 +146,17 @@ class TmaTensor(StagedTensor):
         self.map = context.tensor_map(
             argument, self.shape.box, self.shape.swizzle, is_ragged=self.ragged_side is not None
         )
+        self.folds = Folds(context, argument)
+
+    def place(self, slab: Slab) -> Slab:
+        """The slab in the tensor's own indices. In a folded tensor only the columns remain to be divided."""
+        if not self.argument.access.is_folded:
+            return slab
+        row, _, (*batch, sequence, _) = self.folds.split(slab.m, slab.n, slab.batch)
+        return replace(slab, m=self.code.let("position", row), batch=(*batch, self.code.let("sequence", sequence)))
 
     def fetch(self, address: Expr, slab: Slab, barrier: Expr) -> None:
-        with self._boxes(address, slab) as (box, at):
+        with self._boxes(address, self.place(slab)) as (box, at):
             self.code.emit(tma.load(len(at), scope=self.plan.tma_scope)(box, self.map, *at, barrier))
 
     def send(self, address: Expr, slab: Slab) -> None:
@@ -145,7 +166,10 @@ class TmaTensor(StagedTensor):
     @contextmanager
     def _boxes(self, address: Expr, slab: Slab) -> Iterator[tuple[Expr, list[Expr]]]:
         with self.code.unrolled("box", self.shape.boxes) as box:
-            at = map_coordinates(self.argument, slab.m, slab.n + box * self.shape.box_columns, slab.batch)
+            column, batch = slab.n + box * self.shape.box_columns, slab.batch
+            if period := self.argument.access.period:
+                column, batch = column % period, (*batch, column // period)
+            at = map_coordinates(self.argument, slab.m, column, batch)
             if self.ragged_side is not None:
                 at = ragged_coordinates(at, slab.end[self.ragged_side])
             yield address + box * (self.shape.bytes // self.shape.boxes), at
@@ -160,7 +184,7 @@ class CopiedTensor(StagedTensor):
 
     def send(self, address: Expr, slab: Slab) -> None:
         code, context, shape = self.code, self.context, self.shape
-        unit = 16 // shape.itemsize if self.tensor.access.tma else 1
+        unit = 16 // shape.itemsize if self.tensor.access.tma or self.tensor.access.whole_units else 1
         lane, width, size = context.lane, shape.box_columns // unit, unit * shape.itemsize
         units, each = shape.bytes // size, ceil_div(size, 4)
         count = ceil_div(units, 32)
@@ -182,4 +206,7 @@ class CopiedTensor(StagedTensor):
             right = code.let("right", (column + (line // WARP_ROWS * width if shape.boxes > 1 else 0)) * unit)
             with code.when(exists(i) & (slab.m + down < slab.m_end) & (slab.n + right < slab.n_end)):
                 values = (words[i * each + j] for j in range(each))
-                code.emit(memory.store("global", 8 * size)(first + self.tensor.distance(down, right), *values))
+                to = first + self.tensor.distance(down, right)
+                if self.tensor.access.is_folded:
+                    to = self.tensor.at(slab.m + down, slab.n + right, slab.batch)
+                code.emit(memory.store("global", 8 * size)(to, *values))

@@ -5,8 +5,9 @@ from typing import TYPE_CHECKING
 from matweld.codegen.expr import Registers
 from matweld.scheduler.arguments import Argument
 from matweld.scheduler.epilogue.visitor import Visitor
+from matweld.scheduler.legality import BrokenRule
 from matweld.scheduler.memory.fragments import Fragment, Slab
-from matweld.scheduler.memory.global_memory import GlobalTensor, PrefetchedVector, vector_registers
+from matweld.scheduler.memory.global_memory import PrefetchedVector, vector_registers
 from matweld.scheduler.work import WorkTile
 
 if TYPE_CHECKING:
@@ -41,6 +42,16 @@ class VectorLoad(Visitor):
 class _TensorVisitor(Visitor):
     """Its tensor passes through the staging buffers if the plan says so, and otherwise moves directly."""
 
+    def check_staging(self, plan: "Plan") -> None:
+        (tensor,) = self.arguments
+        if tensor in plan.staged and tensor not in plan.copied:
+            head, box = tensor.access.period, plan.staged[tensor].box_columns
+            if head % box:
+                raise BrokenRule(
+                    f"a box of {tensor.name} lies in one head of {head} columns, and would have {box}; use a narrower"
+                    " epilogue_swizzle, or smem_epilogue=False"
+                )
+
     def global_accesses(self, plan: "Plan") -> float:
         return accesses_of(plan, self.arguments[0])
 
@@ -54,12 +65,12 @@ class TensorLoad(_TensorVisitor):
     def load(self, slab: Slab) -> Fragment:
         (tensor,) = self.arguments
         if tensor in self.plan.direct:
-            return GlobalTensor(self.context, tensor).read(slab)
+            return self.in_memory.read(slab)
         return self.staging.read(tensor)
 
 
 class TensorStore(_TensorVisitor):
     def visit(self, slab: Slab, values: Registers) -> None:
         """Staged outputs share one fence and one commit, so `Staging` has stored those already."""
-        if (tensor := self.arguments[0]) in self.plan.direct:
-            GlobalTensor(self.context, tensor).write(slab, values)
+        if self.arguments[0] in self.plan.direct:
+            self.in_memory.write(slab, values)

@@ -1,15 +1,17 @@
 """The visitor: one tensor's, or one op's, part of the epilogue."""
 
 import copy
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar, Self
 
-from matweld.codegen.expr import Registers
+from matweld.codegen.expr import Expr, Registers
 from matweld.scheduler.arguments import Argument
 from matweld.scheduler.context import Context
 from matweld.scheduler.epilogue.staging import Staging
 from matweld.scheduler.memory.fragments import Fragment, Slab
+from matweld.scheduler.memory.global_memory import GlobalTensor
 from matweld.scheduler.memory.tiles import Reservation
 from matweld.scheduler.work import WorkTile
 
@@ -64,6 +66,9 @@ class Visitor:
     def check(self, plan: "Plan") -> None:
         """Raises BrokenRule for a tile that it cannot serve. The plan has only divided the tile so far."""
 
+    def check_staging(self, plan: "Plan") -> None:
+        """Raises BrokenRule for slabs that it cannot serve."""
+
     def shared_memory(self, plan: "Plan") -> list[Reservation]:
         return []
 
@@ -93,14 +98,22 @@ class Visitor:
     def _attach(self, context: Context, staging: Staging) -> None:
         self.context, self.code, self.plan, self.staging = context, context.code, context.plan, staging
 
+    @functools.cached_property
+    def in_memory(self) -> GlobalTensor:
+        """Its last argument, whose pointer and strides become the kernel's parameters when it is first asked for."""
+        return GlobalTensor(self.context, self.arguments[-1])
+
     def before_main_loop(self, part: WorkTile) -> None:
         pass
 
     def before_slabs(self) -> None:
         pass
 
+    def before_strip(self, strip: Expr) -> None:
+        """It runs only in an epilogue that works on whole heads."""
+
     def load(self, slab: Slab) -> Fragment:
-        """A thread's values of the formula's read, in one slab."""
+        """A thread's values of the formula's read, in one slab. Each pass over a head may ask for them."""
         raise NotImplementedError
 
     def stage(self, slab: Slab, values: Sequence[Registers]) -> dict[Argument, Registers]:

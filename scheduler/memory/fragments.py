@@ -37,9 +37,14 @@ def slabs(code: Builder, plan: "Plan", part: WorkTile) -> Iterator[Slab]:
     """Loops over a warp's part of the tile."""
     across = plan.warp_columns // plan.slab_columns
     with code.unrolled("macro_row", plan.strips) as strip, code.unrolled("slab", across) as slab:
-        first = slab * plan.slab_columns
-        place: dict[str, Any] = vars(part) | {"m": part.m + plan.strip_row(strip), "n": part.n + first}
-        yield Slab(**place, number=strip * across + slab, strip=strip, first_column=first)
+        yield slab_at(plan, part, strip, slab)
+
+
+def slab_at(plan: "Plan", part: WorkTile, strip: Expr, slab: Expr) -> Slab:
+    """The slab with this number along a strip."""
+    first, across = slab * plan.slab_columns, plan.warp_columns // plan.slab_columns
+    place: dict[str, Any] = vars(part) | {"m": part.m + plan.strip_row(strip), "n": part.n + first}
+    return Slab(**place, number=strip * across + slab, strip=strip, first_column=first)
 
 
 def words_of_pair(dtype: DataType, values: Registers, pair: ExprLike) -> list[Expr]:

@@ -19,6 +19,21 @@ if TYPE_CHECKING:
     from matweld.scheduler.plan.kernel import Plan
 
 
+class Folds:
+    """Takes the row and the column of an output's element to the indices of a tensor that may be folded."""
+
+    def __init__(self, context: Context, argument: Argument) -> None:
+        self.access = argument.access
+        self.length = context.size(f"{argument.name}_sequence", argument, 0) if self.access.has_sequences else None
+
+    def split(self, row: Expr, column: Expr, batch: Sequence[Expr]) -> tuple[Expr, Expr, Sequence[Expr]]:
+        if not self.access.is_folded:
+            return row, column, batch
+        sequence, row = (lift(0), row) if self.length is None else (row // self.length, row % self.length)
+        head, column = (column // period, column % period) if (period := self.access.period) else (lift(0), column)
+        return row, column, (*batch, sequence, head)
+
+
 class GlobalTensor(KernelPart):
     """A matrix with any strides. Every access of a slab is guarded by the output's edges."""
 
@@ -31,6 +46,7 @@ class GlobalTensor(KernelPart):
         self.pointer = self.code.param(PointerParam(Var(self.name, "char*"), self.position)).var
         self.row_stride, self.column_stride = self._stride(0, "row"), self._stride(1, "column")
         self.batch_strides = {axis: self._stride(2 + axis, f"z{axis}") for axis in self.access.batch}
+        self.folds = Folds(context, argument)
 
     def _stride(self, axis: int, name: str) -> Expr:
         if (axis, self.access.kind) in ((0, "row"), (1, "column")):
@@ -44,10 +60,18 @@ class GlobalTensor(KernelPart):
         return self.row_stride * rows + self.column_stride * columns
 
     def at(self, row: ExprLike, column: ExprLike, batch: Sequence[Expr]) -> Expr:
+        return self._at(*self.folds.split(lift(row), lift(column), batch))
+
+    def of_head(self, row: Expr, head: Expr, batch: Sequence[Expr]) -> Expr:
+        """Where a head of a folded tensor starts."""
+        position, _, outer = self.folds.split(row, lift(0), batch)
+        return self._at(position, lift(0), (*outer[:-1], head))
+
+    def _at(self, row: Expr, column: Expr, batch: Sequence[Expr]) -> Expr:
         matrix = sum((stride * batch[axis] for axis, stride in self.batch_strides.items()), self.pointer)
         pairs = (row, self.row_stride), (column, self.column_stride)
         return matrix + self.distance(
-            *(x if 0 in (constant(step), constant(lift(x))) or step.type == "u64" else widen(x) for x, step in pairs)
+            *(x if 0 in (constant(step), constant(x)) or step.type == "u64" else widen(x) for x, step in pairs)
         )
 
     def read(self, slab: Slab) -> Fragment:
@@ -86,7 +110,10 @@ class GlobalTensor(KernelPart):
                 code.let("down", FRAGMENT_ROW(0, i * width)),
                 code.let("right", FRAGMENT_COLUMN(0, i * width)),
             )
-            yield i, first + self.distance(down, across), (row + down < slab.m_end) & (column + across < slab.n_end)
+            address = first + self.distance(down, across)
+            if self.access.is_folded:
+                address = code.let("address", self.at(row + down, column + across, slab.batch))
+            yield i, address, (row + down < slab.m_end) & (column + across < slab.n_end)
 
 
 class NarrowTensor(GlobalTensor):
@@ -95,9 +122,16 @@ class NarrowTensor(GlobalTensor):
     narrow_axes = 2
 
 
+def _period(plan: "Plan", vector: Argument) -> int:
+    """The columns after which a row repeats in every warp tile, or 0."""
+    access = vector.access
+    repeats = access.period and plan.signature.batch_rank + 1 not in access.batch
+    return access.period if repeats and plan.warp_columns % access.period == 0 else 0
+
+
 def vector_registers(plan: "Plan", vector: Argument) -> int:
     """A thread's registers for a prefetched column, or for a row, which is spread over the warp."""
-    width = plan.warp_columns if vector.axes[1].of == "N" else plan.tile_k
+    width = plan.tile_k if vector.role == "prologue vector" else _period(plan, vector) or plan.warp_columns
     return ceil_div(width, 32) if vector.access.kind == "row" else 2 * plan.strips
 
 
@@ -127,7 +161,8 @@ class PrefetchedVector(GlobalTensor):
             return lambda i: element(self.dtype, bits[strip * 2 + i // 2 % 2])
         values = code.registers(f"{self.name}_values", "float", columns // 4)
         with code.unrolled("i", values.size) as i:
-            column = code.let("column", first_column + i // 2 * 8 + i % 2)
+            column, period = first_column + i // 2 * 8 + i % 2, _period(self.plan, self.argument)
+            column = code.let("column", column % period if period else column)
             holder = column % 32 + FRAGMENT_COLUMN(self.context.lane, 0)
             code.assign(values[i], shuffle(element(self.dtype, bits[column // 32]), holder))
         return lambda i: values[i // 4 * 2 + i % 2]

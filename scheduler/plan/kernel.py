@@ -99,6 +99,13 @@ class Plan(MainLoopPlan):
             found = next((x for x in free if self.staged[x] == self.staged[output]), None)
             if found is not None and output not in self.copied:
                 self.in_place[output] = found
+        for visitor in self.signature.visitors:
+            visitor.check_staging(self)
+
+    @property
+    def span_columns(self) -> int:
+        """The fewest slabs' columns that hold whole heads."""
+        return math.lcm(self.slab_columns, self.signature.epilogue.head or 1)
 
     def _check_staging(self) -> None:
         staged = [x.access for x in self.staged_outputs or self.staged_inputs]

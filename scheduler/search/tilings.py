@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from matweld.codegen.expr import round_up
@@ -55,10 +55,12 @@ def _hopper_shapes(
         return
     signature = problem.signature
     unit = max(SCALE_BLOCK if signature.batch_invariant else 64, *(visitor.block for visitor in signature.visitors))
-    widest = round_up(problem.n, unit)
+    head = _head_columns(signature)
+    widest = round_up(round_up(problem.n, unit), head)
     # Tiles of 8 columns would write halves of sectors.
     least = 8 if signature.weight_side == 0 or problem.n <= 8 else 16
     useful = [width for width in MACRO_WIDTHS if least <= width <= widest * signature.b_parts]
+    useful = [width for width in useful if width % head == 0] or useful
     widths = [macro * count for count in (1, 2, 3, 4)] if macro else useful
     # A warpgroup that promotes FP8 sums leaves the tensor cores to another, and under ping-pong none would take them.
     must_interleave = signature.promotes and problem.tokens > SMALL_M and pingpong is None
@@ -74,6 +76,18 @@ def _hopper_shapes(
                 yield (m * along_m, n * along_n), (m, n), turns
 
 
+def _head_columns(signature: Signature) -> int:
+    return math.lcm(*(part.epilogue.head or 1 for part in signature.parts or [signature]))
+
+
+def _in_whole_heads(tiles: Sequence[tuple[int, int]], signature: Signature) -> list[tuple[int, int]]:
+    """Narrows each tile to whole heads, or widens it to one."""
+    if _head_columns(signature) == 1:
+        return list(tiles)
+    unit = math.lcm(*(visitor.block for visitor in signature.visitors)) * signature.b_parts
+    return list(dict.fromkeys((m, max(unit, n - n % unit)) for m, n in tiles))
+
+
 def ampere_tilings(signature: Signature, given: Choices) -> Iterator[Tiling]:
     """Each CTA tile comes first with about the right number of warps, in the squarest warp tiles, which read least."""
     macro, warp = Macro("Ampere", 16, 8, macro_depth(signature)), given.get("warp_tile")
@@ -81,7 +95,7 @@ def ampere_tilings(signature: Signature, given: Choices) -> Iterator[Tiling]:
         ctas = [given["cta_tile"][:2]]
     else:
         grids = (2, 4), (4, 2), (2, 2), (1, 4), (2, 1), (1, 2), (1, 1)
-        ctas = [(warp[0] * m, warp[1] * n) for m, n in grids] if warp else list(AMPERE_TILES)
+        ctas = [(warp[0] * m, warp[1] * n) for m, n in grids] if warp else _in_whole_heads(AMPERE_TILES, signature)
     for m, n in ctas:
         wanted = 8 if m * n >= 128 * 128 else 4
         grids_of_warps = [
@@ -105,9 +119,8 @@ def blackwell_tilings(signature: Signature, given: Choices) -> Iterator[Tiling]:
     elif forced:
         ctas = [(forced.m * parts, n) for n in dict.fromkeys(math.lcm(forced.n, unit) for unit in (8, 16, 128, 256))]
     else:
-        ctas = sorted(
-            itertools.product((128 * parts, 64 * parts), BLACKWELL_WIDTHS), key=lambda x: (-math.prod(x), -x[0])
-        )
+        tiles = itertools.product((128 * parts, 64 * parts), BLACKWELL_WIDTHS)
+        ctas = _in_whole_heads(sorted(tiles, key=lambda x: (-math.prod(x), -x[0])), signature)
     for m, n in ctas:
         width = next((width for width in MACRO_WIDTHS[::-1] if n % width == 0), 8)
         height = 64 if (warp[0] if warp else m) % (128 * parts) else 128

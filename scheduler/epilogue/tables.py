@@ -1,0 +1,206 @@
+"""The visitor that loads a table: an input that repeats for every head, or that is read through a map of columns."""
+
+import functools
+import math
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
+
+from matweld.codegen.expr import Expr, Registers, ceil_div, lift
+from matweld.codegen.instructions import memory
+from matweld.codegen.instructions.mma import FRAGMENT_ROW
+from matweld.codegen.primitives import choose, minimum, shuffle_word
+from matweld.scheduler.arguments import Access
+from matweld.scheduler.epilogue.visitor import Visitor
+from matweld.scheduler.memory.elements import element
+from matweld.scheduler.memory.fragments import Fragment, Slab
+from matweld.scheduler.memory.lookup import lookup, lookup_by_lane
+from matweld.scheduler.work import WorkTile
+
+if TYPE_CHECKING:
+    from matweld.scheduler.plan.kernel import Plan
+
+WIDEST_LOAD = 2  # words, where a lane loads more than its own and trades the others
+SPARE_REGISTERS = 40  # that a thread needs beside its accumulators and its tables
+
+
+class Unit(NamedTuple):
+    """What a thread loads at once from one row: an element, or a pair of neighbours."""
+
+    head: int  # in the warp tile, or 0 if the tensor is the same for all heads
+    columns: tuple[int, ...]  # where it starts in the tensor, for each of the four lanes of a row
+
+
+@dataclass(frozen=True)
+class Loads:
+    """A thread's loads for one row of a warp tile. The thread's columns count 2 in each 8."""
+
+    units: tuple[Unit, ...]
+    unit_of: tuple[int, ...]  # for each of the thread's columns
+    place_in_unit: tuple[int, int]  # for the two columns of a pair
+    unit_bytes: int
+    together: int  # units that one instruction loads for the four lanes, which then trade them
+
+    @property
+    def unit_words(self) -> int:
+        return ceil_div(self.unit_bytes, 4)
+
+    @property
+    def words(self) -> int:
+        return len(self.units) * self.unit_words
+
+
+@functools.lru_cache(maxsize=256)
+def loads_of(columns: tuple[int, ...], access: Access, per_head: bool, width: int, slab: int) -> Loads:
+    """With the columns of a `slab`, every slab has loads of its own. With 0, nothing is loaded twice."""
+    head, size = len(columns), access.dtype.itemsize
+    own = [Unit(c // head * per_head, columns[c % head :: 2][:4]) for c in range(width) if c % 8 < 2]
+    pairs = [Unit(unit.head, tuple(x - x % 2 for x in unit.columns)) for unit in own]
+    places = {(i % 2, x % 2) for i, unit in enumerate(own) for x in unit.columns}
+    takes_pairs = access.pairs and pairs[::2] == pairs[1::2] and len(places) == 2
+    # Where both columns take one element, a Float's neighbour would only fill a register.
+    takes_pairs &= own[::2] != own[1::2]
+    wanted = pairs if takes_pairs else own
+    if slab:
+        each = 2 if wanted[::2] == wanted[1::2] else 1
+        units, unit_of = wanted[::each], [i // each for i in range(len(wanted))]
+    else:
+        units = list(dict.fromkeys(wanted))
+        unit_of = [units.index(unit) for unit in wanted]
+    unit_bytes = size * (1 + takes_pairs)
+    together = math.gcd(WIDEST_LOAD, len(units) * (slab or width) // width)
+    while together > 1 and not (access.whole_units and unit_bytes == 4 and _are_runs(units, together, 4 // size)):
+        together //= 2
+    first, second = (dict(places)[i] * takes_pairs for i in range(2))
+    return Loads(tuple(units), tuple(unit_of), (first, second), unit_bytes, together)
+
+
+def _are_runs(units: list[Unit], count: int, step: int) -> bool:
+    """Whether each `count` of the units are one aligned run of words, whose elements are `step` columns each."""
+    for first in range(0, len(units), count):
+        head, (start, *_) = units[first]
+        found = [(unit.head, column) for unit in units[first : first + count] for column in unit.columns]
+        if start % (4 * step) or found != [(head, start + i * step) for i in range(4 * count)]:
+            return False
+    return True
+
+
+def _kept_words(plan: "Plan") -> int:
+    """The registers that all of the kernel's tables take for a strip, or 0 if they do not fit."""
+    tables = (x for x in plan.signature.loads if isinstance(x, TableLoad))
+    words = sum(2 * x.loads(plan, 0).words for x in tables)
+    live = max(min(plan.held_registers, plan.accumulators), plan.signature.epilogue.head // 2)
+    return words if live + words + SPARE_REGISTERS <= plan.registers else 0
+
+
+def _is_prefetched(plan: "Plan") -> bool:
+    """Stream-K needs the registers for the partial sums of other CTAs."""
+    words = _kept_words(plan)
+    fits = 0 < words <= plan.registers - plan.held_registers - SPARE_REGISTERS
+    return fits and not plan.tile_scheduler.shares_tiles
+
+
+@dataclass(unsafe_hash=True)
+class TableLoad(Visitor):
+    """Column `c` of a head takes the tensor's column `columns[c]`.
+
+    If there are enough registers, a thread keeps its part of a strip's rows for all heads of the warp tile, as the raw
+    words that it loaded, and loads the first strip's during the main loop. Otherwise it loads them slab by slab.
+    """
+
+    columns: tuple[int, ...]
+    per_head: bool  # whether the tensor differs between heads
+
+    def loads(self, plan: "Plan", slab: int) -> Loads:
+        return loads_of(self.columns, self.arguments[0].access, self.per_head, plan.warp_columns, slab)
+
+    def _chosen(self, plan: "Plan") -> Loads:
+        return self.loads(plan, 0 if _kept_words(plan) else plan.slab_columns)
+
+    def main_loop_registers(self, plan: "Plan") -> int:
+        return 2 * self.loads(plan, 0).words * _is_prefetched(plan)
+
+    def registers(self, plan: "Plan") -> int:
+        words = 2 * self._chosen(plan).words
+        return (
+            words * (not _is_prefetched(plan)) if _kept_words(plan) else words * plan.slab_columns // plan.warp_columns
+        )
+
+    def global_accesses(self, plan: "Plan") -> float:
+        """A trade counts as an eighth of a load, and so does a load that the main loop hides."""
+        loads = self._chosen(plan)
+        exposed = 1 - _is_prefetched(plan) / plan.strips * 7 / 8
+        return len(loads.units) / loads.together * (exposed + (loads.together > 1) / 8) / (plan.warp_columns / 4)
+
+    def before_main_loop(self, part: WorkTile) -> None:
+        plan = self.plan
+        self.tensor, self.part = self.in_memory, part
+        self.own, self.is_kept = self._chosen(plan), bool(_kept_words(plan))
+        if _is_prefetched(plan):
+            self._declare(self.own.words)
+            self.staging.prefetches.append(self._prefetch)
+
+    def _declare(self, words: int) -> None:
+        self.code.remark("of a thread's two rows")
+        self.words: Registers = self.code.registers(f"{self.name}_words", "u32", 2 * words)
+
+    def _prefetch(self) -> None:
+        self._fetch(self.part.m, lift(0))
+
+    def before_strip(self, strip: Expr) -> None:
+        if not self.is_kept:
+            return
+        if not (is_prefetched := _is_prefetched(self.plan)):
+            self._declare(self.own.words)
+        if not is_prefetched or self.plan.strips > 1:
+            with self.code.when(strip > 0 if is_prefetched else lift(True)):
+                self._fetch(self.part.m + self.plan.strip_row(strip), lift(0))
+        self._trade()
+
+    def load(self, slab: Slab) -> Fragment:
+        own, unit_of, first = self.own, self.own.unit_of, slab.first_column // 8
+        if not self.is_kept:
+            slabs = self.plan.warp_columns // self.plan.slab_columns
+            self._declare(own.words // slabs)
+            self._fetch(slab.m, slab.first_column // self.plan.slab_columns * (len(own.units) // slabs))
+            self._trade()
+            unit_of, first = unit_of[: len(unit_of) // slabs], lift(0)
+        code, words, dtype = self.code, self.words, self.tensor.dtype
+        values = code.registers(f"{self.name}_values", "float", self.plan.slab_columns // 2)
+        with code.unrolled("pair", values.size // 2) as pair:
+            for odd, place in enumerate(own.place_in_unit):
+                unit = lookup(unit_of[odd::2], first + pair // 2)
+                word = words[pair % 2 * (words.size // 2) + unit * own.unit_words + place * dtype.itemsize // 4]
+                code.assign(values[pair * 2 + odd], element(dtype, word, place))
+        return values.__getitem__
+
+    def _fetch(self, first_row: Expr, first_unit: Expr) -> None:
+        """Fills the words. Rows and heads past the edge repeat the last."""
+        code, lane, own, tensor, part = self.code, self.context.lane, self.own, self.tensor, self.part
+        count, words, step = own.together, self.words, 4 // tensor.dtype.itemsize
+        starts = [unit.columns for unit in own.units[::count]]
+        if count > 1:  # a lane loads `count` neighbouring words of one unit
+            starts = [tuple(x[0] + (q % count * 4 + q // count * count) * step for q in range(4)) for x in starts]
+        with code.unrolled("half", 2) as half:
+            row = code.let("row", minimum(first_row + FRAGMENT_ROW(lane, half * 2), part.m_end - 1))
+            line = code.let("line", tensor.of_head(row, lift(0), part.batch))
+            with code.unrolled("i", words.size // 2 // own.unit_words // count) as i:
+                number, address = first_unit // count + i, line
+                if self.per_head:
+                    heads = lookup([unit.head for unit in own.units[::count]], number)
+                    head = minimum(part.n + heads * len(self.columns), part.n_end - 1) // len(self.columns)
+                    address = tensor.of_head(row, head, part.batch)
+                address += tensor.distance(0, lookup_by_lane(starts, number, lane))
+                at = half * (words.size // 2) + i * (count * own.unit_words)
+                code.emit(memory.load("global", 8 * own.unit_bytes * count)(words[at], address))
+
+    def _trade(self) -> None:
+        """Transposes each square of words between the lanes of a row."""
+        code, lane, words = self.code, self.context.lane, self.words
+        for distance in (1, 2)[: self.own.together.bit_length() - 1]:
+            code.comment(f"Lanes trade words of {self.name}, until each has those of its own columns.")
+            with code.unrolled("i", words.size // 2) as i:
+                at = i // distance * (2 * distance) + i % distance
+                low, high, is_upper = words[at], words[at + distance], (lane & distance) > 0
+                received = code.let("received", shuffle_word(choose(is_upper, low, high), lane ^ distance))
+                code.assign(low, choose(is_upper, received, low))
+                code.assign(high, choose(is_upper, high, received))
