@@ -81,10 +81,10 @@ def inputs_for(device, dtype=torch.bfloat16, rows=ROWS, width=WIDTH):
     return [x.to(dtype) for x in (a, out, residual, 1 + normal(width, scale=0.3), normal(width, scale=0.3), *weights)]
 
 
-def with_massive_channel(inputs):
-    """Two channels in the tens of thousands. Their weights are small, as in pretrained models."""
-    inputs[2][..., 5:7] *= 20_000
-    inputs[3][5], inputs[3][6], inputs[3][9] = 0.002, 0.003, 6
+def with_massive_channels(inputs):
+    """Every eighth channel is in the tens of thousands. Their weights are small, as in pretrained models."""
+    inputs[2][..., ::8] *= 20_000
+    inputs[3][::8] *= 0.002
     return inputs
 
 

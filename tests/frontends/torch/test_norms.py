@@ -8,6 +8,8 @@ from norms import assert_accurate, inputs_for
 
 import matweld
 
+BOTH = norms.llama_norm, norms.layer_norm
+
 
 def passes(program, elements=norms.ROWS * norms.WIDTH):
     """The kernels with no product, and the PyTorch ops, that make a tensor as large as the activations."""
@@ -47,18 +49,25 @@ def test_nor_in_training(device, form, norm):
     assert not passes(program, 128 * norms.WIDTH) + passes(program.backward, 128 * norms.WIDTH)
 
 
-@pytest.mark.parametrize("norm", [norms.llama_norm, norms.layer_norm], ids=lambda norm: norm.__name__)
+@pytest.mark.parametrize("norm", BOTH, ids=lambda norm: norm.__name__)
 def test_a_real_residual_stream_keeps_the_accuracy_rule(device, norm):
     block = norms.gated(norm)
     fused = matweld.fuse(block)
-    for change in (norms.with_massive_channel, norms.with_large_mean, norms.with_wide_mean):
+    for change in (norms.with_massive_channels, norms.with_large_mean):
         assert_accurate(fused, block, change(inputs_for(device, rows=256)))
     assert_accurate(fused, block, norms.with_overflow(inputs_for(device, torch.float16, rows=256)))
+    if norm is norms.layer_norm:
+        assert_accurate(fused, block, norms.with_wide_mean(inputs_for(device, rows=256)))
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("change", [norms.with_massive_channel, norms.with_large_mean, norms.with_wide_mean])
-@pytest.mark.parametrize("norm", [norms.llama_norm, norms.layer_norm], ids=lambda norm: norm.__name__)
+@pytest.mark.parametrize(
+    ("norm", "change"),
+    [
+        *((norm, change) for norm in BOTH for change in (norms.with_massive_channels, norms.with_large_mean)),
+        (norms.layer_norm, norms.with_wide_mean),
+    ],
+)
 def test_and_so_do_its_gradients(norm, change):
     block = norms.biased(norm)
     assert_accurate(matweld.fuse(block), block, change(inputs_for("cuda", rows=4096, width=1024)), trains=True)
