@@ -3,12 +3,11 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import SMALL_CARD, normal, widened
-from rotations import TABLE_WIDTHS, every_two, halves, pairs, partial, rotate_half
+from helpers import normal, widened
+from rotations import TABLE_WIDTHS, every_two, rotate_half
 from torch.utils._pytree import tree_leaves
 
 import matweld
-from matweld import MatmulParams, ScheduleError
 from matweld.cli.accuracy import judge
 
 K = 32
