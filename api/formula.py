@@ -46,6 +46,8 @@ def _text(node: ir.Node, args: list[Text]) -> Text:
             return args[0].joined("@", args[1])
         case ir.Pointwise():
             return applied(node.op, args)
+        case ir.Placed() if node.dtype is node.args[0].dtype:
+            return args[0]
         case ir.Cast():
             return Text(f"{args[0].enclosed}.to({_dtype(node.dtype)})")
         case ir.View(axes=(1, 0), sizes=(ir.DYNAMIC, ir.DYNAMIC)):

@@ -36,6 +36,7 @@ from matweld.runtime.kernel import Kernel
 from matweld.runtime.steps import GemmStep, KernelCopyStep, KernelStep, Placement, TorchStep, allows_tf32
 from matweld.runtime.tensors import layout_of, meta_tensor
 from matweld.runtime.torch_private import current_gpu, disable_current_modes, len_torch_dispatch_stack
+from matweld.runtime.writes import guarded
 from matweld.scheduler.params import MatmulParams
 from matweld.tuning.launches import replayed
 
@@ -241,6 +242,11 @@ class Program:
                 return self._run(inputs)
         return (self._runner or self._prepare())(inputs)
 
+    def _input_name(self, position: int) -> str:
+        names = self._compiler.origin.parameters(self._specs) if self._compiler.origin else {}
+        own = f"the input {self._graph.inputs[position].name}"
+        return f"{names[position][0]} ({own})" if position in names else own
+
     def _prepare(self) -> Runner:
         if self._device.type == "meta":
             raise InputError(
@@ -251,7 +257,8 @@ class Program:
                 f"this program is for {self._target.arch}, and {self._device} is an {own}; leave arch out, or run it"
                 " in the simulator on CPU tensors"
             )
-        self._runner = runner(self._graph, self._steps, self._device)
+        run = runner(self._graph, self._steps, self._device)
+        self._runner = guarded(run, self._graph, self._specs, self._input_name)
         return self._runner
 
 

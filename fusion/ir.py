@@ -173,6 +173,12 @@ class Cast(Node):
         return f"cast({self._names()})"
 
 
+class Placed(Cast):
+    """The value of one write to an input. It is stored apart from its operand, so a kernel can put it in the input."""
+
+    takes_fp4 = True
+
+
 class Alias(Node):
     """A node that gives all or some of its operand's elements under other indices, and computes nothing."""
 
@@ -281,6 +287,7 @@ class Foreign(Node):
     function: Callable[..., Any]
     result: Shape | None
     is_continuous: bool = field(default=False, kw_only=True)  # false if it may have a discontinuity, as `argmax` does
+    is_view: bool = field(default=False, kw_only=True)  # its result may lie in the memory of its first operand
     takes_fp4 = True
 
     def infer(self, *shapes: Shape) -> Shape:
@@ -391,7 +398,8 @@ def inner(node: Node) -> Node:
 
 def is_copy(node: Node) -> bool:
     """Whether the node is a cast that changes no value. A cast to 16 bits always rounds."""
-    return isinstance(node, Cast) and node.dtype is node.args[0].dtype and node.dtype not in HALF_TYPES
+    is_cast = isinstance(node, Cast) and not isinstance(node, Placed)
+    return is_cast and node.dtype is node.args[0].dtype and node.dtype not in HALF_TYPES
 
 
 def original(node: Node) -> Node:

@@ -1,6 +1,7 @@
 """The steps of a program. Each `takes` some values of a call, and adds others."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -67,14 +68,18 @@ class TorchStep(Step):
     def run(self, values: Values, device: torch.device) -> None:
         node = self.node
         args = (as_tensor(values[arg], arg.dtype.value) if arg.is_scalar else values[arg] for arg in node.args)
+        with self.rejections(), torch.autocast(device.type, enabled=False):  # a definition's dtypes are explicit
+            result = node.evaluate(torch.double if self.avoids_tf32 and allows_tf32() else node.dtype.value, *args)
+            values[node] = self._as_planned(result, device) if isinstance(result, torch.Tensor) else result
+
+    @contextlib.contextmanager
+    def rejections(self) -> Iterator[None]:
         try:
-            with torch.autocast(device.type, enabled=False):  # a definition's dtypes are explicit
-                result = node.evaluate(torch.double if self.avoids_tf32 and allows_tf32() else node.dtype.value, *args)
-                values[node] = self._as_planned(result, device) if isinstance(result, torch.Tensor) else result
+            yield
         except (RuntimeError, IndexError, ValueError, ArithmeticError) as error:
             if type(error).__module__ != "builtins":  # callers catch PyTorch's own, such as OutOfMemoryError, by type
                 raise
-            raise InputError(f"{node} runs in PyTorch, which rejects these inputs: {error}") from error
+            raise InputError(f"{self.node} runs in PyTorch, which rejects these inputs: {error}") from error
 
     def _as_planned(self, result: torch.Tensor, device: torch.device) -> torch.Tensor:
         """Kernels get only an address, so the memory must hold the values, in the layout that they were built for."""

@@ -38,3 +38,8 @@ def unallocated_like(x: torch.Tensor, shape: Sequence[int], strides: Sequence[in
         offset = x.data_ptr() % ALIGNMENT // x.itemsize
         tensor = reinterpret_tensor(x.detach().new_empty(0), tuple(shape), tuple(strides), offset)
         return tensor.requires_grad_(x.requires_grad)
+
+
+def copy_of(x: torch.Tensor) -> torch.Tensor:
+    """A copy with the same strides and alignment, so that the same kernel runs."""
+    return x.new_empty(0).set_(x.untyped_storage().clone(), x.storage_offset(), x.shape, x.stride())

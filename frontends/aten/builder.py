@@ -13,6 +13,7 @@ from matweld.fusion import ir
 from matweld.fusion.dtypes import HALF_TYPES, DataType, data_type, number_type
 from matweld.fusion.errors import InputError
 from matweld.fusion.pointwise import POINTWISE, overloads
+from matweld.fusion.writes import Write
 from matweld.runtime.torch_private import is_non_overlapping_and_dense_or_false
 
 
@@ -182,7 +183,7 @@ class IrBuilder:
 
     def as_in_eager(self, value: Traced) -> ir.Node:
         """Returns the tensor in eager's layout. Views of inputs and of PyTorch's own results have it already."""
-        is_ours = not isinstance(self.root(value.node), ir.TensorInput | ir.Foreign | ir.Pick)
+        is_ours = not isinstance(self.root(value.node), ir.TensorInput | Write | ir.Foreign | ir.Pick)
         if is_ours and value.example.ndim and _is_dense(value.example):
             return self.arrange(value.node, memory_order(value.example))
         return value.node
@@ -214,9 +215,9 @@ class IrBuilder:
         nodes = tuple(x.node if x.node.is_scalar else self.as_in_eager(x) for x in values)
         dtype = self.dtype if is_single else DataType.Float
         shape = tuple(self.result.shape[axis] for axis in orders[0]) if is_single else None
-        continuous = is_continuous(op, self.result)
-        node = self.graph.add(ir.Foreign(dtype, nodes, label, function, shape, is_continuous=continuous))
-        if getattr(op, "is_view", False):
+        kind = {"is_continuous": is_continuous(op, self.result), "is_view": getattr(op, "is_view", False)}
+        node = self.graph.add(ir.Foreign(dtype, nodes, label, function, shape, **kind))
+        if kind["is_view"]:
             self._viewed[node] = nodes[0]
         if is_single:
             return self._unpermuted(node, orders[0])

@@ -1,0 +1,35 @@
+"""Outputs that lie in a part of an input."""
+
+from dataclasses import dataclass
+
+from matweld.codegen.launch import TensorLayout
+from matweld.fusion.space import Space, Use, aligned
+from matweld.fusion.writes import Write
+from matweld.lowering.geometry import Placements, Strided
+from matweld.scheduler.problem import SMALL_M
+
+
+@dataclass(frozen=True, kw_only=True)
+class Destination(TensorLayout):
+    """The layout of a value in the `part` that `write` stores it in. It has no stride along the axes of indices.
+
+    While its region is lowered, the part is an output like any other, so the autotuner's trials allocate their own.
+    """
+
+    write: Write
+    part: TensorLayout
+
+
+def index_strides(write: Write, use: Use, space: Space, placements: Placements) -> list[Strided]:
+    """The write's indices, in the space in which `use` is its value."""
+    if write.indexing is None:
+        return []
+    indices = write.args[2:]
+    axes = use.axes[write.indexing.first :][: max(len(x.shape) for x in indices)]
+    return [Strided.of(aligned(x, axes), space, placements) for x in indices]
+
+
+def is_scattered(use: Use, space: Space, placements: Placements) -> bool:
+    """Whether an output is no reason to fold a GEMM's tensors. That forbids swap-AB, which a small M needs."""
+    own = placements[use.node].layout
+    return isinstance(own, Destination) and (bool(own.write.indexing) or space.size_of("m") <= SMALL_M)

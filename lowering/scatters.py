@@ -1,0 +1,58 @@
+"""Lowers the store of an output that lies in an input, where indices pick its rows or its strides form no matrix."""
+
+import itertools
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from matweld.codegen.launch import TensorLayout
+from matweld.fusion.space import Index, SubAxis
+from matweld.lowering.destinations import Destination, index_strides
+from matweld.lowering.folds import folded
+from matweld.lowering.geometry import access_of, runs, size_of
+from matweld.scheduler.arguments import OUTPUT_AXES, Access, IndexAxis
+from matweld.scheduler.epilogue.scatter import GROUP, ScatteredStore
+
+if TYPE_CHECKING:
+    from matweld.lowering.variant import Variant
+
+
+def scattered_store(variant: "Variant", number: int) -> ScatteredStore | None:
+    """The visitor of the output with this number, unless an ordinary store takes it."""
+    gemm = variant.gemm
+    use, tensor, coordinates = gemm.region.outputs[number], gemm.writes[number], [*variant.sides, *gemm.batch]
+    own = gemm.placements[use.node].layout
+    if not isinstance(own, Destination):
+        return None
+    is_folded = gemm.heads.are_used and folded(tensor, coordinates, gemm.heads.by_tma)
+    if not own.write.indexing and (tensor.fits(coordinates) or is_folded):
+        return None
+    indices, how = index_strides(own.write, use, gemm.region.space, gemm.placements), own.write.indexing
+    picked = {SubAxis(-1 - x, 1, own.part.shape[x]): own.part.strides[x] for x in (how.axes if how else ())}
+    tensor = replace(tensor, strides=tensor.strides | picked)
+    # The tensors get an axis for each digit of a coordinate, and the last digits of M and N come first.
+    digits = [runs(factors, [tensor, *indices]) or [()] for factors in coordinates]
+    rest = [*digits[0][:-1], *digits[1][:-1], *itertools.chain(*digits[2:])]
+    groups: list[Index] = [digits[0][-1], digits[1][-1], *rest, *((x,) for x in picked)]
+    numbers = itertools.count(2)
+    axes = [(*(next(numbers) for _ in each[:-1]), i if i < 2 else next(numbers)) for i, each in enumerate(digits)]
+
+    arguments = []
+    for i, index in enumerate(indices):
+        placement, is_along_n = index.placed(groups), index.varies(coordinates[1])
+        access = replace(_access(placement.layout), kind="row" if is_along_n else "column", inner=None, pairs=False)
+        along = (IndexAxis("row"), OUTPUT_AXES[1]) if is_along_n else (OUTPUT_AXES[0], IndexAxis("row"))
+        arguments.append(variant._argument(f"out{number}_index{i}", "index", along, placement, access))
+    is_cut_evenly = len(digits[1]) == 1 or size_of(groups[1]) % GROUP == 0
+    in_groups = is_cut_evenly and all(x.access.kind == "column" for x in arguments)
+    placement = tensor.placed(groups)
+    access = _access(placement.layout)
+    access = replace(access, pairs=access.pairs and in_groups, batch=tuple(range(len(groups) - 2)))
+    arguments.append(variant._argument(f"out{number}", "result", OUTPUT_AXES, placement, access))
+    return ScatteredStore(tuple(arguments), tuple(axes), in_groups, not how or how.wraps)
+
+
+def _access(layout: TensorLayout) -> Access:
+    """The rows count as a matrix's even where an index picks them, and so they have no stride."""
+    rows, columns, *others = layout.strides
+    matrix = replace(layout, strides=(rows or 2, columns or 2, *others))
+    return replace(access_of(matrix), tma=False)
