@@ -13,6 +13,7 @@ from matweld.fusion.formula import Read
 from matweld.fusion.partition.epilogue_heads import HEAD_UNIT, WIDEST_HEAD, is_per_head
 from matweld.fusion.partition.regions import MAX_BATCH_AXES, GemmRegion
 from matweld.fusion.space import Index, SubAxis
+from matweld.lowering.destinations import is_scattered
 from matweld.lowering.geometry import Placements, Strided, access_of, runs, size_of
 from matweld.lowering.options import Options
 from matweld.runtime.steps import Placement
@@ -93,7 +94,8 @@ class Heads:
                 )
         may_fold = not options.params.swap_ab and not space.axes_of("group")
         has_periods = any(period_of(x, self.n) for x in reads)
-        parts_output = not all(x.fits([self.m, self.n]) for x in writes)
+        kept = (x for x, use in zip(writes, region.outputs, strict=True) if not is_scattered(use, space, placements))
+        parts_output = not all(x.fits([self.m, self.n]) for x in kept)
         self.are_used = may_fold and bool(self.head or has_periods or parts_output)
 
     def folds_rows(self, tensor: Strided) -> bool:

@@ -18,6 +18,7 @@ from matweld.lowering.elementwise import with_one_copy_kernel
 from matweld.lowering.finish import PartialResults, Partials, reducer_of
 from matweld.lowering.geometry import CACHE_LINE, Strided, access_of, dense, operand_access, size_of
 from matweld.lowering.operands import Demand, OperandLowering
+from matweld.lowering.scatters import scattered_store
 from matweld.runtime.kernel import ElementwiseKernel, GemmKernel
 from matweld.runtime.steps import CopyStep, GemmStep, KernelStep, Placement, Step
 from matweld.scheduler.arguments import OUTPUT_AXES, PER_SLAB, PER_WARP, Access, Argument, ArgumentRole, IndexAxis
@@ -242,6 +243,9 @@ class Variant:
 
     def _stores(self) -> Iterator[Visitor]:
         for i, tensor in enumerate(self.gemm.writes):
+            if scattered := scattered_store(self, i):
+                yield scattered
+                continue
             if folded := self.gemm.heads.write(i, [self.gemm.m, self.gemm.n, *self.gemm.batch]):
                 own = folded.axes, folded.placement, folded.access
                 if self.gemm.heads.is_per_head(i):
