@@ -93,7 +93,7 @@ def _details(step: Step, report: Report, reduced: set[Node]) -> Iterator[str]:
         yield _schedule(step.kernel.params, report["predicted_microseconds"])
         yield from step.notes
     elif isinstance(step, KernelStep) and report["kind"] != "copy":
-        stored = {output.base for output in step.outputs}
+        stored = {*(output.base for output in step.outputs), *step.in_place}
         statements, inputs, results = formula(step.fused, stored | reduced)
         yield f"Fused: {'; '.join(statements)}"
         finishes = not isinstance(step, GemmStep) and any(isinstance(op, Reduction) for op in step.fused)

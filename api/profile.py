@@ -21,6 +21,7 @@ from matweld.runtime.tensors import layout_of
 from matweld.runtime.timeline.picture import draw
 from matweld.runtime.timeline.records import is_complete, spans_of
 from matweld.runtime.timeline.report import Timeline
+from matweld.runtime.writes import with_spares
 from matweld.scheduler.context import PRODUCER_WARPS
 from matweld.scheduler.marks import RECORD_BYTES
 from matweld.tuning.timer import Replay, race, rotation
@@ -164,7 +165,7 @@ def profile(program: "Program", inputs: Inputs) -> Profile:
     if not program._gemms:
         raise InputError("this program has no GEMM kernel to profile; explain() says why")
     with torch.cuda.device(program._gpu), torch.no_grad():
-        sets, spare = rotation(inputs), 2
+        sets, spare = rotation(inputs := with_spares(program._graph, inputs)), 2
         plain = Replay(lambda *given: program._run(given), sets)
         while True:
             timed = TimedProgram.that_fits(program, inputs, spare)

@@ -21,6 +21,7 @@ from matweld.lowering.geometry import Placements
 from matweld.lowering.in_place import write_in_place
 from matweld.lowering.joined import JoinedGemm, Tuner, merged
 from matweld.lowering.options import Options
+from matweld.lowering.writes import with_writes
 from matweld.runtime.steps import CheckStep, EmptyStep, GemmStep, KernelStep, Placement, Step, TorchStep, ViewStep
 
 
@@ -29,7 +30,7 @@ def lower(graph: Graph, inputs: Placements, options: Options, is_training: bool,
     steps: list[Step] = []
     partials: Partials = {}
     work = segment(graph, options.tf32, is_training, bool(options.params.swap_ab))
-    for part, *siblings in with_siblings_together(work, graph):
+    for part, *siblings in with_writes(with_siblings_together(work, graph), graph, placements, steps):
         if isinstance(part, Leftover):
             steps.append(_leftover(part, placements, options.tf32))
         elif isinstance(part, GemmRegion):

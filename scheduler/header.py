@@ -23,6 +23,8 @@ def header(plan: "Plan", params: Sequence[Param]) -> tuple[str, ...]:
         title.append(f"It is grouped: {cut} is cut into groups, and Z counts them.")
     if signature.weight_side == 0:
         title.append("Operand a is the weights, so this is the transpose of the fusion's product.")
+    if any(x.access.is_folded for x in signature.arguments):
+        title.append("A row of M may count B sequences of S positions, and a column of N may count H heads.")
     if signature.parts:
         title.append(
             f"It is {len(signature.parts)} GEMMs in one launch, its parts. Each has its own sizes and its own branch of"
@@ -69,9 +71,13 @@ def _tensors(signature: Signature, params: Sequence[Param]) -> Iterator[str]:
     maps = {signature.arguments[param.argument]: param for param in params if isinstance(param, MapParam)}
     tensors = [argument for argument in signature.arguments if argument.role != "scalar"]
     width = max(len(tensor.name) for tensor in tensors)
+    ranks = dict.fromkeys(tensors, signature.batch_rank)
+    for part, positions in zip(signature.parts, signature.positions, strict=True):
+        ranks |= {signature.arguments[position]: part.batch_rank for position in positions}
     for tensor in tensors:
         access, (rows, columns) = tensor.access, tensor.axes
-        shape = [*(f"Z{axis}" for axis in access.batch), "1" if access.kind == "row" else str(rows)]
+        names = {ranks[tensor]: "B", ranks[tensor] + 1: "H"} if access.is_folded else {}
+        shape = [*(names.get(axis, f"Z{axis}") for axis in access.batch), "1" if access.kind == "row" else str(rows)]
         shape.append("1" if access.kind == "column" else str(columns))
         text = f"{tensor.name:{width}}  {access.dtype.name} [{', '.join(shape)}]"
         if access.inner is not None and access.kind == "whole":

@@ -9,7 +9,7 @@ from matweld.codegen.expr import ceil_div
 from matweld.codegen.primitives import issue_slots
 from matweld.fusion import formula
 from matweld.fusion.dtypes import FP4, FP8_TYPES, DataType
-from matweld.fusion.formula import Apply, Formula, Round
+from matweld.fusion.formula import Apply, Formula, HeadSum, Round
 from matweld.scheduler.arguments import Argument, ArgumentRole, scalars
 
 if TYPE_CHECKING:
@@ -209,7 +209,14 @@ class Signature:
 
 
 def _issue_slots(maths: Formula) -> float:
-    return sum(issue_slots(term.op) if isinstance(term, Apply) else 2 * isinstance(term, Round) for term in maths.terms)
+    """In a formula on heads, a term counts for the share of a thread's elements for which it is computed."""
+    slots = [issue_slots(x.op) if isinstance(x, Apply) else 2 * isinstance(x, Round) for x in maths.terms]
+    if not maths.head:
+        return sum(slots)
+    per_head = maths.per_head(())
+    shares = ((4 if i in per_head else len(live)) / maths.head for i, live in enumerate(maths.live_columns()))
+    sums = sum(isinstance(term, HeadSum) for term in maths.terms) * (0.6 + 16 / maths.head)
+    return sums + sum(own * share for own, share in zip(slots, shares, strict=True))
 
 
 @dataclass(frozen=True)

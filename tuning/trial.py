@@ -21,6 +21,7 @@ from matweld.fusion.dtypes import FP4, DataType, copyable
 from matweld.fusion.errors import BankConflictWarning, InputError, ScheduleError
 from matweld.fusion.ir import Node
 from matweld.fusion.space import RESULT_ROLES
+from matweld.lowering.destinations import Destination
 from matweld.lowering.finish import Partials
 from matweld.lowering.gemm import Gemm
 from matweld.lowering.joined import merged
@@ -212,7 +213,14 @@ def _routing(gemm: Gemm, generator: torch.Generator) -> dict[Node, Callable[[lis
         ends = (0.5 + uniform(shape)).flatten().cumsum(0)
         return (ends / ends[-1] * size).view(shape)
 
+    def distinct(rows: int, shape: list[int]) -> torch.Tensor:
+        """Two rows that were scattered to one place would race."""
+        return uniform([max(rows, math.prod(shape))]).argsort()[: math.prod(shape)].view(shape)
+
     draws = {x.args[1]: functools.partial(index, x.args[0].shape[0]) for x in gemm.region.gathers}
+    for use in gemm.region.outputs:
+        if isinstance(own := gemm.placements[use.node].layout, Destination):
+            draws |= {node: functools.partial(distinct, rows) for node, rows in own.write.indices}
     if gemm.cuts:
         draws[gemm.cuts.offsets] = functools.partial(offsets, gemm.cut_size)
     return {gemm.placements[node].base: draw for node, draw in draws.items()}

@@ -89,6 +89,8 @@ def _contract(own: Interface) -> Iterator[str]:
         if view := views.get(buffer):
             shape, strides = (", ".join(map(text, numbers)) for numbers in (view.shape, view.strides))
             described = f"{view.dtype.name} [{shape}], with strides [{strides}]"
+            if buffer.kind == "in" and own.is_written(buffer):
+                described += "; it is written in place, and so counts as an output too"
         else:
             position = int(buffer.number)
             described = f"{own.inputs[position][1] or 'a number'}, which was {own.specs[position]!r} at the export"

@@ -14,6 +14,7 @@ from matweld.codegen.text import c_text
 from matweld.fusion.dtypes import DataType
 from matweld.fusion.errors import InputError, shortened
 from matweld.fusion.ir import Graph
+from matweld.fusion.writes import written_inputs
 from matweld.runtime.export.domain import Domain, Symbol, inner_axes
 from matweld.runtime.export.origin import Origin
 from matweld.runtime.export.outline import Buffer, KernelCall, Outline, Size, View, literal
@@ -161,6 +162,9 @@ class Interface:
     def needs_no_fmad(self) -> bool:
         return not all(call.kernel.fmad for call in self.kernel_calls)
 
+    def is_written(self, buffer: Buffer) -> bool:
+        return buffer.kind == "out" or int(buffer.number) in written_inputs(self.graph)
+
     def misalignment(self, buffer: Buffer) -> int:
         return self.specs[int(buffer.number)].misalignment if buffer.kind == "in" else 0
 
@@ -178,7 +182,7 @@ class Interface:
                 groups.append([Parameter(_number_type(dtype), name)])
                 continue
             strides = sorted(Parameter("int64_t", var.name) for var, _, _ in self.strides[buffer])
-            groups.append([Parameter("const void*" if buffer.kind == "in" else "void*", name), *strides])
+            groups.append([Parameter("void*" if self.is_written(buffer) else "const void*", name), *strides])
         last = ("void*", "workspace"), ("size_t", "workspace_bytes"), ("struct CUstream_st*", "stream")
         return [*groups, *filter(None, [self.size_parameters]), [Parameter(*pair) for pair in last]]
 

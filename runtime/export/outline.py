@@ -15,6 +15,7 @@ from matweld.codegen.launch import TensorLayout
 from matweld.fusion.dtypes import DataType
 from matweld.fusion.errors import InputError
 from matweld.fusion.ir import Cast, Constant, Graph, Node, Pointwise, SizeConstant, contiguous_strides
+from matweld.fusion.writes import Write
 from matweld.runtime.steps import (
     CheckStep,
     CopyStep,
@@ -158,6 +159,8 @@ class _Outliner:
         self.placements |= {step.node: step.placement for step in steps if isinstance(step, ViewStep)}
         outputs, copied = [], []
         for position, node in enumerate(self.graph.outputs):
+            if isinstance(node, Write):  # it is an input
+                continue
             own, placement = Buffer("out", str(position)), self.resolved(self.placements[node])
             if placement.base not in self.buffers and _is_whole(placement, allocated.get(placement.base)):
                 self.buffers[placement.base] = own
