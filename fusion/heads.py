@@ -56,7 +56,7 @@ class SliceScatter(Node):
     size: int  # of the result along `axis`
 
     def infer(self, *shapes: Shape) -> Shape:
-        return tuple(self.size if axis == self.axis else size for axis, size in enumerate(max(shapes, key=len)))
+        return tuple(self.size if axis == self.axis else size for axis, size in enumerate(shapes[0] or shapes[1]))
 
     def evaluate(self, dtype: torch.dtype, *args: torch.Tensor) -> torch.Tensor:
         source, rest = args

@@ -10,7 +10,7 @@ from matweld.codegen.launch import ALIGNMENT, TensorLayout
 from matweld.fusion.dtypes import DataType
 from matweld.fusion.grouped import Gather, check_index, check_offsets
 from matweld.fusion.ir import Alias, Arrange, Graph, Node, contiguous_strides
-from matweld.fusion.partition.regions import CombineRegion, GemmRegion, Leftover, ReductionRegion
+from matweld.fusion.partition.regions import CombineRegion, GemmRegion, Leftover, ReductionRegion, RowPass, SumsRegion
 from matweld.fusion.partition.segment import segment
 from matweld.fusion.partition.siblings import with_siblings_together
 from matweld.lowering.combine import combine_steps
@@ -21,6 +21,7 @@ from matweld.lowering.geometry import Placements
 from matweld.lowering.in_place import write_in_place
 from matweld.lowering.joined import JoinedGemm, Tuner, merged
 from matweld.lowering.options import Options
+from matweld.lowering.rows import RowPartials, row_steps, sums_steps
 from matweld.lowering.writes import with_writes
 from matweld.runtime.steps import CheckStep, EmptyStep, GemmStep, KernelStep, Placement, Step, TorchStep, ViewStep
 
@@ -29,6 +30,7 @@ def lower(graph: Graph, inputs: Placements, options: Options, is_training: bool,
     placements = dict(inputs)
     steps: list[Step] = []
     partials: Partials = {}
+    row_partials: RowPartials = {}
     work = segment(graph, options.tf32, is_training, bool(options.params.swap_ab))
     for part, *siblings in with_writes(with_siblings_together(work, graph), graph, placements, steps):
         if isinstance(part, Leftover):
@@ -42,6 +44,10 @@ def lower(graph: Graph, inputs: Placements, options: Options, is_training: bool,
             steps += _index_checks(part.gathers, placements) + combine_steps(part, placements, options)
         elif isinstance(part, ReductionRegion):
             steps += finish_steps(part, partials, placements, options)
+        elif isinstance(part, RowPass):
+            steps += row_steps(part, row_partials, placements, options)
+        elif isinstance(part, SumsRegion):
+            steps += sums_steps(part, row_partials, placements, options)
         else:
             steps += pointwise_steps(part, placements, options)
     steps = merged(_without_idle_views(write_in_place(steps, placements, graph), graph.outputs))

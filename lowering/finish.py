@@ -1,6 +1,7 @@
 """Lowers the end of a reduction, from the partial results that a GEMM has left or from a tensor in memory."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -8,7 +9,7 @@ from matweld.codegen.expr import round_up
 from matweld.codegen.launch import TensorLayout
 from matweld.fusion.dtypes import DataType
 from matweld.fusion.ir import Node
-from matweld.fusion.partition.regions import ReductionRegion
+from matweld.fusion.partition.regions import ReductionRegion, Region
 from matweld.fusion.softmax import ArgExtreme, Exponentials
 from matweld.fusion.space import RESULT_ROLES, Space, Use
 from matweld.lowering.elementwise import ROW, allocate, copied, readable, row_arguments, row_groups
@@ -17,7 +18,7 @@ from matweld.lowering.options import Options
 from matweld.runtime.kernel import ElementwiseKernel
 from matweld.runtime.steps import KernelStep, Placement, Step
 from matweld.scheduler.arguments import Access, Argument, IndexAxis
-from matweld.scheduler.elementwise.finish import FinishSignature
+from matweld.scheduler.elementwise.finish import FinishSignature, Sums
 from matweld.scheduler.elementwise.kernels import RUN
 from matweld.scheduler.elementwise.rebase import RebaseSignature
 from matweld.scheduler.epilogue.reducers import FirstExtreme, OnlineSoftmax, Plain, Reducer
@@ -50,32 +51,46 @@ def reducer_of(region: ReductionRegion) -> Reducer:
 
 def finish_steps(region: ReductionRegion, partials: Partials, placements: Placements, options: Options) -> list[Step]:
     steps: list[Step] = []
-    space, factors, reducer = region.space, region.space.factors_of(*RESULT_ROLES), reducer_of(region)
-    outputs, reads = allocate(region, placements), readable(region.epilogue, space, placements, steps)
-    writes = [Strided.of(use, space, placements) for use in region.outputs]
+    factors, reducer = region.space.factors_of(*RESULT_ROLES), reducer_of(region)
+    outputs = allocate(region, placements)
     if region.roles:  # a buffer holds its parts one after another, each in the natural layout
-        sources = [Strided("partial", x.base, dense(factors)) for x in partials[region].of(region)]
-        parts, stride, what = partials[region].parts, size_of(factors), "partial results for each element"
+        own, what = partials[region], "partial results for each element"
+        sources = [(Strided("partial", x.base, dense(factors)), own.parts, size_of(factors)) for x in own.of(region)]
     else:
-        source, parts, stride = _as_parts(region.node.args[0], placements, steps)
-        sources, what = [source], "elements"
-    groups = row_groups(factors, [*sources, *reads, *writes])
-    given, layouts = [x.matrix(groups) for x in sources], [x.matrix(groups) for x in (*reads, *writes)]
-    given = [replace(x, shape=(parts, *x.shape[1:]), strides=(stride, *x.strides[1:])) for x in given]
-    access, axes = Access(given[0].dtype, inner=None, batch=tuple(range(len(groups) - 2))), (IndexAxis("parts"), ROW[1])
-    names = reducer.names if isinstance(reducer, Plain) else [f"partial_{name}" for name in reducer.names]
-    arguments = *(Argument(x, "partials", axes, access) for x in names), *row_arguments(layouts, len(reads), False)
+        sources, what = [_as_parts(region.node.args[0], placements, steps)], "elements"
     is_few = size_of(factors) <= FEW_RESULTS and not isinstance(reducer, Plain) and not options.batch_invariant
-    signature = FinishSignature(
-        region.epilogue.maths, arguments, options.batch_invariant, reducer, is_few or not region.roles
-    )
-    kernel = ElementwiseKernel(signature, options.elementwise_target, [*given, *layouts])
-    note = f"It combines {parts:,} {what}, always in the same order."
-    bases, scalars = [x.base for x in (*sources, *reads, *writes)], list(region.epilogue.scalars)
-    steps.append(KernelStep(kernel, bases, outputs, scalars, region.fused, [note]))
+    kernel, bases = finishing_kernel(region, sources, reducer, is_few or not region.roles, placements, options, steps)
+    note = f"It combines {sources[0][1]:,} {what}, always in the same order."
+    steps.append(KernelStep(kernel, bases, outputs, list(region.epilogue.scalars), region.fused, [note]))
     if region.exponentials:
         steps.append(_rebase_step(region.exponentials, partials[region], placements, options))
     return steps
+
+
+def finishing_kernel(
+    region: Region,
+    sources: Sequence[tuple[Strided, int, int]],
+    reducer: Reducer,
+    spreads: bool,
+    placements: Placements,
+    options: Options,
+    steps: list[Step],
+) -> tuple[ElementwiseKernel, list[Node]]:
+    """The kernel and the tensors that it takes. Each source is a first part, with the count and the stride of all."""
+    space, firsts = region.space, [first for first, _, _ in sources]
+    reads = readable(region.epilogue, space, placements, steps)
+    writes = [Strided.of(use, space, placements) for use in region.outputs]
+    groups = row_groups(space.factors_of(*RESULT_ROLES), [*firsts, *reads, *writes])
+    given, layouts = [], [x.matrix(groups) for x in (*reads, *writes)]
+    for first, parts, stride in sources:
+        x = first.matrix(groups)
+        given.append(replace(x, shape=(parts, *x.shape[1:]), strides=(stride, *x.strides[1:])))
+    access, axes = Access(given[0].dtype, inner=None, batch=tuple(range(len(groups) - 2))), (IndexAxis("parts"), ROW[1])
+    names = reducer.names if isinstance(reducer, Plain | Sums) else [f"partial_{name}" for name in reducer.names]
+    arguments = *(Argument(x, "partials", axes, access) for x in names), *row_arguments(layouts, len(reads), False)
+    signature = FinishSignature(region.epilogue.maths, arguments, options.batch_invariant, reducer, spreads)
+    kernel = ElementwiseKernel(signature, options.elementwise_target, [*given, *layouts])
+    return kernel, [x.base for x in (*firsts, *reads, *writes)]
 
 
 def _as_parts(node: Node, placements: Placements, steps: list[Step]) -> tuple[Strided, int, int]:

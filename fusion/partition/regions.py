@@ -10,7 +10,7 @@ from matweld.fusion.partition.products import Product
 from matweld.fusion.partition.writer import Computation
 from matweld.fusion.pointwise import POINTWISE, PointwiseOp
 from matweld.fusion.softmax import ArgExtreme, ColumnPick, Exponentials, ExpSum
-from matweld.fusion.space import Axes, Role, Space, Use
+from matweld.fusion.space import Axes, Index, Role, Space, Use
 
 MAX_SUMMED = 4  # products in one accumulator
 MAX_TENSORS = 192  # of an epilogue: each may need a tensor map of 128 bytes, and a launch takes 32 KB of arguments
@@ -26,7 +26,7 @@ class StoredPart(Cast):
 
 @dataclass(eq=False)
 class Region:
-    """The work of one kernel. A plain `Region`, of neither subclass, has only pointwise ops."""
+    """The work of one kernel. A plain `Region`, of no subclass, has only pointwise ops."""
 
     space: Space
     members: dict[Node, Axes]  # the kernel's accumulators and the values computed from them
@@ -121,6 +121,40 @@ class CombineRegion(Region):
     @property
     def gathers(self) -> list[Gather]:
         return [node for node in in_order(self.term.ops) if isinstance(node, Gather)]
+
+
+@dataclass(frozen=True)
+class PartialSum:
+    """A sum over several heads: along a row, or with `keeps_columns` down the rows."""
+
+    result: Use
+    operand: Use
+    keeps_columns: bool
+
+
+@dataclass(eq=False)
+class RowRegion(Region):
+    """A formula over whole heads, with no product. Its epilogue has a result for each output, then for each of `sums`.
+
+    `orders` are the outputs' layouts, from the outermost sub-axis.
+    """
+
+    sums: list[PartialSum]
+    orders: list[Index]
+
+
+@dataclass(eq=False)
+class RowPass(Region):
+    """Row regions of which none needs another, so that they can share a launch. Its members are what those compute."""
+
+    sections: list[RowRegion]
+
+
+@dataclass(eq=False)
+class SumsRegion(Region):
+    """Adds up the partial results that row passes leave for each of `sums`, and computes what follows from them."""
+
+    sums: list[Use]
 
 
 @dataclass(frozen=True)

@@ -3,10 +3,13 @@
 from matweld.fusion import formula
 from matweld.fusion.dtypes import HALF_TYPES, KERNEL_TYPES
 from matweld.fusion.grouped import Concat
-from matweld.fusion.ir import Arrange, Cast, Graph, Node, in_order
+from matweld.fusion.ir import Arrange, Cast, Graph, Node, Pointwise, in_order, viewed
 from matweld.fusion.partition.combine import place_combine
 from matweld.fusion.partition.gathers import fused_gathers
 from matweld.fusion.partition.grouping import Grouping
+from matweld.fusion.partition.norms import RowOps
+from matweld.fusion.partition.passes import Passes, Task
+from matweld.fusion.partition.products import Unfusable
 from matweld.fusion.partition.regions import (
     MAX_TENSORS,
     CombineRegion,
@@ -14,9 +17,11 @@ from matweld.fusion.partition.regions import (
     Leftover,
     ReductionRegion,
     Region,
+    RowPass,
     StoredPart,
 )
-from matweld.fusion.partition.writer import MAX_FUSED, NOTHING, Writer
+from matweld.fusion.partition.writer import MAX_FUSED, NOTHING, Writer, obstacle
+from matweld.fusion.rewrite.copier import users_of
 from matweld.fusion.rounding import rounded_values
 from matweld.fusion.space import Axes, Space, Use, aligned, is_transparent, memory_order
 
@@ -30,13 +35,38 @@ def segment(graph: Graph, tf32: bool, is_training: bool = False, swaps: bool = F
     max_fused, rounded = MAX_FUSED, rounded_values(graph)
     while True:
         steps = _Segmenter(graph, rounded, tf32, is_training, max_fused, swaps).steps()
-        if all(len(x.epilogue.reads) + len(x.outputs) <= MAX_TENSORS for x in steps if isinstance(x, Region)):
+        regions = (x for x in steps if isinstance(x, Region) and not isinstance(x, RowPass))
+        if all(len(x.epilogue.reads) + len(x.outputs) <= MAX_TENSORS for x in regions):
             return steps
         max_fused //= 2  # which tensors a kernel moves is known only once every region is cut
 
 
 class _Segmenter(Grouping):
     """Walks back from the outputs, so that a region stores only what a later step needs."""
+
+    def __init__(
+        self, graph: Graph, rounded: set[Node], tf32: bool, is_training: bool, max_fused: int, swaps: bool
+    ) -> None:
+        self.row_ops = RowOps(graph, users_of(graph), is_training)
+        super().__init__(graph, rounded, tf32, is_training, max_fused, swaps)
+
+    def _place(self, node: Node) -> None:
+        try:
+            if node in self.row_ops.apart:
+                raise Unfusable("it is a part of a norm, which reads the whole row again")
+            super()._place(node)
+        except Unfusable:
+            homes = (self.home.get(viewed(arg)) for arg in node.args)
+            self.row_ops.note(node, any(isinstance(x, ReductionRegion) and x.node in self.row_ops.norms for x in homes))
+            raise
+
+    def is_stored(self, node: Node) -> bool:
+        return node in self.row_ops.stored or super().is_stored(node)
+
+    def is_pointwise(self, node: Node) -> bool:
+        base = node.args[0] if isinstance(node, Arrange) and not self.is_stored(node.args[0]) else node
+        is_of_norm = base in self.row_ops.followers or base in self.row_ops.apart
+        return super().is_pointwise(node) or (is_of_norm and isinstance(base, Pointwise | Cast) and not obstacle(base))
 
     def steps(self) -> list[Region | Leftover]:
         needed, written = {*self.graph.outputs, *self.graph.effects}, set()
@@ -45,10 +75,19 @@ class _Segmenter(Grouping):
             read.add(node)
             while is_transparent(node):
                 read.add(node := node.args[0])
-        steps: list[Region | Leftover] = []
+        steps: list[Region | Leftover | Task] = []
+        passes = Passes(self, self.row_ops)
         for node in sorted(self.ops, key=self._turn, reverse=True):
             region = self.home.get(node)
-            if region is None and node in needed and (self.is_pointwise(node) or self._has_pointwise_parts(node)):
+            if tasks := list(passes.tasks(node, node in needed)):
+                steps += tasks
+                needed.update(taken := [x for task in tasks for x in passes.inputs(task)])
+                read.update(taken)
+            elif node in needed and node in passes.frames:
+                steps.append(Leftover(node, "it is a view"))
+                needed.update(node.args)
+                read.update(node.args)
+            elif region is None and node in needed and (self.is_pointwise(node) or self._has_pointwise_parts(node)):
                 steps.append(region := self._pointwise(node, steps))
                 needed.update(region.epilogue.inputs)
                 read.update(region.epilogue.inputs)
@@ -82,7 +121,7 @@ class _Segmenter(Grouping):
         for step in steps:
             if isinstance(step, GemmRegion):  # a gather that another step needs in memory is read from there
                 step.gathers = [node for node in step.gathers if node not in needed]
-        return steps[::-1]
+        return passes.merged(steps[::-1])
 
     def as_combine(self, node: Node) -> Region | None:
         return place_combine(node, self.is_stored, self.rounded)
@@ -103,7 +142,7 @@ class _Segmenter(Grouping):
             region.members[part] = axes
             region.outputs.append(Use(part, axes))
 
-    def _pointwise(self, node: Node, later: list[Region | Leftover]) -> Region:
+    def _pointwise(self, node: Node, later: list[Region | Leftover | Task]) -> Region:
         """A pointwise region for the node. It absorbs a `later` one that reads the same tensor.
 
         The two gradients of a gate share a kernel in this way.

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from matweld.codegen.builder import Builder
 from matweld.codegen.expr import BLOCK, THREAD, Expr, Registers, ceil_div
 from matweld.codegen.instructions import memory, sync
 from matweld.codegen.ir import KernelIR, SharedBuffer
@@ -16,6 +17,28 @@ from matweld.scheduler.mainloop.tile_scheduler import batch_coordinates
 from matweld.scheduler.memory.elements import element
 
 FINISHING_WARPS = 16
+
+
+@dataclass(frozen=True)
+class Sums(Reducer):
+    """So many sums that have nothing to do with each other, and so may differ in how many parts they have."""
+
+    count: int
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return tuple(f"partial{number}" for number in range(self.count))
+
+    @property
+    def neutral(self) -> tuple[float, ...]:
+        return (0.0,) * self.count
+
+    @property
+    def totals(self) -> list[str]:
+        return [f"reduce(add, {name})" for name in self.names]
+
+    def merged(self, code: Builder, a: Sequence[Expr], b: Sequence[Expr]) -> list[Expr]:
+        return [x + y for x, y in zip(a, b, strict=True)]
 
 
 @dataclass(frozen=True)
@@ -49,7 +72,10 @@ class _FinishBuilder(FormulaBuilder):
         for total, neutral in zip(self.totals, self.reducer.neutral, strict=True):
             code.assign(total[0], neutral)
         code.comment(f"Each {'thread' if self.spreads else 'warp'} combines its share of the parts, in a fixed order.")
-        self._add_parts(*((THREAD, threads) if self.spreads else (warp, FINISHING_WARPS)), column, outer)
+        own, step = (THREAD, threads) if self.spreads else (warp, FINISHING_WARPS)
+        apart = range(self.reducer.count) if isinstance(self.reducer, Sums) else ()
+        for which in [slice(number, number + 1) for number in apart] or [slice(0, None)]:
+            self._add_parts(which, own, step, column, outer)
         if self.spreads:
             self.reducer.merge_lanes(code, self.totals, 0, lane, 32)
         for number, total in enumerate(self.totals):
@@ -68,22 +94,23 @@ class _FinishBuilder(FormulaBuilder):
         grid = math.prod(sizes[1:], start=sizes[0])
         return self.kernel("finish", self.summary(title, self.reducer.totals), threads, grid, buffer)
 
-    def _add_parts(self, own: Expr, step: int, column: Expr, outer: Sequence[Expr]) -> None:
-        """Merges the part number `own`, and each that lies a `step` further on."""
-        code, parts = self.code, self.size("parts", 0, 0)
-        firsts = [code.let("first", x.at(minimum(column, self.columns - 1), outer)) for x in self.partials]
-        strides = [x.stride(0, "part") for x in self.partials]
+    def _add_parts(self, which: slice, own: Expr, step: int, column: Expr, outer: Sequence[Expr]) -> None:
+        """Merges the part number `own`, and each that lies a `step` further on, for `which` of the floats."""
+        code, parts = self.code, self.size(f"parts{which.start or ''}", which.start, 0)
+        partials, reducer = self.partials[which], Sums(1) if which.stop else self.reducer
+        firsts = [code.let("first", x.at(minimum(column, self.columns - 1), outer)) for x in partials]
+        strides = [x.stride(0, "part") for x in partials]
         with code.loop("first_part", parts, 0, step * LOADS_IN_FLIGHT) as first_part:
             part = code.let("part", first_part + own)
-            words: list[Registers] = [code.registers("words", "u32", LOADS_IN_FLIGHT) for _ in self.partials]
+            words: list[Registers] = [code.registers("words", "u32", LOADS_IN_FLIGHT) for _ in partials]
             with code.unrolled("i", LOADS_IN_FLIGHT) as i:
                 number = code.let("number", minimum(part + i * step, parts - 1))
-                for tensor, first, stride, loaded in zip(self.partials, firsts, strides, words, strict=True):
+                for tensor, first, stride, loaded in zip(partials, firsts, strides, words, strict=True):
                     code.emit(memory.load("global", 8 * tensor.dtype.itemsize)(loaded[i], first + stride * number))
             with code.unrolled("i", LOADS_IN_FLIGHT) as i:
                 exists = code.let("exists", part + i * step < parts)
-                floats = zip(self.partials, words, self.reducer.neutral, strict=True)
+                floats = zip(partials, words, reducer.neutral, strict=True)
                 values = [
                     code.let("value", Maths.select(exists, element(x.dtype, w[i]), none)) for x, w, none in floats
                 ]
-                self.reducer.merge(code, self.totals, 0, values)
+                reducer.merge(code, self.totals[which], 0, values)

@@ -183,7 +183,7 @@ def write_through_a_view(x, w, b):
         (lambda x, w, b: (x @ w).softmax(-1) @ w.T, "_softmax"),
         (lambda x, w, b: F.group_norm(x @ w, 2, b) + 1, "native_group_norm"),
         (lambda x, w, b: (x @ w).topk(2), "topk"),
-        (lambda x, w, b: torch.cat([x @ w, x], 1)[torch.arange(x.shape[0]) // 2], "cat"),
+        (lambda x, w, b: torch.cat([x @ w, w], 0)[torch.arange(x.shape[0]) // 2], "cat"),
         (lambda x, w, b: x @ w + torch.tensor([1.0, 2.0]).repeat(N // 2), "repeat"),
         (write_through_a_view, "slice_scatter"),
     ],
