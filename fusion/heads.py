@@ -4,6 +4,7 @@ import itertools
 
 import torch
 
+from matweld.fusion.formula import slices
 from matweld.fusion.ir import Node, Shape, broadcast_shapes
 
 MAX_HEAD = 512  # columns among which values are moved
@@ -24,7 +25,7 @@ class Shuffle(Node):
         return torch.cat([args[0][..., run[0][1] : run[-1][1] + 1] for run in runs], -1)
 
     def maths(self) -> str:
-        return f"shuffle({self._names()}, columns={list(self.columns)})"
+        return f"shuffle({self._names()}, columns=[{slices(self.columns)}])"
 
 
 class Choose(Node):
@@ -45,7 +46,8 @@ class Choose(Node):
         return result
 
     def maths(self) -> str:
-        return f"choose({self._names()}, which={list(self.which)})"
+        places = (slices([c for c, own in enumerate(self.which) if own == i]) for i in range(len(self.args)))
+        return f"choose({', '.join(f'{arg.name} at [{at}]' for arg, at in zip(self.args, places, strict=True))})"
 
 
 class SliceScatter(Node):

@@ -11,6 +11,7 @@ from matweld.fusion.ir import Arrange, Node, contiguous_strides, in_order
 from matweld.fusion.partition.regions import Region, StoredPart
 from matweld.fusion.partition.writer import Computation
 from matweld.fusion.space import RESULT_ROLES, Axes, Index, Space, memory_order
+from matweld.lowering.destinations import Destination
 from matweld.lowering.geometry import Placements, Strided, dense, padded, runs
 from matweld.lowering.options import Options
 from matweld.runtime.kernel import ElementwiseKernel
@@ -27,12 +28,16 @@ def allocate(region: Region, placements: Placements) -> list[Placement]:
     """Places the region's outputs."""
     space, allocations = region.space, []
     for use in region.outputs:
+        if use.node in placements and isinstance(given := placements[use.node].layout, Destination):
+            allocations.append(Placement(use.node, given.part))
+            continue
         if isinstance(use.node, StoredPart):
             whole = _place_part(use.node, placements)
             if use.node.number == 0:
                 allocations.append(whole)
             continue
         order = space.factors(memory_order(use)) if isinstance(use.node, Arrange) else space.factors_of(*RESULT_ROLES)
+        order = tuple(filter(space.factors(use.sub_axes).__contains__, order))  # a head's sum lacks the head's factors
         allocations.append(place(use.node, tuple(map(space.factors, use.axes)), order, placements))
     return allocations
 

@@ -10,6 +10,8 @@ import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
+from matweld.frontends.aten.updates import input_scatters
+
 aten = torch.ops.aten
 _SLICES = aten.slice_scatter.default, aten.slice_backward.default
 _SELECTS = aten.select_scatter.default, aten.select_backward.default
@@ -30,8 +32,9 @@ class _Write(NamedTuple):
 
 def merge_scatters(graph: fx.Graph) -> None:
     """The graph is functional and its nodes have fake values. A symbolic size that is compared gains a guard."""
+    in_place = input_scatters(graph)
     for node in reversed(graph.nodes):
-        if node.users and node.target in (*_SLICES, *_SELECTS, aten.add.Tensor):
+        if node.users and node not in in_place and node.target in (*_SLICES, *_SELECTS, aten.add.Tensor):
             writes, _ = _writes(node, MAX_DEPTH)
             with graph.inserting_before(node):
                 joined = _joined(node, writes) if len(writes) > 1 else None

@@ -90,7 +90,7 @@ class Passes:
         return task
 
     def inputs(self, task: Task) -> list[Node]:
-        return self.regions[task].epilogue.inputs
+        return self.regions[task].inputs
 
     def merged(self, steps: Sequence[Part | Task]) -> list[Part]:
         """The steps with regions in the place of tasks. A task moves past no product and no reduction."""
@@ -127,7 +127,7 @@ class Passes:
         if isinstance(step, Leftover):
             return [*step.node.args], [step.node]
         if isinstance(step, Region):
-            return [*step.epilogue.inputs], [*(use.node for use in step.outputs), *step.concats]
+            return [*step.inputs], [*(use.node for use in step.outputs), *step.concats]
         assert isinstance(step, Task)
         region = self.regions[step]
         partials = [("partial", use.node) for use in region.sums] if isinstance(region, SumsRegion) else []
@@ -140,7 +140,10 @@ class Passes:
         regions = [self._region(own) if len(own) > 1 else self.regions[own[0]] for own in groups.values()]
         if sections := [region for region in regions if isinstance(region, RowRegion)]:
             made = ((*x.fused, *(y.node for y in x.outputs), *(y.result.node for y in x.sums)) for x in sections)
-            yield RowPass(sections[0].space, dict.fromkeys(itertools.chain(*made), ()), sections)
+            whole = RowPass(sections[0].space, dict.fromkeys(itertools.chain(*made), ()), sections)
+            whole.inputs = [node for section in sections for node in section.inputs]
+            whole.outputs = [use for section in sections for use in section.outputs]
+            yield whole
         yield from (region for region in regions if isinstance(region, SumsRegion))
 
     def _region(self, tasks: list[Task]) -> RowRegion | SumsRegion:
@@ -165,7 +168,7 @@ class Passes:
 
         writer = _FrameWriter(frame.space, {}, members, is_stored, MAX_NODES, rounded)
         region.epilogue = writer.write(region.outputs, [own.operand for own in region.sums])
-        region.fused = in_order(region.epilogue.ops)
+        region.fused, region.inputs = in_order(region.epilogue.ops), region.epilogue.inputs
         return region
 
     def _finish(self, outputs: list[Node], turn: int) -> SumsRegion:
@@ -185,6 +188,7 @@ class Passes:
         written = Writer(space, {}, computed, is_stored, MAX_NODES, self.grouping.rounded).write(uses)
         region = SumsRegion(space, members, list(filter(is_partial, written.reads)))
         region.outputs, region.epilogue = uses, _with_accumulators(written, region.sums)
+        region.inputs = region.epilogue.inputs
         region.fused = in_order(written.ops.union(use.node for use in region.sums))
         return region
 

@@ -33,6 +33,7 @@ class Region:
     outputs: list[Use] = field(default_factory=list, init=False)
     concats: list[Concat] = field(default_factory=list, init=False)  # of members; it stores their parts in place
     fused: list[Node] = field(default_factory=list, init=False)  # every op that the kernel computes
+    inputs: list[Node] = field(default_factory=list, init=False)  # what it takes, once for each way that it reads it
     epilogue: Computation = field(init=False)
 
 

@@ -1,10 +1,13 @@
 """Puts a graph's regions in order, and gives each its outputs and its epilogue."""
 
+from typing import Any
+
 from matweld.fusion import formula
 from matweld.fusion.dtypes import HALF_TYPES, KERNEL_TYPES
 from matweld.fusion.grouped import Concat
 from matweld.fusion.ir import Arrange, Cast, Graph, Node, Pointwise, in_order, viewed
 from matweld.fusion.partition.combine import place_combine
+from matweld.fusion.partition.epilogue_heads import WIDEST_HEAD
 from matweld.fusion.partition.gathers import fused_gathers
 from matweld.fusion.partition.grouping import Grouping
 from matweld.fusion.partition.norms import RowOps
@@ -26,15 +29,18 @@ from matweld.fusion.rounding import rounded_values
 from matweld.fusion.space import Axes, Space, Use, aligned, is_transparent, memory_order
 
 
-def segment(graph: Graph, tf32: bool, is_training: bool = False, swaps: bool = False) -> list[Region | Leftover]:
+def segment(
+    graph: Graph, tf32: bool, is_training: bool = False, swaps: bool = False, widest_head: int = WIDEST_HEAD
+) -> list[Region | Leftover]:
     """The work of a `rewritten` graph, in an order of execution.
 
     In training a pointwise value often follows no product and has several readers, as an activation's gradient does.
-    There each such value gets a region with no product, and is computed once. `swaps` says that A and B must swap.
+    There each such value gets a region with no product, and is computed once. `swaps` says that A and B must swap,
+    and `widest_head` how many columns of a row a warp of a GEMM can hold.
     """
     max_fused, rounded = MAX_FUSED, rounded_values(graph)
     while True:
-        steps = _Segmenter(graph, rounded, tf32, is_training, max_fused, swaps).steps()
+        steps = _Segmenter(graph, rounded, tf32, is_training, max_fused, swaps, widest_head).steps()
         regions = (x for x in steps if isinstance(x, Region) and not isinstance(x, RowPass))
         if all(len(x.epilogue.reads) + len(x.outputs) <= MAX_TENSORS for x in regions):
             return steps
@@ -44,11 +50,9 @@ def segment(graph: Graph, tf32: bool, is_training: bool = False, swaps: bool = F
 class _Segmenter(Grouping):
     """Walks back from the outputs, so that a region stores only what a later step needs."""
 
-    def __init__(
-        self, graph: Graph, rounded: set[Node], tf32: bool, is_training: bool, max_fused: int, swaps: bool
-    ) -> None:
+    def __init__(self, graph: Graph, rounded: set[Node], tf32: bool, is_training: bool, *limits: Any) -> None:
         self.row_ops = RowOps(graph, users_of(graph), is_training)
-        super().__init__(graph, rounded, tf32, is_training, max_fused, swaps)
+        super().__init__(graph, rounded, tf32, is_training, *limits)
 
     def _place(self, node: Node) -> None:
         try:
@@ -115,8 +119,9 @@ class _Segmenter(Grouping):
                     region.picks = [x for x in region.picks if x in needed]
                 has_others = isinstance(region, GemmRegion) and (region.reductions or region.picks or region.block_ops)
                 if region.outputs or has_others:
-                    needed.update(taken := self._write(region, read))
-                    read.update(taken)
+                    region.inputs = self._write(region, read)
+                    needed.update(region.inputs)
+                    read.update(region.inputs)
                     steps.append(region)
         for step in steps:
             if isinstance(step, GemmRegion):  # a gather that another step needs in memory is read from there
@@ -157,7 +162,7 @@ class _Segmenter(Grouping):
             region.concats = [x for x in outputs if isinstance(x, Concat)]
             for concat in region.concats:
                 self._store_parts(concat, region, axes)
-            self._write(region, set())
+            region.inputs = self._write(region, set())
             return region
 
         own = written(node)
