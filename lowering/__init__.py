@@ -13,6 +13,7 @@ from matweld.fusion.ir import Alias, Arrange, Graph, Node, contiguous_strides
 from matweld.fusion.partition.regions import CombineRegion, GemmRegion, Leftover, ReductionRegion, RowPass, SumsRegion
 from matweld.fusion.partition.segment import segment
 from matweld.fusion.partition.siblings import with_siblings_together
+from matweld.lowering.columns import store_columns_in_place
 from matweld.lowering.combine import combine_steps
 from matweld.lowering.elementwise import pointwise_steps
 from matweld.lowering.finish import Partials, finish_steps
@@ -50,7 +51,8 @@ def lower(graph: Graph, inputs: Placements, options: Options, is_training: bool,
             steps += sums_steps(part, row_partials, placements, options)
         else:
             steps += pointwise_steps(part, placements, options)
-    steps = merged(_without_idle_views(write_in_place(steps, placements, graph), graph.outputs))
+    steps = _without_idle_views(write_in_place(steps, placements, graph), graph.outputs)
+    steps = merged(store_columns_in_place(steps, graph.outputs))
     for step in steps:
         if isinstance(step, GemmStep):
             step.kernel._warn_of_conflicts()

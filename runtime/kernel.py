@@ -3,8 +3,10 @@
 import copy
 import functools
 import os
+import threading
 import weakref
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
@@ -35,6 +37,7 @@ from matweld.scheduler.search.remedies import remedies
 from matweld.scheduler.search.schedule import Schedule
 
 RECENT = 1024  # kernels that are kept for later programs, beside all that a program uses
+NVRTC_THREADS = 8
 LINEINFO_DIR = "MATWELD_LINEINFO_DIR"
 
 
@@ -47,11 +50,13 @@ class _Code:
         self.source = replace(source, text=source.text.replace(f"\n{ir.name}(", f"\n{self.ir.name}("))
         self.first_report: BankReport | None = None
         self._binary: nvrtc.Compiled | None = None
+        self._compiling = threading.Lock()
 
     @property
     def binary(self) -> nvrtc.Compiled:
         """Python 3.11's cached_property has one lock for all instances, under which kernels would compile in turn."""
-        self._binary = self._binary or self._compiled()
+        with self._compiling:
+            self._binary = self._binary or self._compiled()
         return self._binary
 
     def _compiled(self) -> nvrtc.Compiled:
@@ -154,6 +159,18 @@ class Kernel:
             f"{launch.ctas(self._layouts):,} CTAs of {launch.threads} threads, each with {launch.smem_bytes:,} bytes"
         )
         return folded(self.name, preformatted(f"{facts} of shared memory") + highlighted(self.cuda), is_open)
+
+
+def compile_ahead(kernels: Iterable[Kernel]) -> None:
+    """Starts NVRTC in other threads. A launch waits for that, and runs it again to raise its error, if it had one."""
+    for kernel in kernels:
+        _nvrtc_threads(os.getpid()).submit(getattr, kernel._code, "binary")
+
+
+@functools.cache
+def _nvrtc_threads(process: int) -> ThreadPoolExecutor:
+    """A forked process has none of its parent's threads."""
+    return ThreadPoolExecutor(NVRTC_THREADS, "matweld-nvrtc")
 
 
 class ElementwiseKernel(Kernel):

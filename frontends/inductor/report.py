@@ -40,11 +40,13 @@ class FusedCall:
 
     @property
     def sizes(self) -> str:
-        """M x N x K of each of its GEMMs."""
+        """M x N x K of each of its GEMMs. A bar stands between those that share a launch."""
         return ", ".join(map(_sizes, self.program._gemms))
 
 
 def _sizes(gemm: GemmStep) -> str:
+    if gemm.parts:
+        return " | ".join(map(_sizes, gemm.parts))
     mnk = f"{gemm.m}x{gemm.n}x{gemm.k}"
     if gemm.groups:
         return f"{mnk} in {counted(gemm.groups, 'group')}"

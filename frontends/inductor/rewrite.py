@@ -11,12 +11,15 @@ from matweld.frontends.inductor.custom_op import Body, OpCall, Settings
 from matweld.frontends.inductor.cut import Cutter
 from matweld.frontends.inductor.groups import Group, Partition
 from matweld.frontends.inductor.report import FusedCall, GraphReport, UnfusedOp
+from matweld.frontends.inductor.siblings import Siblings
 from matweld.fusion.caller import traced_line
 from matweld.fusion.errors import MatweldError
 from matweld.program import Compiler, Program
 from matweld.request import chosen_target
-from matweld.runtime.steps import CopyStep, allows_tf32
+from matweld.runtime.kernel import compile_ahead
+from matweld.runtime.steps import CopyStep, GemmStep, allows_tf32
 from matweld.runtime.torch_private import OperatorBase, stable_topological_sort
+from matweld.scheduler.search.joining import predicted_microseconds
 from matweld.tuning import tuned
 
 
@@ -81,26 +84,38 @@ class GraphRewriter:
         """A call for each group. The products that get none gain their reasons in `refusals`."""
         products = {product for product, why in refusals.items() if not why}
         partition = Partition(graph, products)
-        cutter, calls = Cutter(partition), []
+        cutter, after = Cutter(partition), dict[OpCall, dict[fx.Node, str]]()
         refusals.update({x: partition.reason(x) for x in products if x not in cutter.home})
         for group in partition.groups:
             call, refused = self._confirmed(group, cutter)
             if call is None:
                 refusals.update(dict.fromkeys(group.products, refused[group.products[0]]))
                 continue
-            if self.settings.autotune:  # it lowered untuned, so an error now is the tuning file's, for the user to see
-                call = OpCall(call.ops, self.settings, call.computed)
-            calls.append(call)
             cutter.made.update(call.ops)
             reasons = dict.fromkeys(cutter.gathers, "it gathers rows that other CTAs compute")
             reasons |= dict.fromkeys(group.ops, "that would add to the traffic to memory") | refused
             readers = dict.fromkeys(x for output in call.outputs for x in nodes.readers(output) if x not in call.ops)
-            after = (
-                _unfused(x, reasons.get(x) or partition.reason(x)) for x in readers if cutter.is_inductors(x, group)
-            )
+            after[call] = {x: reasons.get(x) or partition.reason(x) for x in readers if cutter.is_inductors(x, group)}
+        calls = []
+        for family, call in Siblings(graph, list(after)).joined(self._joined):
+            if self.settings.autotune:  # it lowered untuned, so an error now is the tuning file's, for the user to see
+                call = OpCall(call.ops, self.settings, call.computed)
+            left = tuple(_unfused(x, why) for own in family for x, why in after[own].items() if x not in call.ops)
             layers, fused = tuple(map(nodes.layer, call.products)), tuple(map(nodes.name, call.computed))
-            self.report.taken.append(FusedCall(call.body.name, layers, fused, tuple(after), self._program(call)))
+            self.report.taken.append(FusedCall(call.body.name, layers, fused, left, program := self._program(call)))
+            if call.outputs[0].meta["val"].is_cuda:
+                compile_ahead([*program.copy_kernels, *program.kernels])
+            calls.append(call)
         return calls
+
+    def _joined(self, family: list[OpCall], joins: list[fx.Node]) -> OpCall | None:
+        """One call for these, if it saves a launch and the cost model agrees, or if it stores the `joins` in place."""
+        ops = sorted([*(op for call in family for op in call.ops), *joins])
+        one = OpCall(ops, self.untuned, [op for call in family for op in call.computed])
+        if self._flaws(one):
+            return self._joined(family, []) if joins else None
+        apart, together = [x for call in family for x in self._program(call)._gemms], self._program(one)._gemms
+        return one if joins or (len(together) < len(apart) and _time(together) <= _time(apart)) else None
 
     def _confirmed(self, group: Group, cutter: Cutter) -> tuple[OpCall | None, dict[fx.Node, str]]:
         """The call for the group's best cut, and the ops that its lowering refused.
@@ -144,6 +159,10 @@ class GraphRewriter:
         if (key := (call.body, device)) not in self.compilers:
             self.compilers[key] = call.body.compiler(chosen_target(None, device), lambda _, gemm: tuned(device, gemm))
         return self.compilers[key].program(inputs)
+
+
+def _time(steps: list[GemmStep]) -> float:
+    return sum(predicted_microseconds(step.kernel._schedule) for step in steps)
 
 
 def _unfused(op: fx.Node, reason: str) -> UnfusedOp:

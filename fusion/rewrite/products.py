@@ -1,5 +1,6 @@
-"""Moves slices of a product's columns to its weights, so that a packed gate and up make a dual GEMM."""
+"""Moves slices of a product's columns to its weights, so that they make a dual GEMM or the parts of one launch."""
 
+import itertools
 import math
 from collections.abc import Container
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from matweld.fusion.ir import (
     Alias,
     Arrange,
     Cast,
+    Foreign,
     Graph,
     Matmul,
     Node,
@@ -24,11 +26,13 @@ from matweld.fusion.ir import (
     broadcast_shapes,
     viewed,
 )
+from matweld.fusion.partition.siblings import MAX_PARTS
 from matweld.fusion.pointwise import POINTWISE
 from matweld.fusion.rewrite.copier import Copier, users_of
 from matweld.fusion.scaled import ScaledMatmul, blocks
 from matweld.fusion.space import is_transparent
 
+PART_ALIGNMENT = 8  # columns, at multiples of which a slice of a 16-bit weight needs no copy
 MAX_CUT_DEPTH = 16  # ops of a weight's prologue, or of an epilogue's other input, that a slice passes
 
 
@@ -48,7 +52,7 @@ def _are_halves(first: range, second: range, size: int) -> bool:
 
 @dataclass(frozen=True)
 class _Split:
-    """One or two slices of N, from the left. `needed` are the nodes before them that are also needed whole."""
+    """Slices of N, from the left. `needed` are the nodes before them that are also needed whole."""
 
     slices: list[Slice]
     needed: set[Node]
@@ -93,7 +97,10 @@ class ProductRewriter(Copier):
     def _plan_split(self, whole: Node, product: Matmul) -> None:
         found = {x for x in self.users[whole] if isinstance(x, Slice) and x.axis == len(whole.shape) - 1}
         slices = sorted(found, key=lambda part: (_columns(part).start, part.position))
-        if len(slices) > 2 or len({part.shape for part in slices}) != 1 or len(product.args[1].shape) < 2:
+        is_pair = len(slices) <= 2 and len({part.shape for part in slices}) == 1
+        if not (is_pair or self._are_parts(slices, product)) or len(product.args[1].shape) < 2:
+            return
+        if len(slices) > 1 and not any(map(self._has_work, slices)):
             return
         if isinstance(product, GroupedMatmul) and product.cut == "k":
             return
@@ -116,11 +123,26 @@ class ProductRewriter(Copier):
             return  # it fuses only with the whole product
         if needed:
             is_fusable = product.args[0].dtype.itemsize <= 2 and all(node.dtype in FLOAT_TYPES for node in chain)
-            if not (is_fusable and self._meet(slices) and _are_halves(cuts[0], cuts[1], whole.shape[-1])):
+            if not (is_pair and is_fusable and self._meet(slices) and _are_halves(cuts[0], cuts[1], whole.shape[-1])):
                 return
         elif product.offsets and not self._meet(slices) and (len(cuts) > 1 or cuts[0].step > 1):
             return
         self.splits |= dict.fromkeys(chain, _Split(slices, needed))
+
+    def _are_parts(self, slices: list[Slice], product: Matmul) -> bool:
+        """Whether the slices lie apart and stay apart, so that each could be a GEMM of one launch."""
+        if not 1 < len(slices) <= MAX_PARTS or product.offsets:
+            return False
+        cuts = list(map(_columns, slices))
+        if any(not cut or cut.step != 1 or cut.start % PART_ALIGNMENT for cut in cuts):
+            return False
+        is_overlapping = any(earlier.stop > later.start for earlier, later in itertools.pairwise(cuts))
+        return not is_overlapping and not any(self._meet([*pair]) for pair in itertools.combinations(slices, 2))
+
+    def _has_work(self, part: Node) -> bool:
+        """Whether anything but views lies between a slice and the outputs, or the ops that only PyTorch has."""
+        users = (user for user in self.users[part] if user and not isinstance(user, Foreign))
+        return any(self._has_work(user) if isinstance(user, View | Reshape) else True for user in users)
 
     def _meet(self, slices: list[Slice]) -> bool:
         """Whether pointwise ops lead from two slices to one value."""

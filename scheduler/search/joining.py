@@ -34,6 +34,11 @@ def is_worth_joining(
     return _cost(search, *joined) <= apart * (1 if is_gradient else CLEARLY_SLOWER)
 
 
+def predicted_microseconds(schedule: Schedule) -> float:
+    """It is 0 with no cost model."""
+    return schedule.best.time - TIMING_MICROSECONDS if isinstance(schedule, CostedSchedule) else 0
+
+
 def _cost(search: VariantSearch[Any], variant: LoweredVariant, schedule: Schedule) -> float:
     """In microseconds, or with no cost model as the outputs that the busiest SM computes."""
     if isinstance(schedule, CostedSchedule):
