@@ -9,6 +9,7 @@ from matweld.formula import formula, typed
 from matweld.fusion.errors import counted
 from matweld.fusion.grouped import Gather
 from matweld.fusion.ir import Matmul, Node, Reduction, viewed
+from matweld.lowering.rows import RowStep
 from matweld.runtime.steps import CopyStep, EmptyStep, GemmStep, KernelCopyStep, KernelStep, Step, TorchStep, ZerosStep
 from matweld.scheduler.params import MatmulParams
 from matweld.scheduler.search.reasons import account_of
@@ -36,6 +37,7 @@ def explain(steps: Sequence[Step], target: Target, verbose: bool) -> str:
     partial = (x for node in finished if not node.is_product for x in (node.args[0], *node.args[2:]))
     in_gemms = {node for step in steps if isinstance(step, GemmStep) for node in step.fused}
     reduced = {viewed(x) for x in partial} & in_gemms
+    reduced |= {viewed(x.args[0]) for step in steps if isinstance(step, RowStep) for x in step.sums}
     for number, (step, report) in enumerate(reported, start=1):
         lines += ["", f"Step {number}{_heading(report)}"]
         lines += map(_wrapped, _details(step, report, reduced))
@@ -73,7 +75,7 @@ def _sizes(report: Report) -> str:
 
 
 def _details(step: Step, report: Report, reduced: set[Node]) -> Iterator[str]:
-    """`reduced` holds the values that a GEMM's epilogue reduces tile by tile, for a second kernel to finish."""
+    """`reduced` holds the values that an epilogue or a row pass reduces in part, for a second kernel to finish."""
 
     def tensors(nodes: Sequence[Node], partial: Sequence[Node] = ()) -> str:
         whole = [typed(node).replace(" ", _NO_BREAK) for node in nodes]
@@ -96,7 +98,7 @@ def _details(step: Step, report: Report, reduced: set[Node]) -> Iterator[str]:
         stored = {*(output.base for output in step.outputs), *step.in_place}
         statements, inputs, results = formula(step.fused, stored | reduced)
         yield f"Fused: {'; '.join(statements)}"
-        finishes = not isinstance(step, GemmStep) and any(isinstance(op, Reduction) for op in step.fused)
+        finishes = not isinstance(step, GemmStep | RowStep) and any(isinstance(op, Reduction) for op in step.fused)
         finished = [x for x in inputs if finishes and x in reduced]
         reads = tensors([x for x in inputs if x not in finished], finished)
         writes = tensors([x for x in results if x in stored or x not in reduced], [x for x in results if x in reduced])
