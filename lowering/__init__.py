@@ -10,12 +10,8 @@ from matweld.codegen.launch import ALIGNMENT, TensorLayout
 from matweld.fusion.dtypes import DataType
 from matweld.fusion.grouped import Gather, check_index, check_offsets
 from matweld.fusion.ir import Alias, Arrange, Graph, Node, contiguous_strides
-<<<<<<< ours
-from matweld.fusion.partition.regions import CombineRegion, GemmRegion, Leftover, ReductionRegion, RowPass, SumsRegion
-=======
 from matweld.fusion.partition.epilogue_heads import WIDEST_HEAD, WIDEST_MMA_SYNC_HEAD
-from matweld.fusion.partition.regions import CombineRegion, GemmRegion, Leftover, ReductionRegion
->>>>>>> theirs
+from matweld.fusion.partition.regions import CombineRegion, GemmRegion, Leftover, ReductionRegion, RowPass, SumsRegion
 from matweld.fusion.partition.segment import segment
 from matweld.fusion.partition.siblings import with_siblings_together
 from matweld.lowering.columns import store_columns_in_place
@@ -37,15 +33,10 @@ def lower(graph: Graph, inputs: Placements, options: Options, is_training: bool,
     placements = dict(inputs)
     steps: list[Step] = []
     partials: Partials = {}
-<<<<<<< ours
     row_partials: RowPartials = {}
-    work = segment(graph, options.tf32, is_training, bool(options.params.swap_ab))
-    for part, *siblings in with_writes(with_siblings_together(work, graph), graph, placements, steps):
-=======
     widest_head = WIDEST_MMA_SYNC_HEAD if family_of(options.params, options.target) == "Ampere" else WIDEST_HEAD
     work = segment(graph, options.tf32, is_training, bool(options.params.swap_ab), widest_head)
-    for part, *siblings in with_siblings_together(work, graph):
->>>>>>> theirs
+    for part, *siblings in with_writes(with_siblings_together(work, graph), graph, placements, steps):
         if isinstance(part, Leftover):
             steps.append(_leftover(part, placements, options.tf32))
         elif isinstance(part, GemmRegion):
