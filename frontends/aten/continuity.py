@@ -43,6 +43,7 @@ _CONTINUOUS = {
     torch.ops.prims.convert_element_type.default,
     *(grouped_mm, matmul, biased_matmul),
 }
+OF_INTEGERS = "matweld_of_integers"  # a key of a node's `meta`: its operands are floats that hold exact integers
 # These pass a gradient on or not, by a test of their other operands.
 _GATES = overloads(
     "threshold_backward leaky_relu_backward hardtanh_backward hardswish_backward hardsigmoid_backward"
@@ -61,7 +62,8 @@ def discontinuous_operands(node: fx.Node) -> list[fx.Node]:
     """Returns the floating-point tensors whose last bit may change the node's result by more than a rounding."""
     op, result = node.target, node.meta.get("val")
     is_op = isinstance(op, OperatorBase) and not isinstance(result, torch.SymInt | int)
-    if not is_op or is_continuous(op, result) or ((held := subgraph_of(node)) and held.is_continuous):
+    is_exact = not is_op or OF_INTEGERS in node.meta
+    if is_exact or is_continuous(op, result) or ((held := subgraph_of(node)) and held.is_continuous):
         return []
     operands: list[fx.Node] = []
     fx.map_arg((node.args[1:] if op in _GATES else node.args, node.kwargs), operands.append)

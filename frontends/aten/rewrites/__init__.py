@@ -13,6 +13,7 @@ from matweld.frontends.aten.continuity import discontinuous_operands
 from matweld.frontends.aten.rewrites import decode, grouped, offsets, routing
 from matweld.frontends.aten.rewrites.editor import Editor
 from matweld.frontends.aten.rewrites.norms import fold_norms
+from matweld.frontends.aten.rewrites.packed import unpack_gradients, unpack_products
 from matweld.frontends.aten.rewrites.row_scale import RowScaleMover
 from matweld.frontends.aten.rewrites.softmax import fuse_softmaxes
 
@@ -38,6 +39,8 @@ def rewrite_graph(
     # These need the final operands and products, and the rules above need the histograms.
     editor.apply(RowScaleMover(graph, operands_of).move, routing.move_gather, offsets.search_offsets)
     fuse_softmaxes(editor, operands_of, pads)
+    unpack_products(editor)
     if least_saving is not None:
         fold_norms(editor, operands_of, least_saving)
+    unpack_gradients(editor)
     return editor.has_changed

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from torch import fx
 
+from matweld.frontends.aten.continuity import OF_INTEGERS
 from matweld.frontends.aten.rewrites.editor import aten, value
 from matweld.frontends.aten.rewrites.softmax.head import Unsupported
 from matweld.frontends.aten.rewrites.softmax.rows import Factor, Index, Rows
@@ -154,4 +155,6 @@ class Terms:
     def _is_picked(self, index: Index) -> fx.Node:
         rows = self.rows
         numbers = rows.apply(ops.column_numbers, rows.weights, rows.columns)
-        return rows.apply(aten.eq.Tensor, numbers, rows.editor.cast(rows.safe(index), value(numbers).dtype))
+        test = rows.apply(aten.eq.Tensor, numbers, rows.editor.cast(rows.safe(index), value(numbers).dtype))
+        test.meta[OF_INTEGERS] = True
+        return test
