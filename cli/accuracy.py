@@ -9,6 +9,7 @@ from matweld.accuracy import Accuracy, WrongResult, compare_with_graph, floor, j
 from matweld.frontends.nvfuser.definition import FusionDefinition
 from matweld.program import Program
 from matweld.runtime.steps import allows_tf32
+from matweld.runtime.writes import with_spares
 
 __all__ = ["Accuracy", "WrongResult", "checked", "checked_error", "compare", "floor", "judge"]
 
@@ -16,7 +17,7 @@ __all__ = ["Accuracy", "WrongResult", "checked", "checked_error", "compare", "fl
 def checked(fd: FusionDefinition, inputs: Sequence[Any], program: Program) -> tuple[list[torch.Tensor], list[Accuracy]]:
     """Runs the program, and returns its outputs and their accuracy."""
     with same_draws(inputs):
-        outputs = program(*inputs)
+        outputs = program(*with_spares(program._graph, inputs))
     return outputs, compare(fd, inputs, outputs)
 
 

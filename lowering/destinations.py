@@ -18,6 +18,7 @@ class Destination(TensorLayout):
 
     write: Write
     part: TensorLayout
+    is_read: bool = False  # by the same kernel
 
 
 def index_strides(write: Write, use: Use, space: Space, placements: Placements) -> list[Strided]:
@@ -32,4 +33,6 @@ def index_strides(write: Write, use: Use, space: Space, placements: Placements) 
 def is_scattered(use: Use, space: Space, placements: Placements) -> bool:
     """Whether an output is no reason to fold a GEMM's tensors. That forbids swap-AB, which a small M needs."""
     own = placements[use.node].layout
-    return isinstance(own, Destination) and (bool(own.write.indexing) or space.size_of("m") <= SMALL_M)
+    if not isinstance(own, Destination) or own.is_read:
+        return False
+    return bool(own.write.indexing) or space.size_of("m") <= SMALL_M

@@ -146,7 +146,8 @@ class _Writes:
                     self.reasons[write] = reason
                     continue
                 self.steps += self._checks(write)
-                self.placements[use.node] = Placement(use.node, self._destination(write))
+                is_read = not set(self._stale(write)).isdisjoint(region.inputs)
+                self.placements[use.node] = Placement(use.node, replace(self._destination(write), is_read=is_read))
                 taken[write] = [use.node, *self._without_twin(write, use, region)]
         first = len(self.steps)
         yield run

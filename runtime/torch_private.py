@@ -57,6 +57,7 @@ _NAMES = {
     "torch._dynamo.variables.builder": "wrap_fx_proxy",
     "torch._dynamo.variables.dicts.ConstDictVariable": "dict_lookup=getitem_const_raise_exception_if_absent",
     "torch._dynamo.variables.misc.DebuggingVariable": "call_logging_function=call_function",
+    "torch._dynamo.variables.torch": "refuse_torch_call=unimplemented",
     "torch._dynamo.variables.torch_function": "saved_function_modes=torch_function_mode_stack_state_mgr",
     # AOTAutograd
     "torch._functorch": "aot_config=config",

@@ -16,6 +16,7 @@ from matweld.frontends.aten.builder import Derived, IrBuilder, Traced, examples
 from matweld.frontends.aten.decompositions import mended_dispatch
 from matweld.frontends.aten.graphs import quiet_logs, storage
 from matweld.frontends.aten.layouts import CallLayouts, KeptExamples, ResultLayout, SymbolicLayouts
+from matweld.frontends.aten.writes import InputWrites
 from matweld.fusion import ir
 from matweld.fusion.caller import traced_line
 from matweld.fusion.dtypes import SCALED_TYPES, DataType, data_type, number_type
@@ -40,8 +41,9 @@ def to_graph(
     rounded: Sequence[int] = (),
     traced_layouts: SymbolicLayouts | None = None,
 ) -> ir.Graph:
-    """`module` has no mutation and returns tensors. Its numbers are scalar inputs, unless at the positions `static`.
+    """`module` is functional and returns tensors. Its numbers are scalar inputs, unless at the positions `static`.
 
+    It may end in copies to its inputs. Each input that is written so then follows the outputs, as one more.
     A number may also stand for a CPU tensor of rank 0. The outputs have eager's layouts, or their axes in `orders`.
     Those at the positions `rounded` lead to a discontinuous op outside the module. `traced_layouts` save time, and are
     only for inputs that have passed the guards of the module's trace.
@@ -57,17 +59,21 @@ def to_graph(
     with torch.no_grad(), DisableAutocast(), DisableTorchFunction():
         for position, (node, given) in enumerate(zip(placeholders, inputs, strict=True)):
             values[node] = converter.input(node, given, position in static)
+        writes = InputWrites(module.graph, converter, values)
         for node in (node for node in module.graph.nodes if node not in values):
             converter.graph.origin, count = node.name, len(converter.graph.nodes)
             args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
             if node.op == "get_attr":
                 values[node] = converter.constant(getattr(module, node.target))
+            elif node in writes.targets and (written := writes.convert(node, args, kwargs)):
+                values[node] = converter.written(written, node.target, args, kwargs)
             elif node.op == "call_function":
                 layout = layouts and layouts.result(node, values)
                 known = converter.example_of(node, layout, values) if layout else None
                 values[node] = converter.call(node.target, args, kwargs, known)
             elif node.op == "output":
                 converter.graph.outputs += starmap(converter.output, zip_longest(_flat(args), orders))
+                converter.graph.outputs += writes.last
             for added in converter.graph.nodes[count:]:
                 added.source_line = traced_line(node.meta.get("stack_trace"))
     return converter.graph
@@ -144,6 +150,14 @@ class Converter(IrBuilder):
             return self._tensor(op, args, kwargs)
         nodes = self._structure(op, args, kwargs) or self._in_pytorch(op, args, kwargs)
         return [Traced(node, part) if node else _Unusable(op) for node, part in zip(nodes, result, strict=True)]
+
+    def written(self, node: ir.Node, op: Any, args: Any, kwargs: Any) -> Traced:
+        """The result of a scatter that became a write. In eager it has memory of its own, so an output is a copy."""
+        example = args[0].example
+        self.owners.setdefault(self.root(node), storage(self._fake(example)))
+        if op is not aten.copy_.default:
+            self._example(op, examples(args), examples(kwargs))  # for its checks
+        return Traced(node, self._fake(example))
 
     def _in_pytorch(self, op: Any, args: Any, kwargs: Any) -> Any:
         """A random op runs after the one before it, used or not, so that the generator moves as it does in eager."""

@@ -1,9 +1,10 @@
-"""Traces Dynamo's graph of Python calls into ATen ops, with symbolic sizes, autocast applied and no mutation."""
+"""Traces Dynamo's graph of Python calls into ATen ops, with symbolic sizes and autocast applied."""
 
 import contextlib
 import logging
+import operator
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from torch.types import py_sym_types
 
 from matweld.frontends.aten.decompositions import NORMS
 from matweld.frontends.aten.scatters import merge_scatters
-from matweld.fusion.errors import DefinitionError
+from matweld.fusion.errors import DefinitionError, InputError
 from matweld.runtime.torch_private import (
     AutoDispatchBelowAutograd,
     DisableAutocast,
@@ -35,10 +36,10 @@ from matweld.runtime.torch_private import (
 )
 
 UNKNOWN_SIZE = 1024  # stands in for a size that depends on data, where a choice needs an example
-WRITES_IN_PLACE = "writes in place to an argument or a captured tensor; return the new value instead"
 
 aten = torch.ops.aten
 _ADDRESSING = aten.as_strided.default, aten.as_strided_.default, aten.sym_storage_offset.default, aten.resize_.default
+_OVERLAPPING = aten.expand.default, aten.unfold.default
 
 # make_fx takes `matmul` apart into copies, expands and `bmm`, as cuBLAS needs it. These stand-ins stay whole.
 torch.library.define("matweld::matmul", "(Tensor self, Tensor other) -> Tensor")
@@ -53,7 +54,20 @@ def _linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = N
     return matmul(x, weight.t()) if bias is None else biased_matmul(x, weight.t(), bias)
 
 
+def _into(op: Any) -> Callable[..., torch.Tensor]:
+    """The form of a product that takes `out`."""
+
+    def write(*args: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
+        if (result := op(*args)).dtype is not out.dtype:
+            raise InputError(f"out must have the product's dtype, {result.dtype}, and has {out.dtype}")
+        return out.copy_(result)
+
+    return write
+
+
 _REWRITES: dict[Any, Any] = NORMS | {
+    aten.matmul.out: _into(matmul),
+    aten.linear.out: _into(_linear),
     aten.matmul.default: matmul,
     aten.linear.default: _linear,
     aten.log_sigmoid.default: lambda x: -aten.softplus(-x),  # ATen's own also returns a buffer for its gradient
@@ -175,16 +189,27 @@ def symbol_values(traced: Sequence[Any], given: Sequence[Any]) -> dict[Any, Any]
     }
 
 
-def to_aten(module: fx.GraphModule, inputs: Sequence[Any]) -> fx.GraphModule:
+@contextlib.contextmanager
+def _tracing(inputs: Sequence[Any]) -> Iterator[None]:
     """`inputs` are fake. What the ops assume of their sizes joins the guards of the trace in progress."""
     mode = next((x.fake_mode for x in inputs if isinstance(x, FakeTensor)), None)
     if mode is None:
         raise DefinitionError("a fused function must read at least one tensor")
     with tracing(TracingContext(mode)), mode, enable_python_dispatcher(), torch.inference_mode(False), torch.no_grad():
-        with _KeepWhole():
-            traced = _retraced(module, inputs, decompositions=_REWRITES)
-        refuse_unsupported(traced.graph)
-        if any(True for node in traced.graph.nodes for _ in _written(node)):
+        yield
+
+
+def to_aten(module: fx.GraphModule, inputs: Sequence[Any]) -> fx.GraphModule:
+    with _tracing(inputs), _KeepWhole():
+        traced = _retraced(module, inputs, decompositions=_REWRITES)
+    refuse_unsupported(traced.graph)
+    return traced
+
+
+def functionalized(traced: fx.GraphModule, inputs: Sequence[Any]) -> fx.GraphModule:
+    """The same ATen graph with no mutation, but for a `copy_` at the end to each input that it writes."""
+    with _tracing(inputs):
+        if any(True for node in traced.graph.nodes for _ in written(node)):
             with DisableAutocast():
                 traced = _retraced(traced, inputs, torch.func.functionalize)
         merge_scatters(traced.graph)
@@ -213,23 +238,50 @@ def arguments(node: fx.Node) -> Iterator[tuple[torch.Argument, Any]]:
             yield formal, node.args[position] if position < len(node.args) else node.kwargs.get(formal.name)
 
 
-def _written(node: fx.Node) -> Iterator[fx.Node]:
+def written(node: fx.Node) -> Iterator[fx.Node]:
     for formal, given in arguments(node):
         if formal.alias_info and formal.alias_info.is_write:
             yield from filter(None, tree_leaves(given))
 
 
+def aliased(node: fx.Node) -> fx.Node | None:
+    """The operand that the node is a view of, or that it writes and returns."""
+    if node.target is not operator.getitem:
+        return next((given for formal, given in arguments(node) if formal.alias_info), None)
+    whole = node.all_input_nodes[0]
+    outputs = list(written(whole))
+    return outputs[node.args[1]] if outputs else whole if aliased(whole) else None  # type: ignore[index]
+
+
+def root(node: fx.Node) -> fx.Node:
+    """The node that made this one's memory."""
+    while base := aliased(node):
+        node = base
+    return node
+
+
+def _writes_through_view(node: fx.Node, ops: Collection[Any]) -> bool:
+    """Whether the node writes an input through a view of one of these kinds."""
+    for target in written(node):
+        found = False
+        while base := aliased(target):
+            found, target = found or target.target in ops, base
+        if found and target.op == "placeholder":
+            return True
+    return False
+
+
 def refuse_unsupported(graph: fx.Graph, is_backward: bool = False) -> None:
-    values = [node.meta.get("val") for node in graph.find_nodes(op="placeholder")]
-    given = {storage(value) for value in values if isinstance(value, torch.Tensor)}
     for node in graph.nodes:
         op, problem = node.target, None
         if isinstance(op, HigherOrderOperator):
             problem = "holds a graph of its own; call it outside the fused function"
         elif not isinstance(op, OpOverload):
             continue
-        elif any(storage(target.meta["val"]) in given for target in _written(node)):
-            problem = WRITES_IN_PLACE
+        elif torch.Tag.inplace_view in op.tags and node.all_input_nodes[0].op == "placeholder":
+            problem = "changes the shape or the strides of an argument or a captured tensor; take a view instead"
+        elif _writes_through_view(node, _OVERLAPPING):
+            problem = "writes through a view whose elements may share their memory; write to the tensor itself"
         elif node.meta.get("unbacked_bindings") or op is aten._local_scalar_dense.default:
             problem = "makes a number or a size depend on a tensor's data; keep it a tensor, as torch.where does"
         elif is_sparse(node) and not is_backward:

@@ -22,6 +22,7 @@ from matweld.frontends.aten.graphs import has_wrappers, quiet_logs
 from matweld.frontends.aten.idioms import restore_ops
 from matweld.frontends.torch.guards import AllGuards, QuickGuards, further_guards, module_state
 from matweld.frontends.torch.untraceable import Refusal, check_call, checked_ops, own_errors, refuse_effects
+from matweld.frontends.torch.writes import written_examples
 from matweld.fusion.errors import MatweldError
 from matweld.runtime.torch_private import (
     CompileContext,
@@ -106,7 +107,8 @@ def capture(
             raise Refusal(error) from None
         # Only a launch can end a replay, and a random number that Python drew before it cannot be put back.
         is_plain = not needs_gradient(module) and not has_wrappers(inputs)
-        if is_plain and _tensor_outputs(module) and not InstructionTranslator.current_tx().output.random_calls:
+        launches = _tensor_outputs(module) or any(written_examples(module))
+        if is_plain and launches and not InstructionTranslator.current_tx().output.random_calls:
             arguments = (node.meta["grapharg"] for node in module.graph.find_nodes(op="placeholder"))
             sized.extend(argument.source.name for argument in arguments if argument.is_tensor)
         # Beside a GPU, the bytecode would look up the current stream on each call, for graphs that switch streams.
@@ -123,6 +125,7 @@ def capture(
         overridden("fake_dispatch", mended_dispatch),
         overridden("call_logging_function", _warn_after_the_graph),
         overridden("wrap_fx_proxy", _transposes_in_the_graph),
+        overridden("refuse_torch_call", _allow_strided_out),
         dynamo_config.patch(_DYNAMO),
         shape_config.patch(use_duck_shape=False),
         get_metrics_context(),
@@ -162,6 +165,12 @@ def _transposes_in_the_graph(wrap: Any, tx: Any, proxy: fx.Proxy, *args: Any, **
     if is_transpose and torch.is_grad_enabled() and node.all_input_nodes[0].meta["example_value"].requires_grad:
         options.pop("source", None)
     return wrap(tx, proxy, *args, **options)
+
+
+def _allow_strided_out(refuse: Any, **reason: Any) -> None:
+    """Dynamo refuses an `out` that is not contiguous, such as some columns of a buffer. A write keeps its strides."""
+    if not reason["gb_type"].endswith("non-contiguous `out=` tensor"):
+        refuse(**reason)
 
 
 def _release(symbols: ShapeEnv) -> None:

@@ -135,8 +135,11 @@ class Fused:
             if trace.holds_but_for_sizes(call):
                 try:
                     return trace.replay(function, args, kwargs)
-                except (Unchecked, ArithmeticError, ValueError):  # as arithmetic on the wrong sizes may raise
+                except Unchecked:
                     pass
+                except (ArithmeticError, ValueError, IndexError):  # as arithmetic or a slice of the wrong sizes raises
+                    if trace.holds(call):  # the program may have run, and must not write twice
+                        raise
             break
         if torch.jit.is_tracing() or _is_under_fx() or self._hooked.has(args, kwargs):
             return function(*args, **kwargs)
@@ -278,17 +281,23 @@ class Fused:
     def _trace(self, call: dict[str, Any]) -> "Trace":
         # Dynamo takes a second to import, which a user of FusionDefinition need not pay.
         from matweld.frontends.aten import graphs, rewrites
-        from matweld.frontends.torch import capture, gradients, runner
+        from matweld.frontends.torch import capture, gradients, runner, writes
 
         warn_if_untested()
         request, traces = self._request, self._traces
 
         def backend(module: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
-            programs = TracePrograms(request, capture.needs_gradient(module), input_names(module, call["function"]))
+            writes.refuse_gradients(module)
+            names = list(input_names(module, call["function"]))
+            programs = TracePrograms(request, capture.needs_gradient(module), names)
             if programs.is_training or graphs.has_wrappers(inputs):
                 return gradients.differentiated(module, inputs, programs.forward, programs.backward)
-            traced = graphs.to_aten(module, inputs)
-            return runner.split(traced, programs.forward, is_as_traced=not rewrites.rewrite_graph(traced.graph))
+
+            def compiled(aten: torch.fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
+                traced = graphs.functionalized(aten, examples)
+                return runner.split(traced, programs.forward, is_as_traced=not rewrites.rewrite_graph(traced.graph))
+
+            return writes.with_writes(graphs.to_aten(module, inputs), inputs, names, compiled)
 
         def expire(trace: "Trace | None") -> None:
             traces[:] = [other for other in traces if other is not trace]

@@ -79,15 +79,24 @@ def differentiated(
         graphs.composites_on_meta(inputs),
     ):
         function = aot_module_simplified(
-            module, [*inputs, *chain.sinks], compile_forward, compile_backward, _partition, rules.IN_TRAINING
+            module,
+            [*inputs, *chain.sinks],
+            compile_forward,
+            compile_backward,
+            _partition,
+            rules.IN_TRAINING,
+            keep_inference_input_mutations=True,
         )
     for made in set(torch.autograd.Function.__subclasses__()).difference(known):
         if made.__name__ == "CompiledFunction":
             note_absent_tangents(made, wrapped)
     metadata = TracingContext.get().fw_metadata
     assert metadata is not None
-    if any(x.mutates_data or x.mutates_metadata for x in metadata.input_info):
-        raise DefinitionError(f"the function {graphs.WRITES_IN_PLACE}")
+    if metadata.mutated_inp_runtime_indices or (wrapped and any(x.mutates_data for x in metadata.input_info)):
+        raise DefinitionError(
+            "in a call that needs a gradient, or that has a tensor subclass, the function writes in place to an"
+            " argument or a captured tensor in a way that a fusion cannot hold; return the new value instead"
+        )
     metadata.bw_donated_idxs = []  # no saved tensor is overwritten, so retain_graph=True is safe
     return chain.applied(function)
 

@@ -16,6 +16,7 @@ from torch.types import py_sym_types
 from matweld.frontends.aten.convert import to_graph
 from matweld.frontends.aten.graphs import arguments, is_sparse
 from matweld.frontends.aten.layouts import SymbolicLayouts
+from matweld.frontends.aten.updates import input_copies
 from matweld.fusion import ir
 from matweld.runtime.torch_private import PythonReferenceAnalysis, spellings_of, sympy_interp, tree_leaves
 
@@ -51,9 +52,9 @@ def split(
     """
     nodes, inputs = list(module.graph.nodes), module.graph.find_nodes(op="placeholder")
     outputs = nodes[-1].args[0]
-    host, inner = _Host(inputs), fx.Graph()
-    varying = set(filter(_is_number, inputs))
-    for node in filter(_is_number, nodes):
+    host, inner = Host(inputs), fx.Graph()
+    varying = set(filter(is_number, inputs))
+    for node in filter(is_number, nodes):
         if varying.intersection(node.all_input_nodes):
             varying.add(node)
     after: list[fx.Node] = []
@@ -73,10 +74,11 @@ def split(
     tensors = [node for node in wanted if isinstance(node, fx.Node) and _is_tensor(node) and node not in after]
     inner.output([copies[node] for node in tensors])
 
-    static = tuple(position for position, node in enumerate(given) if _is_number(node) and _shapes_a_tensor(node))
+    static = tuple(position for position, node in enumerate(given) if is_number(node) and _shapes_a_tensor(node))
     layouts = SymbolicLayouts(inner) if is_as_traced else None
     launch = launcher(TensorGraph(fx.GraphModule(module, inner), static, layouts))
-    results = host.graph.call_function(launch, (tuple(map(host.argument, given)),)) if tensors else None
+    runs = tensors or input_copies(inner)
+    results = host.graph.call_function(launch, (tuple(map(host.argument, given)),)) if runs else None
 
     def output(node: fx.Node) -> Any:
         if node in tensors:
@@ -90,7 +92,7 @@ def split(
     return fx.GraphModule({}, host.graph).forward
 
 
-def _is_number(node: fx.Node) -> bool:
+def is_number(node: fx.Node) -> bool:
     return isinstance(node.meta.get("val"), _NUMBERS)
 
 
@@ -100,7 +102,7 @@ def _is_tensor(node: fx.Node) -> bool:
 
 
 def _tensor_users(node: fx.Node) -> list[fx.Node]:
-    return [user for user in node.users if user.op != "output" and not _is_number(user)]
+    return [user for user in node.users if user.op != "output" and not is_number(user)]
 
 
 def _shapes_a_tensor(number: fx.Node) -> bool:
@@ -115,14 +117,14 @@ def _shapes_a_tensor(number: fx.Node) -> bool:
     return False
 
 
-class _Host:
+class Host:
     """The graph that runs in Python on each call."""
 
     def __init__(self, inputs: Sequence[fx.Node]) -> None:
         self.graph = fx.Graph()
         self._values: dict[fx.Node, Any] = {node: self.graph.placeholder(node.name) for node in inputs}
         self._tensors = {node: node.meta["val"] for node in inputs if _is_tensor(node)}
-        self._numbers = [node for node in inputs if _is_number(node)]
+        self._numbers = [node for node in inputs if is_number(node)]
 
     def argument(self, node: fx.Node) -> Any:
         value, example = self.value(node), self._tensors.get(node)
@@ -137,7 +139,7 @@ class _Host:
 
     def value(self, node: fx.Node) -> Any:
         if node not in self._values:
-            if all(map(_is_number, node.all_input_nodes)):
+            if all(map(is_number, node.all_input_nodes)):
                 self._values[node] = self.graph.node_copy(node, self.value)
             else:
                 self._values[node] = self._size(node.meta["val"])

@@ -622,9 +622,7 @@ def test_a_result_needs_a_gradient_when_eagers_does(graphs):
 @pytest.mark.parametrize(
     ("function", "error", "message"),
     [
-        (lambda x, w, b: x.relu_() @ w, DefinitionError, "relu_ writes in place"),
-        (lambda x, w, b: b[:4].add_((x @ w)[0, :4]), DefinitionError, "add_ writes in place"),
-        (lambda x, w, b: torch.mv(w.T, x[0], out=b), DefinitionError, "mv writes in place"),
+        (lambda x, w, b: b.expand(2, -1).relu_(), DefinitionError, "relu_ writes through a view"),
         (lambda x, w, b: x.t_(), DefinitionError, "t_"),
         (lambda x, w, b: x @ w * b.sum().item(), DefinitionError, "item"),
         (lambda x, w, b: x @ w if b.sum() > 0 else b, DefinitionError, "(?s)branching.*test_fuse.py"),
