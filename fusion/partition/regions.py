@@ -64,6 +64,7 @@ class GemmRegion(Region):
     picks: list[ColumnPick] = field(default_factory=list)
     block_ops: list[FusedBlockOp] = field(default_factory=list)
     gathers: list[Gather] = field(default_factory=list)
+    left_heads: dict[Node, str] = field(default_factory=dict)  # ops on its heads that it cannot take, and why
 
     @property
     def depth(self) -> int:
