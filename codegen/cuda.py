@@ -68,7 +68,8 @@ def parameter_list(kernel: KernelIR) -> str:
 
 def _opening(kernel: KernelIR, linkage: str) -> list[str]:
     cluster = f" __cluster_dims__({kernel.launch.cluster}, 1, 1)" if kernel.launch.cluster > 1 else ""
-    lines = [f"{linkage}__global__{cluster} void __launch_bounds__({kernel.launch.threads}, 1)", f"{kernel.name}("]
+    bounds = f"{kernel.launch.threads}, {kernel.launch.least_resident}"
+    lines = [f"{linkage}__global__{cluster} void __launch_bounds__({bounds})", f"{kernel.name}("]
     lines += code_lines(parameter_list(kernel) + ") {", "    ", hanging="")
     if kernel.buffers:
         lines.append("  extern __shared__ __align__(1024) char shared_memory[];")

@@ -171,6 +171,7 @@ class Launch:
     dependent_launch: bool = False
     registers: int = 0  # what setmaxnreg assumes that each thread starts with; 0 in a kernel without it
     derived: tuple[tuple[Var, Expr], ...] = ()  # what the host computes from the sizes, in order
+    least_resident: int = 1  # the CTAs that an SM must have registers for
 
     @property
     def attributes(self) -> list[LaunchAttribute]:

@@ -70,6 +70,7 @@ def copy_part() -> Instruction:
 
 
 prefetch = Instruction("prefetch_to_l1", "hint", "prefetch.global.L1 [$address];", (Operand("address", "char*"),))
+prefetch_to_l2 = replace(prefetch, name="prefetch_to_l2", ptx="prefetch.global.L2 [$address];")
 commit_copies = Instruction("commit_copies", "cp.async.commit", "cp.async.commit_group;")
 arrive_after_copies = Instruction(
     "arrive_after_copies",
