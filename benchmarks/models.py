@@ -94,6 +94,7 @@ def errors(model: torch.nn.Module, batch: Batch, calls: list[Call]) -> list[floa
 
 def prepared(name: str, kind: str, profiles: bool) -> Callable[[], Row]:
     """Compiles the model with both backends, and returns the function that measures it."""
+    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # the other rows use the other cores
     model, batch = build(name, kind)
     calls = [caller(model, batch, kind, backend) for backend in BACKENDS]
     for call in calls * 3:

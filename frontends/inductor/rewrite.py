@@ -10,6 +10,7 @@ from matweld.frontends.inductor import nodes
 from matweld.frontends.inductor.custom_op import Body, OpCall, Settings
 from matweld.frontends.inductor.cut import Cutter
 from matweld.frontends.inductor.groups import Group, Partition
+from matweld.frontends.inductor.passes import row_passes
 from matweld.frontends.inductor.report import FusedCall, GraphReport, UnfusedOp
 from matweld.frontends.inductor.siblings import Siblings
 from matweld.fusion.caller import traced_line
@@ -28,6 +29,7 @@ class GraphRewriter:
         self.report, self.simulates, self.settings = report, simulate, settings
         self.untuned = replace(settings, autotune=False)
         self.bodies: set[Body] = set()  # of the custom ops that were put into graphs
+        self.pointwise: set[fx.Node] = set()  # of the graph in hand
         self.compilers: dict[tuple[Body, torch.device], Compiler] = {}
 
     def rewrite(self, graph: fx.Graph) -> None:
@@ -46,6 +48,7 @@ class GraphRewriter:
         if calls:
             stable_topological_sort(graph)
             graph.eliminate_dead_code()
+            calls += self._take_passes(graph)
         rest = (x for x in graph.nodes if isinstance(x.target, OperatorBase) and x not in refusals)
         ours |= {call.body.name for call in calls}
         self.report.others.update(nodes.name(x) for x in rest if not nodes.is_view(x) and nodes.name(x) not in ours)
@@ -61,6 +64,33 @@ class GraphRewriter:
         self.bodies.add(call.body)
         call.replace()
         return call.body.name
+
+    def _take_passes(self, graph: fx.Graph) -> list[OpCall]:
+        """A pass is taken if all of it becomes generated kernels, on the device of the products."""
+        calls = []
+        for ops, feeders in list(row_passes(graph, self.pointwise)):
+            call = OpCall(ops, self.untuned, feeders)
+            is_cuda = call.outputs[0].meta["val"].is_cuda
+            if (is_cuda or self.simulates) and (program := self._one_pass(call)):
+                layers, fused = tuple(map(nodes.layer, ops[:1])), tuple(map(nodes.name, call.computed))
+                self.report.taken.append(FusedCall(call.body.name, layers, fused, (), program))
+                compile_ahead(program.kernels if is_cuda else [])
+                self.bodies.add(call.body)
+                calls.append(call)
+        for call in sorted(calls, key=lambda call: call.ops[-1], reverse=True):
+            call.replace()
+        if calls:
+            stable_topological_sort(graph)
+            graph.eliminate_dead_code()
+        return calls
+
+    def _one_pass(self, call: OpCall) -> Program | None:
+        try:
+            program = self._program(call)
+        except MatweldError:
+            return None
+        is_whole = not program._left and not any(isinstance(step, CopyStep) for step in program._steps)
+        return program if is_whole else None
 
     def _refusal(self, product: fx.Node) -> str | None:
         """Why a product is not even shown to the partitioner."""
@@ -84,6 +114,7 @@ class GraphRewriter:
         """A call for each group. The products that get none gain their reasons in `refusals`."""
         products = {product for product, why in refusals.items() if not why}
         partition = Partition(graph, products)
+        self.pointwise = partition.pointwise
         cutter, after = Cutter(partition), dict[OpCall, dict[fx.Node, str]]()
         refusals.update({x: partition.reason(x) for x in products if x not in cutter.home})
         for group in partition.groups:
