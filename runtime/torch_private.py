@@ -65,6 +65,7 @@ _NAMES = {
     "torch._functorch.aot_autograd": "aot_module_simplified make_boxed_func",
     "torch._functorch.compile_utils": "fx_graph_cse",
     "torch._functorch.partitioners": "min_cut_rematerialization_partition must_recompute",
+    "torch._higher_order_ops.auto_functionalize": "auto_functionalized_v2",
     "torch._higher_order_ops.wrap": "tag_activation_checkpoint",
     # Inductor
     "torch._inductor": "inductor_config=config",

@@ -66,7 +66,7 @@ class InputWrites:
 
     def __init__(self, graph: fx.Graph, builder: IrBuilder, values: dict[fx.Node, Any]) -> None:
         self.b, self.chains = builder, dict[fx.Node, _Chain]()
-        copies = {node: node.all_input_nodes[0] for node in input_copies(graph)}
+        copies = input_copies(graph)
         self.targets = copies and copies | input_scatters(graph)
         for given in copies.values():
             node, x = values[given].node, values[given].example
@@ -88,9 +88,11 @@ class InputWrites:
         """The value of one of `targets`, or None if it is to be converted as any other op."""
         chain, b, old = self.chains[self.targets[node]], self.b, args[0].node
         if node.target is aten.copy_.default:
-            new = chain.view(value := b.expand(args[1].node, old.shape))
-            if not (new and chain.is_latest(new) and new.parts[-1] == new.parts[0]):
-                self._write(chain, chain.versions[0], value)
+            place, new = chain.view(old), chain.view(value := b.expand(args[1].node, old.shape))
+            if not place or not all(place.parts[-1] in parts for parts in chain.within):
+                raise DefinitionError("the part of an input that is written is no view of it")
+            if not (new and chain.is_latest(new) and new.parts[-1] == place.parts[-1]):
+                self._write(chain, old, value)
             return chain.versions[-1]
         if chain.view(old) is None and _is_whole(node, self.targets) and old.shape == chain.whole.shape:
             self._write(chain, chain.versions[0], old)

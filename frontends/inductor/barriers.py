@@ -12,7 +12,7 @@ from torch.types import py_sym_types
 
 from matweld.frontends.inductor import nodes, rounding
 from matweld.fusion.dtypes import data_type
-from matweld.runtime.torch_private import inductor_ops, make_pointwise, register_lowering
+from matweld.runtime.torch_private import inductor_ops, make_pointwise, register_lowering, tree_leaves
 
 aten = torch.ops.aten
 
@@ -50,7 +50,7 @@ def insert(graph: fx.Graph) -> None:
         for arg in reader.all_input_nodes:
             source = nodes.source(arg)
             if rounding.is_marked(source) and nodes.is_half(arg) and _packet(source) not in _MOVES:
-                reader.replace_input_with(arg, _before(reader, _ROUNDED, arg))
+                reader.replace_input_with(arg, inserted(reader, _ROUNDED, arg))
 
 
 def _promote(comparison: fx.Node) -> None:
@@ -62,14 +62,18 @@ def _promote(comparison: fx.Node) -> None:
         if not isinstance(arg, fx.Node):
             comparison.update_arg(position, data_type(dtype).rounded(values[position]))
         elif values[position].dtype is not dtype:
-            comparison.update_arg(position, _before(comparison, _ROUNDED, _before(comparison, nodes.CAST, arg, dtype)))
+            comparison.update_arg(
+                position, inserted(comparison, _ROUNDED, inserted(comparison, nodes.CAST, arg, dtype))
+            )
 
 
-def _before(reader: fx.Node, op: Any, arg: fx.Node, *rest: Any) -> fx.Node:
-    with reader.graph.inserting_before(reader):
-        node = reader.graph.call_function(op, (arg, *rest))
-    with arg.meta["val"].fake_mode:
-        node.meta["val"] = op(arg.meta["val"], *rest)
+def inserted(before: fx.Node, op: Any, *args: Any, **kwargs: Any) -> fx.Node:
+    """Adds a call of the op, with its fake value."""
+    with before.graph.inserting_before(before):
+        node = before.graph.call_function(op, args, kwargs)
+    values, named = fx.map_arg((args, kwargs), lambda x: x.meta["val"])
+    with tree_leaves(values)[0].fake_mode:
+        node.meta["val"] = op(*values, **named)
     return node
 
 
