@@ -172,7 +172,8 @@ class Span(KernelPart):
 
     def _selected(self, term: Select, element: Expr, value: Callable[[int], Expr]) -> Expr:
         table = [term.which[i // 4 * 8 + i % 2 :: 2][:4] for i in range(self.head // 2)] * self.heads
-        which, result = self.code.let("which", lookup_by_lane(table, element, self.context.lane)), value(term.args[0])
+        of_lane, of_element = lookup_by_lane(table, element, self.context.lane)
+        which, result = self.code.let("which", of_lane + of_element), value(term.args[0])
         for number, arg in enumerate(term.args[1:], start=1):
             result = Maths.select(which.equals(number), value(arg), result)
         return result

@@ -84,12 +84,25 @@ def _are_runs(units: list[Unit], count: int, step: int) -> bool:
     return True
 
 
+def _room(plan: "Plan") -> int:
+    """The registers that the epilogue has for tables. Of accumulators in tensor memory it holds a head's."""
+    return plan.registers - min(plan.held_registers, plan.accumulators) - SPARE_REGISTERS
+
+
+def words_of_tables(plan: "Plan") -> int:
+    """The registers that it would take to keep all tables for a strip, in the part of the launch that has most."""
+    parts = (part.loads for part in plan.signature.parts or [plan.signature])
+    return max(sum(2 * x.loads(plan, 0).words for x in loads if isinstance(x, TableLoad)) for loads in parts)
+
+
 def _kept_words(plan: "Plan") -> int:
-    """The registers that all of the kernel's tables take for a strip, or 0 if they do not fit."""
-    tables = (x for x in plan.signature.loads if isinstance(x, TableLoad))
-    words = sum(2 * x.loads(plan, 0).words for x in tables)
-    live = max(min(plan.held_registers, plan.accumulators), plan.signature.epilogue.head // 2)
-    return words if live + words + SPARE_REGISTERS <= plan.registers else 0
+    """It is 0 if the tables do not fit."""
+    return words if (words := words_of_tables(plan)) <= _room(plan) else 0
+
+
+def _is_tight(plan: "Plan") -> bool:
+    """Whether there are further heads, and no room to keep the tables for them as floats."""
+    return plan.warp_columns > plan.span_columns and _room(plan) < 2 * _kept_words(plan) + SPARE_REGISTERS // 2
 
 
 def _is_prefetched(plan: "Plan") -> bool:
@@ -166,11 +179,15 @@ class TableLoad(Visitor):
             unit_of, first = unit_of[: len(unit_of) // slabs], lift(0)
         code, words, dtype = self.code, self.words, self.tensor.dtype
         values = code.registers(f"{self.name}_values", "float", self.plan.slab_columns // 2)
+        zero = lift(0)
+        if self.is_kept and dtype.itemsize < 4 and _is_tight(self.plan):
+            remark = "otherwise the compiler would keep the floats for the next head, and spill"
+            zero = code.let("zero", (slab.m_end >> 31) * (slab.first_column // self.plan.span_columns), remark)
         with code.unrolled("pair", values.size // 2) as pair:
             for odd, place in enumerate(own.place_in_unit):
                 unit = lookup(unit_of[odd::2], first + pair // 2)
                 word = words[pair % 2 * (words.size // 2) + unit * own.unit_words + place * dtype.itemsize // 4]
-                code.assign(values[pair * 2 + odd], element(dtype, word, place))
+                code.assign(values[pair * 2 + odd], element(dtype, word ^ zero, place))
         return values.__getitem__
 
     def _fetch(self, first_row: Expr, first_unit: Expr) -> None:
@@ -189,7 +206,8 @@ class TableLoad(Visitor):
                     heads = lookup([unit.head for unit in own.units[::count]], number)
                     head = minimum(part.n + heads * len(self.columns), part.n_end - 1) // len(self.columns)
                     address = tensor.of_head(row, head, part.batch)
-                address += tensor.distance(0, lookup_by_lane(starts, number, lane))
+                for columns in lookup_by_lane(starts, number, lane):  # the second becomes the load's offset
+                    address += tensor.distance(0, columns)
                 at = half * (words.size // 2) + i * (count * own.unit_words)
                 code.emit(memory.load("global", 8 * own.unit_bytes * count)(words[at], address))
 

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
+from matweld.scheduler.epilogue import tables
 from matweld.scheduler.legality import BrokenRule
 from matweld.scheduler.mainloop.split_k import owner_warps
 from matweld.scheduler.memory.global_memory import vector_registers
@@ -44,12 +45,13 @@ class HopperPlan(Plan):
         return self.accumulators + (self.macro_n // 2 if self.signature.promotes else 0)  # one macro's partial sums
 
     def _producer_share(self, pool: int, warpgroups: int) -> int:
-        """40 spares the producer spills, but 192 accumulators then spill."""
+        """40 spares the producer spills, but 192 accumulators, or 128 and their tables, then spill."""
         column_scales = 0 if self.signature.weight_side else self.macro_n // 4
         enough = self.held_registers + 40 + column_scales
         if self.signature.has_block_scales and pool - warpgroups * enough >= SCALE_LOADER_REGISTERS:
             return SCALE_LOADER_REGISTERS
-        return 32 if warpgroups > 2 else 24 if self.accumulators > 160 and not self.gather_warps else 40
+        held = self.accumulators + tables.words_of_tables(self)
+        return 32 if warpgroups > 2 else 24 if held > 160 and not self.gather_warps else 40
 
     def _registers(self) -> None:
         super()._registers()

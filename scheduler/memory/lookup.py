@@ -17,12 +17,12 @@ def lookup(table: Sequence[int], index: Expr) -> Expr:
     return first if count == len(table) else choose(index < count, first, lookup(table[count:], index - count))
 
 
-def lookup_by_lane(table: Sequence[Sequence[int]], index: Expr, lane: Expr) -> Expr:
-    """`table[index][lane % 4]`. Where it can, it is a term that is known when compiling plus one of the lane."""
+def lookup_by_lane(table: Sequence[Sequence[int]], index: Expr, lane: Expr) -> tuple[Expr, Expr]:
+    """Two terms that add up to `table[index][lane % 4]`. Where it can, one has only the lane and one only the index."""
     flat = [value for row in table for value in row]
     if parts := _separated(flat, 4):
-        return lookup(parts[0], index) + lookup(parts[1], lane % 4)
-    return lookup(flat, index * 4 + lane % 4)
+        return lookup(parts[1], lane % 4), lookup(parts[0], index)
+    return lookup(flat, index * 4 + lane % 4), lift(0)
 
 
 def _closed_form(table: Sequence[int], index: Expr) -> Expr | None:
