@@ -3,11 +3,12 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import normal, widened
-from rotations import TABLE_WIDTHS, every_two, rotate_half
+from helpers import SMALL_CARD, normal, widened
+from rotations import TABLE_WIDTHS, every_two, halves, pairs, partial, rotate_half
 from torch.utils._pytree import tree_leaves
 
 import matweld
+from matweld import MatmulParams, ScheduleError
 from matweld.cli.accuracy import judge
 
 K = 32
@@ -89,3 +90,133 @@ def test_a_layer_norm_over_each_head_does_not_cancel(device):
 
     floats = [normal(device, *shape, dtype=torch.float32) for shape in ((2, 24, 72), (24,), (24,))]
     check(function, *operands(device, width=24), floats[0] + 3000, *floats[1:])
+
+
+def test_a_partial_rotation_is_right_in_every_head_of_a_warp(device):
+    def function(x, w, gain, cos, sin):
+        return partial(rms_norm(project(x, w, 128), gain), cos, sin)
+
+    inputs = *operands(device, length=9, width=128), normal(device, 128), *tables(device, 2, 9, 64)
+    check(function, *inputs, params=MatmulParams(warp_tile=(64, 256, 32)))
+
+
+@pytest.mark.thinned
+@pytest.mark.parametrize(
+    ("rotation", "width", "table", "dtype", "tile"),
+    [
+        (rotate_half, 256, 256, torch.bfloat16, None),  # the tables do not fit in registers
+        (halves, 96, 48, torch.float16, (64, 192, 32)),
+        (pairs, 80, 40, torch.float32, (64, 160, 32)),  # a slab lies in two heads
+        (rotate_half, 128, 128, torch.float32, (128, 128, 32)),
+        (lambda x, *angles: torch.cat([pairs(x[..., :20], *angles), x[..., 20:]], -1), 40, 10, torch.half, None),
+    ],
+)
+def test_heads_and_tables_of_other_widths(device, rotation, width, table, dtype, tile):
+    def function(x, w, cos, sin):
+        return rotation(project(x, w, width), cos, sin).to(x.dtype)
+
+    inputs = *operands(device, length=11, width=width), *tables(device, 1, 11, table, dtype)
+    check(function, *inputs, params=MatmulParams(warp_tile=tile))
+
+
+TILE = {"cta_tile": (64, 64, 16), "stages": 2}
+SCHEDULES = {
+    "ping-pong in two strips": {"cta_tile": (128, 64, 16), "pingpong": True},
+    "direct": TILE | {"smem_epilogue": False},
+    "stream-K": TILE | {"stream_k": True},
+    "no producer": TILE | {"warp_specialized": False},
+    "split-K": TILE | {"split_k": 2},
+    "clusters": TILE | {"cluster": (2, 1), "epilogue_swizzle": 32},
+}
+
+
+@pytest.mark.hopper
+@pytest.mark.thinned
+@pytest.mark.parametrize("schedule", SCHEDULES)
+def test_heads_under_every_tile_scheduler(device, schedule):
+    inputs = inputs_of_qwen(device, batch=3, length=48 if device == "cpu" else 3008)
+    check(qwen, *inputs, arch=SMALL_CARD if device == "cpu" else None, params=MatmulParams(**SCHEDULES[schedule]))
+
+
+@pytest.mark.parametrize("length", [16, 5])
+def test_periodic_inputs_and_those_in_attentions_layout_need_no_copy(device, length):
+    def function(x, w, gain, table, gate, residual):
+        return (project(x, w, 24) * gain * table + residual) * gate
+
+    shapes = (24,), (length, 24), (2, 3, length, 1), (2, 3, length, 24)
+    check(function, *operands(device, length=length, width=24), *(normal(device, *shape) for shape in shapes))
+
+
+def test_the_gradient_of_a_norm_reads_a_value_for_each_head_and_overwrites_its_input(device):
+    def function(x, w, saved, rstd):
+        gradient, unit = F.linear(x, w).unflatten(-1, (-1, 16)).to(rstd.dtype), saved * rstd
+        return (rstd * (gradient - unit * (gradient * unit).mean(-1, keepdim=True))).to(x.dtype), gradient.to(x.dtype)
+
+    others = normal(device, 2, 24, 3, 16), normal(device, 2, 24, 3, 1, dtype=torch.float32)
+    check(function, *operands(device), *others, params=MatmulParams(smem_inputs=True))
+
+
+def test_only_the_statistics_of_blocks_leave_the_kernel(device):
+    def function(x, w):
+        blocks = F.linear(x, w).to(torch.promote_types(x.dtype, torch.float32)).unflatten(-1, (-1, 16))
+        mean = blocks.mean(-1, keepdim=True)
+        return mean, (blocks - mean).square().sum(-1).transpose(1, 2).contiguous()
+
+    check(function, *operands(device))
+
+
+@pytest.mark.parametrize(("batch", "heads"), [(1, 2), (5, 1)])
+def test_a_step_of_decoding(device, batch, heads):
+    check(qwen, *inputs_of_qwen(device, batch, 1, heads, positions=batch))
+
+
+def test_a_dual_gemm_and_a_quantiser_take_heads(device):
+    def gated(x, w, other, gain):
+        return rms_norm(F.silu(project(x, w, 16)) * project(x, other, 16), gain)
+
+    check(gated, *operands(device), operands(device)[1], normal(device, 16))
+    quantised = matweld.fuse(lambda *x: matweld.quantize_activations(qwen(*x).transpose(1, 2).flatten(2)), strict=True)
+    assert len(quantised.compile(inputs_of_qwen("meta", heads=4, width=64)).kernels) == 1
+
+
+def test_the_protocol_is_checked_with_folded_tensors():
+    params = MatmulParams(**SCHEDULES["ping-pong in two strips"])
+    matweld.fuse(qwen).compile(inputs_of_qwen("meta"), params=params).kernels[0].check()
+
+
+@pytest.mark.parametrize(
+    ("width", "options", "reason"),
+    [
+        (24, {}, "column 12 of a head to column 0, which another thread holds"),
+        (20, {}, "heads have 20 columns, and an epilogue takes multiples of 8"),
+        (256, {"arch": "sm_80"}, "hold 256 columns of a row, and holds at most 128"),
+        (16, {"params": MatmulParams(swap_ab=True)}, "swap_ab=True puts those along"),
+    ],
+)
+def test_a_rotation_that_no_epilogue_takes_says_why_and_stays_right(width, options, reason):
+    def function(x, w, cos, sin):
+        return rotate_half(project(x, w, width), cos, sin).contiguous()
+
+    inputs = *operands("cpu", length=4, heads=2, width=width), *tables("cpu", 1, 4, width)
+    program = matweld.fuse(function).compile(inputs, **options)
+    assert reason in " ".join(program.explain().split())
+    assert_right(program, function, inputs)
+
+
+def test_a_tile_that_cuts_a_head_is_refused():
+    with pytest.raises(ScheduleError, match="whole heads of 32 columns, so 32 must divide warp_tile's n, and not 48"):
+        matweld.fuse(qwen).compile(inputs_of_qwen("meta"), params=MatmulParams(warp_tile=(64, 48, 32)))
+
+
+@pytest.mark.parametrize("arch", ["sm_90a", "sm_80", "sm_100a", "sm_120a"])
+def test_the_heuristic_finds_whole_heads_at_any_size(arch):
+    for batch, width in (1, 80), (512, 96), (512, 128):
+        inputs = inputs_of_qwen("meta", batch, 16, 12, width)
+        (kernel,) = matweld.fuse(qwen, strict=True).compile(inputs, arch=arch).kernels
+        assert kernel.params.warp_tile[1] % width == 0
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("width", "length"), [(64, 2048), (128, 2048), (128, 1001), (256, 512)])
+def test_at_the_sizes_of_models(width, length):
+    check(qwen, *inputs_of_qwen("cuda", 4, length, 8, width, positions=4))
