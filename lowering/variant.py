@@ -379,6 +379,8 @@ class Variant:
             yield f"The prologue of {'AB'[self.swapped]} runs in the main loop, between shared memory and the MMA."
         if head := region.epilogue.maths.head:
             yield f"Its epilogue works on heads of {head} columns, so each warp holds whole ones."
+        for node, reason in region.left_heads.items():
+            yield f"{node.name} is not in its epilogue, because {reason}."
         for use, visitor in zip((*region.epilogue.reads, *region.outputs), plan.signature.visitors, strict=False):
             tensor = visitor.arguments[-1]
             if tensor in plan.copied and tensor.access.whole_units:

@@ -9,7 +9,6 @@ from collections.abc import Mapping, Sequence
 
 from matweld.fusion.heads import Choose, Shuffle
 from matweld.fusion.ir import Cast, Node, Pointwise, Sum
-from matweld.fusion.partition.products import Unfusable
 from matweld.fusion.partition.regions import MAX_BATCH_AXES, GemmRegion
 from matweld.fusion.space import Index, Space, is_transparent
 
@@ -32,8 +31,8 @@ def is_per_head(sub_axes: Index, space: Space) -> bool:
     return bool(space.head) and set(space.factors(sub_axes)).isdisjoint(space.factors(space.head))
 
 
-def head_obstacle(index: Index, gemm: GemmRegion, widest: int) -> str | None:
-    """Why the GEMM's epilogue cannot take this axis as its head. `widest` is 0 if A and B must swap."""
+def head_obstacle(node: Node, index: Index, gemm: GemmRegion, widest: int) -> str | None:
+    """Why the GEMM's epilogue cannot take the node with this axis as its head. `widest` is 0 if A and B must swap."""
     space, width = gemm.space, width_of(index)
     factors = space.factors(index)
     if not factors or space.factors_of("n")[-len(factors) :] != factors:
@@ -46,6 +45,8 @@ def head_obstacle(index: Index, gemm: GemmRegion, widest: int) -> str | None:
         return f"its heads have {width} columns, and the kernel's have {width_of(space.head)}"
     if width % HEAD_UNIT:
         return f"its heads have {width} columns, and an epilogue takes multiples of {HEAD_UNIT}"
+    if isinstance(node, Shuffle) and (reason := _shuffle_obstacle(node)):
+        return reason
     blocks = (result.result.block for fused in gemm.block_ops for result in fused.results)
     return width_obstacle(math.lcm(width, *blocks), gemm.is_dual, widest)
 
@@ -55,15 +56,26 @@ def width_obstacle(columns: int, is_dual: bool, widest: int) -> str | None:
     return f"a warp would have to hold {columns} columns of a row, and holds at most {room}" if columns > room else None
 
 
-def check_shuffle(node: Shuffle) -> None:
+def _shuffle_obstacle(node: Shuffle) -> str | None:
     if len(node.columns) != node.args[0].shape[-1]:
-        raise Unfusable("it changes the width of a head that the epilogue computes")
+        return "it changes the width of a head that the epilogue computes"
     for column, source in enumerate(node.columns):
         if column % HEAD_UNIT // 2 != source % HEAD_UNIT // 2:
-            raise Unfusable(
+            return (
                 f"it moves column {source} of a head to column {column}, which another thread holds; a thread has a"
                 f" pair of neighbours out of every {HEAD_UNIT} columns"
             )
+    return None
+
+
+def followers(node: Node, users: Mapping[Node, Sequence[Node | None]]) -> set[Node]:
+    """The values that elementwise ops and views make of the node."""
+    found, stack = set[Node](), [node]
+    while stack:
+        later = {x for x in users[stack.pop()] if x and (isinstance(x, Pointwise | Cast | Choose) or is_transparent(x))}
+        stack += later - found
+        found |= later
+    return found
 
 
 def is_lone_head(node: Sum, users: Mapping[Node, Sequence[Node | None]]) -> bool:
@@ -72,16 +84,7 @@ def is_lone_head(node: Sum, users: Mapping[Node, Sequence[Node | None]]) -> bool
     Any other such sum is a reduction, which leaves the choice of the tile free.
     """
     shape = node.args[0].shape
-    seen: set[Node] = set()
-    stack: list[Node] = [node] if len(shape) > 2 and 1 in shape[:-1] else []
-    while stack:
-        for user in set(filter(None, users[stack.pop()])) - seen:
-            if isinstance(user, Pointwise | Cast | Choose) or is_transparent(user):
-                if user.shape == shape:
-                    return True
-                seen.add(user)
-                stack.append(user)
-    return False
+    return len(shape) > 2 and 1 in shape[:-1] and any(x.shape == shape for x in followers(node, users))
 
 
 def can_store(order: Index, space: Space, takes_heads: bool) -> bool:

@@ -193,7 +193,7 @@ class Grouping:
         summed = space.factors(gemm.members[source][-1])
         if summed != n:
             return bool(summed) and n[-len(summed) :] == summed
-        return heads.is_lone_head(node, self.users) and not heads.head_obstacle(summed, gemm, self.widest_head)
+        return heads.is_lone_head(node, self.users) and not heads.head_obstacle(node, summed, gemm, self.widest_head)
 
     def _concatenate(self, node: Concat) -> GemmRegion:
         """Has one kernel store each part in its place. The parts of two products make those a dual GEMM."""
@@ -332,6 +332,8 @@ class Grouping:
         if isinstance(node, Shuffle | Choose | Sum):
             self._take_head(node, region, first if isinstance(node, Sum) else use.axes)
         elif isinstance(node, Pointwise):
+            if self._waits_for_shuffle(node, region):
+                raise Unfusable("all that takes it follows a move within heads, which the epilogue cannot do")
             operands = arguments(use, region.space) or []
             if not _line_up(operands, region):
                 raise Unfusable("it combines different elements of the product")
@@ -347,14 +349,22 @@ class Grouping:
                 self._take_head(node, region, use.axes)
         return region
 
+    def _waits_for_shuffle(self, node: Node, region: Region) -> bool:
+        """Whether the op is half of a rotation that runs apart. The kernel would store it beside its operand."""
+        shuffles = (x for arg in node.args if arg in region.members for x in self.users[arg] if isinstance(x, Shuffle))
+        return isinstance(region, GemmRegion) and any(
+            heads.head_obstacle(x, region.members[x.args[0]][-1], region, self.widest_head)
+            and heads.followers(x, self.users).issuperset(self.users[node])
+            for x in shuffles
+        )
+
     def _take_head(self, node: Node, region: Region, axes: Axes) -> None:
         """Makes the last of `axes`, along which the node's operands lie, the head of the region."""
         if not isinstance(region, GemmRegion) or not axes:
             raise Unfusable("it takes no value that a product's epilogue computes")
-        if reason := heads.head_obstacle(axes[-1], region, self.widest_head):
+        if reason := heads.head_obstacle(node, axes[-1], region, self.widest_head):
+            region.left_heads |= {} if isinstance(node, Pointwise) else {node: reason}
             raise Unfusable(reason)
-        if isinstance(node, Shuffle):
-            heads.check_shuffle(node)
         if not _line_up([aligned(arg, axes) for arg in node.args], region):
             raise Unfusable("it combines different elements of the product")
         region.space.head = axes[-1]

@@ -199,7 +199,7 @@ def test_a_rotation_that_no_epilogue_takes_says_why_and_stays_right(width, optio
 
     inputs = *operands("cpu", length=4, heads=2, width=width), *tables("cpu", 1, 4, width)
     program = matweld.fuse(function).compile(inputs, **options)
-    assert reason in " ".join(program.explain().split())
+    assert reason in " ".join(program.explain().split()) and len(program._gemms[0].outputs) == 1
     assert_right(program, function, inputs)
 
 
