@@ -150,7 +150,7 @@ class TableLoad(Visitor):
         self.own, self.is_kept = self._chosen(plan), bool(_kept_words(plan))
         if _is_prefetched(plan):
             self._declare(self.own.words)
-            self.code.remark("only so that ptxas knows these hold nothing yet, and does not keep them from tile to tile")
+            self.code.remark("only so that ptxas knows these hold nothing yet, and lends them to other tiles")
             self.code.fill(self.words, 0)
             self.staging.prefetches.append(self._prefetch)
 
@@ -166,8 +166,6 @@ class TableLoad(Visitor):
             return
         if not (is_prefetched := _is_prefetched(self.plan)):
             self._declare(self.own.words)
-            self.code.remark("only so that ptxas knows these hold nothing yet, and does not keep them from tile to tile")
-            self.code.fill(self.words, 0)
         if not is_prefetched or self.plan.strips > 1:
             with self.code.when(strip > 0 if is_prefetched else lift(True)):
                 self._fetch(self.part.m + self.plan.strip_row(strip), lift(0))

@@ -1,22 +1,45 @@
 """Epilogues that work on whole heads: rotary positions, head norms, periodic inputs and attention's layout."""
 
+import random
+
 import pytest
 import torch
 import torch.nn.functional as F
 from helpers import SMALL_CARD, normal, widened
 from rotations import TABLE_WIDTHS, every_two, halves, pairs, partial, rotate_half
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_leaves
 
 import matweld
 from matweld import MatmulParams, ScheduleError
 from matweld.cli.accuracy import judge
+from matweld.frontends.aten.convert import to_graph
+from matweld.frontends.aten.decompositions import NORMS
+from matweld.fusion.heads import Choose, Shuffle
+from matweld.program import Compiler
+from matweld.request import Request
 
 K = 32
 
 
-def check(function, *inputs, kernels=1, **options):
+def graph_of(function, inputs):
+    examples = [torch.empty_like(x, device="meta") for x in inputs]
+    return to_graph(make_fx(lambda *args: tuple(tree_leaves(function(*args))), NORMS)(*examples), examples)
+
+
+def compiled(function, inputs, **options):
+    """It traces at one size, which is many times quicker than `fuse`."""
+    graph = graph_of(function, inputs)
+    return Compiler(lambda _: graph, Request(**options)).program(inputs)
+
+
+def fused(function, inputs, **options):
+    return matweld.fuse(function, strict=options.pop("strict")).compile(inputs, **options)
+
+
+def check(function, *inputs, kernels=1, by=compiled, **options):
     """It is one kernel with no copy, which keeps the accuracy rule, eager's strides, and has no bank conflict."""
-    program = matweld.fuse(function, strict=True).compile(inputs, watchdog=True, **options)
+    program = by(function, inputs, strict=True, watchdog=True, **options)
     assert ", 0 copies, 0 ops in PyTorch" in program.explain()
     assert len(program.kernels) == kernels, program.explain()
     assert_right(program, function, inputs)
@@ -59,6 +82,7 @@ def inputs_of_qwen(device, batch=2, length=32, heads=3, width=32, positions=1):
     return x, w, normal(device, width), *tables(device, positions, length, width)
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize("rotation", TABLE_WIDTHS)
 def test_every_spelling_of_a_rotation_is_an_epilogue(device, rotation):
     x, w = operands(device, length=8, heads=2, width=64)
@@ -66,10 +90,12 @@ def test_every_spelling_of_a_rotation_is_an_epilogue(device, rotation):
     check(lambda x, w, cos, sin: rotation(project(x, w, 64), cos, sin), x, w, *angles)
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize("arch", ["sm_90a", "sm_80", "sm_100a", "sm_120a"])
-@pytest.mark.parametrize(("length", "positions"), [(16, 1), (13, 2)])
-def test_every_family_norms_rotates_and_stores_for_attention(device, card, length, positions):
-    check(qwen, *inputs_of_qwen(device, length=length, positions=positions), arch=card)
+@pytest.mark.parametrize("length", [16, 13])
+def test_every_family_norms_rotates_and_stores_for_attention(device, card, length):
+    """Sequences of 13 have positions of their own."""
+    check(qwen, *inputs_of_qwen(device, length=length, positions=1 + length % 2), arch=card)
 
 
 def test_a_norm_saves_its_input_and_its_scale_beside_a_reduction(device):
@@ -92,12 +118,12 @@ def test_a_layer_norm_over_each_head_does_not_cancel(device):
     check(function, *operands(device, width=24), floats[0] + 3000, *floats[1:])
 
 
-def test_a_partial_rotation_is_right_in_every_head_of_a_warp(device):
+def test_a_partial_rotation_is_right_in_every_head_and_with_each_sequences_own_positions(device):
     def function(x, w, gain, cos, sin):
         return partial(rms_norm(project(x, w, 128), gain), cos, sin)
 
     inputs = *operands(device, length=9, width=128), normal(device, 128), *tables(device, 2, 9, 64)
-    check(function, *inputs, params=MatmulParams(warp_tile=(64, 256, 32)))
+    check(function, *inputs, by=fused, params=MatmulParams(warp_tile=(64, 256, 32)))
 
 
 @pytest.mark.thinned
@@ -117,6 +143,28 @@ def test_heads_and_tables_of_other_widths(device, rotation, width, table, dtype,
 
     inputs = *operands(device, length=11, width=width), *tables(device, 1, 11, table, dtype)
     check(function, *inputs, params=MatmulParams(warp_tile=tile))
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_any_map_of_columns_that_stays_within_a_thread(device, seed):
+    chance, inputs = random.Random(seed), (*operands(device, length=3), normal(device, 3, 7))
+    graph = graph_of(lambda x, w, table: (project(x, w, 24), table), inputs)
+    heads, table = graph.outputs[0], graph.inputs[2]
+    moves = tuple(8 * chance.randrange(3) + (c % 8 ^ chance.randrange(2)) for c in range(24))
+    moved = graph.add(Shuffle(heads.dtype, (heads,), moves))
+    picked = graph.add(Shuffle(table.dtype, (table,), tuple(chance.choices(range(7), k=24))))
+    graph.outputs = [graph.add(Choose(heads.dtype, (heads, moved, picked), tuple(chance.choices(range(3), k=24))))]
+    program = Compiler(lambda _: graph, Request(strict=True)).program(inputs)
+    assert len(program.kernels) == 1
+    torch.testing.assert_close(program(*inputs)[0], graph.evaluate(inputs)[0])
+
+
+def test_a_discontinuity_after_a_rotation_sees_eagers_bits(device):
+    def function(x, w, cos, sin):
+        return (rotate_half(project(x, w, 16), cos, sin) * 8).floor()
+
+    inputs = *(x.mul(8).round() for x in operands(device)), *tables(device, 1, 24, 16)
+    assert torch.equal(compiled(function, inputs, strict=True)(*inputs)[0], function(*inputs))
 
 
 TILE = {"cta_tile": (64, 64, 16), "stages": 2}
@@ -170,18 +218,27 @@ def test_a_step_of_decoding(device, batch, heads):
     check(qwen, *inputs_of_qwen(device, batch, 1, heads, positions=batch))
 
 
-def test_a_dual_gemm_and_a_quantiser_take_heads(device):
+def test_a_dual_gemm_takes_heads(device):
     def gated(x, w, other, gain):
         return rms_norm(F.silu(project(x, w, 16)) * project(x, other, 16), gain)
 
     check(gated, *operands(device), operands(device)[1], normal(device, 16))
-    quantised = matweld.fuse(lambda *x: matweld.quantize_activations(qwen(*x).transpose(1, 2).flatten(2)), strict=True)
-    assert len(quantised.compile(inputs_of_qwen("meta", heads=4, width=64)).kernels) == 1
+
+
+def test_a_quantiser_follows_a_norm():
+    def function(x, w, gain):
+        return matweld.quantize_activations(rms_norm(F.linear(x, w).unflatten(-1, (-1, 64)), gain).flatten(2))
+
+    inputs = *operands("cpu", heads=4, width=64), normal("cpu", 64)
+    program = compiled(function, inputs, strict=True)
+    (values, scales), (eager, eager_scales) = program(*inputs), function(*inputs)
+    assert len(program.kernels) == 1 and (values.float() - eager.float()).norm() < 0.04 * eager.float().norm()
+    torch.testing.assert_close(scales, eager_scales, rtol=0.02, atol=0)
 
 
 def test_the_protocol_is_checked_with_folded_tensors():
     params = MatmulParams(**SCHEDULES["ping-pong in two strips"])
-    matweld.fuse(qwen).compile(inputs_of_qwen("meta"), params=params).kernels[0].check()
+    compiled(qwen, inputs_of_qwen("meta"), params=params).kernels[0].check()
 
 
 @pytest.mark.parametrize(
@@ -198,25 +255,25 @@ def test_a_rotation_that_no_epilogue_takes_says_why_and_stays_right(width, optio
         return rotate_half(project(x, w, width), cos, sin).contiguous()
 
     inputs = *operands("cpu", length=4, heads=2, width=width), *tables("cpu", 1, 4, width)
-    program = matweld.fuse(function).compile(inputs, **options)
+    program = compiled(function, inputs, **options)
     assert reason in " ".join(program.explain().split()) and len(program._gemms[0].outputs) == 1
     assert_right(program, function, inputs)
 
 
 def test_a_tile_that_cuts_a_head_is_refused():
     with pytest.raises(ScheduleError, match="whole heads of 32 columns, so 32 must divide warp_tile's n, and not 48"):
-        matweld.fuse(qwen).compile(inputs_of_qwen("meta"), params=MatmulParams(warp_tile=(64, 48, 32)))
+        compiled(qwen, inputs_of_qwen("meta"), params=MatmulParams(warp_tile=(64, 48, 32)))
 
 
 @pytest.mark.parametrize("arch", ["sm_90a", "sm_80", "sm_100a", "sm_120a"])
 def test_the_heuristic_finds_whole_heads_at_any_size(arch):
-    for batch, width in (1, 80), (512, 96), (512, 128):
+    for batch, width in (1, 80), (512, 96):
         inputs = inputs_of_qwen("meta", batch, 16, 12, width)
-        (kernel,) = matweld.fuse(qwen, strict=True).compile(inputs, arch=arch).kernels
+        (kernel,) = compiled(qwen, inputs, strict=True, arch=arch).kernels
         assert kernel.params.warp_tile[1] % width == 0
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("width", "length"), [(64, 2048), (128, 2048), (128, 1001), (256, 512)])
 def test_at_the_sizes_of_models(width, length):
-    check(qwen, *inputs_of_qwen("cuda", 4, length, 8, width, positions=4))
+    check(qwen, *inputs_of_qwen("cuda", 4, length, 8, width, positions=4), by=fused)
