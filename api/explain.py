@@ -133,6 +133,8 @@ def _schedule(params: MatmulParams, microseconds: float | None) -> str:
         parts.append("stream-K")
     if params.cluster and params.cluster != (1, 1):
         parts.append(f"cluster {params.cluster[0]}x{params.cluster[1]}")
+    if params.pipelined_inputs:
+        parts.append("pipelined inputs")
     if params.swap_ab:
         parts.append("swap-AB")
     predicted = "" if microseconds is None else f"; predicted {microseconds:.1f} microseconds"

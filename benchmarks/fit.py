@@ -59,6 +59,7 @@ def load(path: Path, half: str, grouped: bool) -> Timings:
     for row in csv.DictReader(path.read_text().splitlines()):
         work = Workload(row["name"], row["op"], row["dtype"], row["layout"], *(int(row[size]) for size in "mnk"))
         work = dataclasses.replace(work, groups=int(row["groups"]) if row["groups"] else None)
+        row.setdefault("pipelined_inputs", "False")
         choices = {name: row[name] if row[name][0] in "Hx" else ast.literal_eval(row[name]) for name in FIELDS}
         is_wanted = row["group"].startswith(half) and bool(work.groups) == grouped
         own = is_wanted and variant(work, choices["swap_ab"], choices["fuse_prologue"])

@@ -211,11 +211,20 @@ class TmaGemmBuilder(GemmBuilder):
             with self.scheduler.work_tiles("producer") as tile:
                 self.marks.enter(Activity.LOADS)
                 for own in self._by_part(tile):
-                    with code.loop("step", own.steps) as step:
-                        self._load(own, step, writer, ALWAYS)
-                        if self.scheduler.queue:
-                            self.scheduler.queue.take_ticket(step, own.steps)
+                    self._load_tile(own, writer)
             self._drain(writer)
+
+    def _load_tile(self, tile: WorkTile, writer: PipelineState) -> None:
+        inputs = self.epilogue.staging.pipelined
+        prefetch = inputs.prefetcher(tile) if inputs else None
+        with self.code.loop("step", tile.steps) as step:
+            self._load(tile, step, writer, ALWAYS)
+            if prefetch:
+                prefetch(step)
+            if self.scheduler.queue:
+                self.scheduler.queue.take_ticket(step, tile.steps)
+        if inputs:
+            inputs.load(tile, self.pipeline, writer)
 
     def _drain(self, writer: PipelineState) -> None:
         if self.plan.multicast_ctas > 1:

@@ -10,6 +10,7 @@ from matweld.fusion.errors import ScheduleError
 MACRO_WIDTHS = range(8, 257, 8)
 SWIZZLES = (32, 64, 128)
 DIRECT_STORE = {"smem_epilogue": False, "stmatrix": False, "epilogue_swizzle": 0, "smem_inputs": False}
+DIRECT_STORE |= {"pipelined_inputs": False}
 MAX_COUNT = 1 << 12
 
 
@@ -91,6 +92,9 @@ class MatmulParams:
         "0, 32, 64 or 128",
     )
     smem_inputs: bool | None = _switch("Whole-tensor epilogue inputs arrive by TMA during the main loop.", needs="tma")
+    pipelined_inputs: bool | None = _switch(
+        "Those inputs pass through the pipeline's stages, and need no buffers of their own.", needs="tma"
+    )
     evict_outputs: bool | None = _switch("What TMA stores is the first to leave L2.", needs="tma")
     evict_weights: bool | None = _switch("What TMA loads of B is the first to leave L2.", needs="tma")
     split_k: int | None = _param(

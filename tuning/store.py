@@ -101,7 +101,8 @@ def _entry(fields: Any, source: str) -> Entries:
     if unknown := fields["params"].keys() - FIELDS.keys():
         raise ValueError(f"{shortened(min(unknown))!r} is no param")
     card, problem, microseconds, untuned, params = (fields[name] for name in _KINDS)
-    params = MatmulParams(**dict.fromkeys(("stream_k", "dynamic_tiles"), False) | params)  # as they were timed
+    later = "stream_k", "dynamic_tiles", "pipelined_inputs"
+    params = MatmulParams(**dict.fromkeys(later, False) | params)  # as they were timed
     return {key(card, problem): Tuned(microseconds, untuned, params, source)}
 
 

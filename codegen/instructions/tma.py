@@ -36,6 +36,14 @@ def load(rank: int, multicast: bool = False, evict_first: bool = False, scope: s
     return Instruction(f"tma_load{suffix}", "tma.load", ptx, operands, "tma")
 
 
+def prefetch(rank: int) -> Instruction:
+    """Has L2 fetch a box."""
+    box, text, suffix = _box(rank)
+    return Instruction(
+        f"tma_prefetch{suffix}", "hint", f"cp.async.bulk.prefetch.tensor.{rank}d.L2.global {text};", box, "tma"
+    )
+
+
 def store(rank: int, evict_first: bool = False) -> Instruction:
     box, text, suffix = _box(rank)
     ptx = _hinted(f"cp.async.bulk.tensor.{rank}d.global.shared::cta.bulk_group", f" {text}, [$from]", evict_first)

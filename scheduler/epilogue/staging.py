@@ -13,6 +13,7 @@ from matweld.codegen.layout import swizzled
 from matweld.codegen.primitives import elect_one
 from matweld.scheduler.arguments import Argument
 from matweld.scheduler.context import ALWAYS, Context, KernelPart, map_coordinates, ragged_coordinates
+from matweld.scheduler.epilogue.pipelined import PipelinedInputs
 from matweld.scheduler.memory.fragments import Fragment, SharedSlab, Slab, slabs
 from matweld.scheduler.memory.global_memory import Folds, GlobalTensor
 from matweld.scheduler.memory.tiles import WARP_ROWS
@@ -28,7 +29,8 @@ class Staging(KernelPart):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         plan = self.plan
-        self.by_tma = {x: TmaTensor(context, x) for x in plan.staged if x not in plan.copied}
+        self.by_tma = {x: TmaTensor(context, x) for x in plan.staged if x not in plan.copied + plan.pipelined_inputs}
+        self.pipelined = PipelinedInputs(context) if plan.pipelined_inputs else None
         self.copied = {x: CopiedTensor(context, x) for x in plan.copied}
         self.tensors: dict[Argument, StagedTensor] = {**self.by_tma, **self.copied}
         self.tma_outputs = [x for x in plan.staged_outputs if x in self.by_tma]
@@ -73,8 +75,11 @@ class Staging(KernelPart):
 
     def begin_slab(self, slab: Slab) -> None:
         self.addresses = {x: self.code.let(f"{x.name}_slab", own.slab_address(slab)) for x, own in self.tensors.items()}
+        self.from_stages = self.pipelined.read(slab) if self.pipelined else {}
 
     def read(self, argument: Argument) -> Fragment:
+        if argument in self.from_stages:
+            return self.from_stages[argument]
         return self.tensors[argument].moves.read(argument.name, self.addresses[argument])
 
     def store(self, slab: Slab, results: Mapping[Argument, Registers]) -> None:

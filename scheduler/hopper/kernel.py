@@ -52,6 +52,8 @@ class HopperKernel(TmaGemmBuilder):
         reader = self.pipeline.consumer_state()
         writer = None if plan.warp_specialized else self.pipeline.producer_state()
         self._enter_consumer(warp)
+        for inputs in filter(None, (epilogue.staging.pipelined for epilogue in self.epilogues)):
+            inputs.enter(self.pipeline, reader)
         self.scales.enter(group_m * plan.warp_rows + plan.first_row(warp), group_n * plan.warp_columns)
         self.runs_epilogue = self.scheduler.enter()
         if plan.pingpong:

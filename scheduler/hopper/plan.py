@@ -7,6 +7,7 @@ from matweld.scheduler.epilogue import tables
 from matweld.scheduler.legality import BrokenRule
 from matweld.scheduler.mainloop.split_k import owner_warps
 from matweld.scheduler.memory.global_memory import vector_registers
+from matweld.scheduler.plan.inputs import check_modes
 from matweld.scheduler.plan.kernel import Plan
 from matweld.scheduler.plan.mainloop import WORKING_REGISTERS
 from matweld.scheduler.plan.registers import epilogue_registers, scale_registers, working_registers
@@ -26,6 +27,8 @@ class HopperPlan(Plan):
                 f" split_k={self.split_k} has {self.cluster}; try cluster=(2, 1) or split_k=2"
             )
         super()._modes()
+        if self.choices["pipelined_inputs"]:
+            check_modes(self)
         if self.signature.having("scales") and not self.warp_specialized:
             raise BrokenRule("the producer's warps load the scales of blocks, so warp_specialized must be True")
         if self.gather_warps and not self.warp_specialized:

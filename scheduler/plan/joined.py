@@ -48,7 +48,8 @@ def _own_choices(whole: "Plan", signature: Signature) -> Mapping[str, Any]:
     if not outputs and not inputs:
         return choices | DIRECT_STORE
     has_halves = any(x.dtype.itemsize == 2 for x in outputs or inputs)
-    return choices | {"smem_inputs": bool(inputs), "stmatrix": has_halves and choices["stmatrix"]}
+    own = {"smem_inputs": bool(inputs), "pipelined_inputs": bool(inputs) and choices["pipelined_inputs"]}
+    return choices | own | {"stmatrix": has_halves and choices["stmatrix"]}
 
 
 def _bytes(reservations: list[Reservation]) -> int:

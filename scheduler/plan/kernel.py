@@ -15,6 +15,7 @@ from matweld.scheduler.legality import BrokenRule
 from matweld.scheduler.mainloop.tile_queue import TileQueue
 from matweld.scheduler.memory.tiles import MAX_BOX, MBARRIER_BYTES, Reservation, StagedSlab, mbarriers
 from matweld.scheduler.plan import joined
+from matweld.scheduler.plan.inputs import input_cells
 from matweld.scheduler.plan.mainloop import MainLoopPlan
 from matweld.scheduler.problem import Signature
 
@@ -38,9 +39,9 @@ class Plan(MainLoopPlan):
         self._follow(*([self._join] if signature.parts else [self._store, self._memory]), depends_on_store=True)
 
     def _join(self) -> None:
-        """For what a report says of the staging, the part with the most maths stands for the launch."""
+        """For what a report says of the staging, the part that stages most stands for the launch."""
         self.parts = joined.plan_parts(self)
-        heaviest = max(self.parts, key=lambda part: (part.smem_epilogue, part.signature.epilogue_issue_slots))
+        heaviest = max(self.parts, key=lambda part: (len(part.staged), part.signature.epilogue_issue_slots))
         vars(self).update(vars(heaviest) | vars(self))
         self.choices["stages"] = self.stages
         self.epilogue_bytes = self.warps * joined.warp_staging_bytes(self) + sum(x.size for x in self._requests())
@@ -90,6 +91,14 @@ class Plan(MainLoopPlan):
             else StagedSlab(columns, 2, 32, transposed=True)
             for x in staged
         }
+        self.pipelined_inputs: list[Argument] = []  # these are staged too, but have no buffers
+        if self.choices["pipelined_inputs"]:
+            if not self.staged_inputs:
+                raise BrokenRule(
+                    "pipelined_inputs needs smem_inputs, and an [M, N] input that can be staged; use False"
+                )
+            self.pipelined_inputs, self.staged_inputs = self.staged_inputs, []
+            self.input_cells = input_cells(self)
         self.copied = [x for x in self.staged_outputs if not (x.access.tma and self.uses_tma)]  # out, by the warps
         self.direct = [x for x in inputs + outputs if x not in self.staged]
         # An output that TMA stores overwrites a staged input of its own shape in place.
@@ -148,7 +157,7 @@ class Plan(MainLoopPlan):
         whole += sum(x.size for x in self._requests() if x.alignment > MBARRIER_BYTES) + self.bytes_of_others
         room = self.target.smem_bytes - whole - 1024  # the barriers, and padding up to B's end
         if self.choices["stages"] is None:
-            most = (room - layer * min(2, self.slabs)) // self.stage_bytes
+            most = (room - layer * min(1 if self.pipelined_inputs else 2, self.slabs)) // self.stage_bytes
             self.choices["stages"] = max(2, min(most, self._useful_stages()))
         self.stages: int = self.choices["stages"]
         if not 2 <= self.stages <= MAX_STAGES:

@@ -31,7 +31,7 @@ _checked_params = functools.lru_cache(maxsize=1024, typed=True)(MatmulParams)
 class MainLoopPlan:
     """A group is the warps that compute one `warp_tile`, each in strips of 16 rows."""
 
-    FIXED: ClassVar[Mapping[str, Any]] = {"pingpong": False, "cluster": (1, 1), "split_k": 1}
+    FIXED: ClassVar[Mapping[str, Any]] = {"pingpong": False, "cluster": (1, 1), "split_k": 1, "pipelined_inputs": False}
     group_name, group_warps, max_groups = "warpgroup", 4, MAX_WARPGROUPS
     max_macros = 128  # in one step of one group, all unrolled
     held_name = "accumulator"

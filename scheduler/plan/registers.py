@@ -11,7 +11,7 @@ def epilogue_registers(plan: Plan) -> int:
         return 0
     needed = 4 + sum(visitor.registers(plan) for visitor in signature.visitors) + max(0, slab - 32)
     needed += max(0, sum(visitor.retained_registers(plan) for visitor in signature.visitors) - plan.accumulators)
-    needed += max(0, len(plan.staged_inputs) + len(signature.having("output")) - 2) * slab // 2
+    needed += max(0, len(plan.staged_inputs + plan.pipelined_inputs) + len(signature.having("output")) - 2) * slab // 2
     if plan.copied:
         needed += slab // 2
     if signature.epilogue_issue_slots > 20:  # ptxas interleaves long maths over a whole slab

@@ -28,6 +28,7 @@ ALTERNATIVES: Mapping[str, Sequence[Any]] = {
     "tile_group": (1, 4, 8, 16),
     "smem_epilogue": (True, False),
     "smem_inputs": (True, False),
+    "pipelined_inputs": (True, False),
     "epilogue_swizzle": SWIZZLES[::-1],
     "stmatrix": ("x4", "x2", False),
     "operand_swizzle": tuple((width, width) for width in SWIZZLES),
@@ -114,8 +115,10 @@ def _order(plan: HopperPlan) -> dict[str, Any]:
 
 
 def _residence(plan: HopperPlan) -> dict[str, Any]:
-    """The params that let CTAs share an SM, if they do."""
-    return {} if plan.persistent or occupancy.ctas_per_sm(plan) == 1 else {"stages": plan.stages, "persistent": False}
+    """Where the inputs lie, and the params that let CTAs share an SM, if they do."""
+    is_alone = plan.persistent or occupancy.ctas_per_sm(plan) == 1
+    kept = {} if is_alone else {"stages": plan.stages, "persistent": False}
+    return kept | ({"pipelined_inputs": True} if plan.choices["pipelined_inputs"] else {})
 
 
 class _CostSearch:
@@ -149,10 +152,19 @@ class _CostSearch:
                 if len(found) == full:
                     break
                 tried.add(tiling)
-                if (candidate := self.complete(tiling, {})) is not None:
-                    found.append(self._reordered(self._smaller(candidate), "cluster"))
+                ways = [self._smaller(x) for x in [self.complete(tiling, {})] if x]
+                if self._may_pipeline_inputs and not (tiling.pingpong or tiling.stream_k or tiling.split_k > 1):
+                    ways += filter(None, [self.complete(tiling, {"pipelined_inputs": True})])
+                if ways:
+                    found.append(min((self._reordered(x, "cluster") for x in ways), key=BY_TIME))
         ranked = sorted(found, key=BY_TIME)
         return sorted([*map(self._regrouped, ranked[:REGROUPED]), *ranked[REGROUPED:]], key=BY_TIME)
+
+    @property
+    def _may_pipeline_inputs(self) -> bool:
+        """A user who sets `stages` or `smem_inputs` has divided shared memory already."""
+        is_free = self.given.keys().isdisjoint(("stages", "smem_inputs", "pipelined_inputs"))
+        return is_free and bool(self.problem.signature.having("input"))
 
     @property
     def _may_divide_k(self) -> bool:
@@ -219,6 +231,8 @@ class _CostSearch:
         kept = order | _residence(best.plan)
         for name, values in ALTERNATIVES.items():
             if name in self.given or name in order or (name == "tile_k" and self.keeps_k):
+                continue
+            if name == "pipelined_inputs":  # the ranking has compared both
                 continue
             for value in values:
                 if value == _value(best.plan, name):

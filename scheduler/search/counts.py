@@ -77,6 +77,7 @@ class Counts(NamedTuple):
     store_lines_unaligned: float
     store_dram_clocks: float
     input_dram_clocks: float  # of the staged inputs
+    input_steps: float  # of the pipeline, which carry those
     grouped: float  # under grouped rasterization, a wave covers no whole rows of the output
     # Dividing K
     exchanged: float  # values that split-K takes from other CTAs
@@ -151,7 +152,8 @@ def count(problem: Problem, plan: HopperPlan) -> Counts:
         **_load_counts(problem, plan, rows, columns, waves),
         **_epilogue_counts(problem, plan),
         store_dram_clocks=written * clocks_per_byte / waves,
-        input_dram_clocks=read * clocks_per_byte / waves * bool(plan.staged_inputs),
+        input_dram_clocks=read * clocks_per_byte / waves * bool(plan.staged_inputs or plan.pipelined_inputs),
+        input_steps=plan.input_cells.steps if plan.pipelined_inputs else 0,
         grouped=min(plan.tile_group, rows) > 1 and waves > 1,
         exchanged=plan.accumulators * (plan.split_k - 1) * owner_warps(plan) / 4,
         stream_k=plan.choices["stream_k"],

@@ -54,6 +54,7 @@ def stores(signature: Signature, width: int, unit: int, fixed: Choices, by_tma: 
     staged: dict[str, Sequence[Any]] = {
         "smem_epilogue": [True],
         "smem_inputs": [True, False] if inputs else [False],
+        "pipelined_inputs": [False],
         "epilogue_swizzle": [*swizzles, 0] if width % 16 else swizzles,
         "stmatrix": [has_halves and ("x2" if math.gcd(unit, width) % 16 else "x4")],
     }

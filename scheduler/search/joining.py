@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from matweld.fusion.errors import ScheduleError
 from matweld.scheduler.joined import JoinedProblem
 from matweld.scheduler.search import rules
 from matweld.scheduler.search.candidates import CostedSchedule
@@ -30,7 +31,10 @@ def is_worth_joining(
         return False
     if not is_gradient and not isinstance(joined[1], CostedSchedule):
         return True
-    apart = sum(_cost(part, *part.best()) for part in parts)
+    try:
+        apart = sum(_cost(part, *part.best()) for part in parts)
+    except ScheduleError:  # a forced param such as `smem_inputs` may suit only some of the parts
+        return True
     return _cost(search, *joined) <= apart * (1 if is_gradient else CLEARLY_SLOWER)
 
 

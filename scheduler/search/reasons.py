@@ -102,7 +102,7 @@ def _work(count: float, unit: str, steps: float, waves: float, load: float) -> s
 
 def _effects(plan: Plan) -> dict[str, str]:
     """What each param's value does, as far as the plan alone tells."""
-    group = plan.group_name
+    group, inputs = plan.group_name, plan.staged_inputs + plan.pipelined_inputs
     return {
         "mma_macro": f"a {group} issues {plan.macros_m} x {plan.macros_n} of them for each {plan.macro.k} of K.",
         "warp_tile": (
@@ -134,9 +134,12 @@ def _effects(plan: Plan) -> dict[str, str]:
         if plan.smem_epilogue
         else "nothing is staged.",
         "epilogue_swizzle": _swizzle_reason(plan),
-        "smem_inputs": f"TMA fetches {counted(len(plan.staged_inputs), 'input')} during the main loop."
-        if plan.staged_inputs
+        "smem_inputs": f"TMA fetches {counted(len(inputs), 'input')} during the main loop."
+        if inputs
         else "no input of the epilogue passes through shared memory.",
+        "pipelined_inputs": f"they follow a tile's K as {counted(plan.input_cells.steps, 'step')} of the pipeline."
+        if plan.pipelined_inputs
+        else "the pipeline carries only the operands.",
         "evict_outputs": "what TMA stores leaves L2 first, and the operands stay."
         if plan.evict_outputs
         else "the outputs may stay in L2 for the next kernel.",

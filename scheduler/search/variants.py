@@ -34,7 +34,7 @@ APART_MARGIN = 1.1  # a prologue leaves the main loop only for a clear gain, sin
 LARGE_BUFFER_MARGIN = 1.25  # in its place, for a buffer of the product's size or more
 # The params that a shortlist varies in its first tiling, in its second and in its third.
 VARIED = (
-    ("cluster", "tile_k", "persistent", "smem_epilogue", "tile_group", "stages", "evict_outputs"),
+    ("cluster", "tile_k", "persistent", "smem_epilogue", "tile_group", "stages", "evict_outputs", "pipelined_inputs"),
     ("cluster", "tile_k"),
     ("cluster",),
 )

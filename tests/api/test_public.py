@@ -64,7 +64,7 @@ PARAMS = """
 """
 SWITCHES = """
     warp_specialized pingpong persistent dependent_launch smem_epilogue smem_inputs evict_outputs evict_weights swap_ab
-    stream_k dynamic_tiles fuse_prologue
+    stream_k dynamic_tiles fuse_prologue pipelined_inputs
 """
 DATA_TYPES = "Double Float Half BFloat16 Float8_e4m3fn Float8_e5m2 Float4_e2m1fn_x2 Int Int32 Short Char Byte Bool"
 MEMBERS = {

@@ -4,14 +4,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import SMALL_CARD
+from kinds import integers
 from torch.utils._pytree import tree_leaves
 
 import matweld
 from matweld import MatmulParams
-
-
-def integers(device, *shape, dtype=torch.bfloat16):
-    return torch.randint(-2, 3, shape, device=device).to(dtype)
 
 
 def on_meta(*shapes):

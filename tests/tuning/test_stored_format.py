@@ -38,4 +38,4 @@ def test_a_file_from_an_h200_gives_its_winners(entry, monkeypatch):
     work = workload(*map(int, sizes), layout=layout)
     request = Request(tuner=tuning.stored)
     (kernel,) = Compiler(lambda _: work.definition()._graph, request).program(work.inputs("meta")).kernels
-    assert kernel.params == MatmulParams(**entry["params"], stream_k=False, dynamic_tiles=False)
+    assert kernel.params == MatmulParams(**entry["params"], stream_k=False, dynamic_tiles=False, pipelined_inputs=False)

@@ -87,7 +87,7 @@ def test_each_card_has_its_own_winner_and_no_line_is_lost(races, file):
 def test_a_file_of_version_1_opens(races, file, content):
     save(file, content)
     assert tuned_program().kernels[0].params == MatmulParams(
-        **json.loads(LINE)["params"], stream_k=False, dynamic_tiles=False
+        **json.loads(LINE)["params"], stream_k=False, dynamic_tiles=False, pipelined_inputs=False
     )
     assert races == []
 
