@@ -82,17 +82,17 @@ class Body:
     def fake(self, *inputs: Any) -> Any:
         results = zip(self.module(*inputs), self.orders, strict=True)
         empty = [torch.empty_permuted(x.shape, order, dtype=x.dtype, device=x.device) for x, order in results]
-        return empty[0] if len(empty) == 1 else tuple(empty)
+        return empty[0] if len(empty) == 1 else tuple(empty) or None
 
 
 @functools.cache
 def custom_op(body: Body) -> Any:
     """Registers the op without `torch.library.custom_op`, whose checks would cost each call more than its launch."""
-    is_single = len(body.orders) == 1
+    count = len(body.orders)  # a program also returns the inputs that it writes
 
     def run(*inputs: Any) -> Any:
         outputs = body.op_compiler().program(inputs)._run(inputs)
-        return outputs[0] if is_single else tuple(outputs)
+        return outputs[0] if count == 1 else tuple(outputs[:count]) or None
 
     _LIBRARY.define(body.name + body.schema, tags=[torch.Tag.needs_fixed_stride_order])
     _LIBRARY.impl(body.name, run, "CompositeExplicitAutograd")
@@ -110,6 +110,7 @@ class OpCall:
         self.ops, self._inside = ops, {*ops, *feeders}
         self.products = [op for op in ops if op.target in nodes.PRODUCTS]
         self.outputs = [op for op in ops if not self._inside.issuperset(nodes.readers(op))] or ops[-1:]
+        self.device: torch.device = self.outputs[0].meta["val"].device
         self.inputs: list[fx.Node] = []
         self._graph, self._copies = fx.Graph(), dict[fx.Node, fx.Node]()
         for op in ops:
@@ -119,6 +120,9 @@ class OpCall:
         self.computed = [op for op in self._copies if op in self._inside]
         self.originals = {self._copies[op].name: op for op in self.computed}  # by their names in the body
         self.body = self._body(settings)
+
+    def under(self, settings: Settings) -> "OpCall":
+        return OpCall(self.ops, settings, self.computed)
 
     def _copy(self, node: fx.Node, is_operand: bool = False) -> fx.Node:
         if node not in self._copies:
@@ -166,7 +170,10 @@ class OpCall:
                 call.meta["val"] = tuple(output.meta["val"] for output in self.outputs)
                 results = [graph.call_function(operator.getitem, (call, i)) for i in range(len(self.outputs))]
         for output, result in zip(self.outputs, results, strict=True):
-            result.meta.update(output.meta)
-            result.meta.pop("eager_input_vals", None)
-            rounding.unmark(result)
-            output.replace_all_uses_with(result)
+            self._stand_in(result, output)
+
+    def _stand_in(self, result: fx.Node, output: fx.Node) -> None:
+        result.meta.update(output.meta)
+        result.meta.pop("eager_input_vals", None)
+        rounding.unmark(result)
+        output.replace_all_uses_with(result)

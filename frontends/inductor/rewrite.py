@@ -13,6 +13,8 @@ from matweld.frontends.inductor.groups import Group, Partition
 from matweld.frontends.inductor.passes import row_passes
 from matweld.frontends.inductor.report import FusedCall, GraphReport, UnfusedOp
 from matweld.frontends.inductor.siblings import Siblings
+from matweld.frontends.inductor.versions import hold_values
+from matweld.frontends.inductor.writes import Writes
 from matweld.fusion.caller import traced_line
 from matweld.fusion.errors import MatweldError
 from matweld.program import Compiler, Program
@@ -49,6 +51,7 @@ class GraphRewriter:
             stable_topological_sort(graph)
             graph.eliminate_dead_code()
             calls += self._take_passes(graph)
+        hold_values(graph)
         rest = (x for x in graph.nodes if isinstance(x.target, OperatorBase) and x not in refusals)
         ours |= {call.body.name for call in calls}
         self.report.others.update(nodes.name(x) for x in rest if not nodes.is_view(x) and nodes.name(x) not in ours)
@@ -128,13 +131,15 @@ class GraphRewriter:
             readers = dict.fromkeys(x for output in call.outputs for x in nodes.readers(output) if x not in call.ops)
             after[call] = {x: reasons.get(x) or partition.reason(x) for x in readers if cutter.is_inductors(x, group)}
         calls = []
-        for family, call in Siblings(graph, list(after)).joined(self._joined):
+        joined = list(Siblings(graph, list(after)).joined(self._joined))
+        writes = Writes(graph, [call for _, call in joined], partition.pointwise)
+        for (family, _), call in zip(joined, writes.taken(self.untuned, self._flaws), strict=True):
             if self.settings.autotune:  # it lowered untuned, so an error now is the tuning file's, for the user to see
-                call = OpCall(call.ops, self.settings, call.computed)
+                call = call.under(self.settings)
             left = tuple(_unfused(x, why) for own in family for x, why in after[own].items() if x not in call.ops)
             layers, fused = tuple(map(nodes.layer, call.products)), tuple(map(nodes.name, call.computed))
             self.report.taken.append(FusedCall(call.body.name, layers, fused, left, program := self._program(call)))
-            if call.outputs[0].meta["val"].is_cuda:
+            if call.device.type == "cuda":
                 compile_ahead([*program.copy_kernels, *program.kernels])
             calls.append(call)
         return calls
@@ -186,7 +191,7 @@ class GraphRewriter:
 
     def _program(self, call: OpCall) -> Program:
         """The call's program at the example sizes."""
-        inputs, device = list(map(nodes.example, call.inputs)), call.outputs[0].meta["val"].device
+        inputs, device = list(map(nodes.example, call.inputs)), call.device
         if (key := (call.body, device)) not in self.compilers:
             self.compilers[key] = call.body.compiler(chosen_target(None, device), lambda _, gemm: tuned(device, gemm))
         return self.compilers[key].program(inputs)
