@@ -16,6 +16,7 @@ from matweld.frontends.aten.rewrites.editor import argument
 from matweld.frontends.inductor import nodes
 
 aten = torch.ops.aten
+_AXES = {aten.sum.dim_IntList: 1, aten.cat.default: 1, aten.slice_scatter.default: 2}  # the position of that argument
 
 
 def row_passes(graph: fx.Graph, pointwise: Collection[fx.Node]) -> Iterator[tuple[list[fx.Node], set[fx.Node]]]:
@@ -25,6 +26,9 @@ def row_passes(graph: fx.Graph, pointwise: Collection[fx.Node]) -> Iterator[tupl
         kinds = set(filter(None, map(_kind, ops)))
         if "along" in kinds and len(kinds) > 1:
             size = min(nodes.elements(x.all_input_nodes[0]) for x in ops if _kind(x) == "along")
+            for op in ops[:]:  # tables, which only some of the whole ops read
+                if nodes.elements(op) < size and not _kind(op) and not any(x in ops for x in nodes.sources(op)):
+                    ops.remove(op)
             for op in ops[::-1]:  # Inductor widens a result for its own code at no cost
                 is_wide = op in pointwise and nodes.elements(op) >= size and not nodes.is_half(op)
                 if is_wide and all(x not in ops and nodes.is_generated(x) for x in nodes.readers(op)):
@@ -51,10 +55,10 @@ def _connected(graph: fx.Graph, pointwise: Collection[fx.Node]) -> Iterator[list
 
 
 def _kind(node: fx.Node) -> str | None:
-    if node.target not in (aten.sum.dim_IntList, aten.cat.default) or not node.meta["val"].is_floating_point():
+    if node.target not in _AXES or not node.meta["val"].is_floating_point():
         return None
-    rank, axes = node.all_input_nodes[0].meta["val"].ndim, argument(node, 1, "dim", 0)
-    if node.target is aten.cat.default:
+    rank, axes = node.all_input_nodes[0].meta["val"].ndim, argument(node, _AXES[node.target], "dim", 0)
+    if node.target is not aten.sum.dim_IntList:
         return "move" if axes in (-1, rank - 1) else None
     summed = sorted(axis % rank for axis in axes or ()) if rank > 1 else []
     if summed == [rank - 1]:

@@ -1,0 +1,69 @@
+"""A decoder's blocks under the backend: what is left to Inductor, and how accurate the result is."""
+
+import copy
+
+import norms
+import pytest
+import torch
+import transformers
+from compiled import compiled, fresh_backend, fused_ops
+from norms import assert_accurate, inputs_for
+from torch.utils.checkpoint import checkpoint
+
+from matweld.accuracy import EAGER_MARGIN
+from matweld.frontends.inductor import backend as entry
+from matweld.frontends.inductor import report
+
+SIZES = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 32}
+ON_A_CARD = ("Llama", "Qwen2", "Phi3", "Gemma3Text", "Glm", "Olmo2", "StableLm", "Cohere", "GPTNeoX")
+
+
+@pytest.fixture(autouse=True)
+def backend(device):
+    with fresh_backend(generates=device == "cuda"):
+        yield
+
+
+def left_to_inductor(*names):
+    return sum(graph.others[name] for graph in report.GRAPHS for name in names)
+
+
+@pytest.mark.parametrize("family", ["Qwen3", *(pytest.param(x, marks=pytest.mark.gpu) for x in ON_A_CARD)])
+def test_a_decoder_is_as_accurate_as_eager(device, family):
+    tokens = {"vocab_size": 50, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+    config = getattr(transformers, f"{family}Config")(num_hidden_layers=1, use_cache=False, **SIZES, **tokens)
+    model = getattr(transformers, f"{family}Model")(config).to(device)
+    for x in model.parameters():
+        x.data.add_(torch.randn_like(x) * (0.3 if x.ndim == 1 else 0.05))
+    shape = (2, 24 if device == "cpu" else 200, SIZES["hidden_size"])
+    x, seed = (torch.randn(shape, device=device).bfloat16() for _ in range(2))
+
+    def results(function, owner):
+        y = function(inputs_embeds=(own := x.to(owner.dtype).requires_grad_()))[0]
+        grads = torch.autograd.grad(y, [own, *owner.layers.parameters()], seed.to(y))
+        return y, grads[0], *(torch.cat([x.flatten() for x in grads[1:] if x.ndim == rank]) for rank in (1, 2))
+
+    wide = copy.deepcopy(model.bfloat16()).float()
+    every = results(compiled(model), model), results(model, model), results(wide, wide)
+    for ours, eager, exact in zip(*every, strict=True):
+        assert (ours - exact).norm() <= EAGER_MARGIN * (eager - exact).norm()
+    if family in ("Qwen3", "Llama", "Qwen2", "Phi3"):  # it keeps the norms of the model's input and output alone
+        assert (left_to_inductor("rsqrt"), left_to_inductor("neg")) == (2, 0)
+
+
+def test_layer_norm_is_folded_only_where_that_pays(device, monkeypatch):
+    block, inputs = norms.biased(norms.layer_norm), inputs_for(device)
+    assert_accurate(compiled(block), block, inputs)
+    assert left_to_inductor("var_mean") == 1
+    torch.compiler.reset()
+    monkeypatch.setattr(entry, "WHERE_IT_PAYS", 0)
+    assert_accurate(compiled(block), block, norms.with_large_mean(inputs), trains=True)
+    assert left_to_inductor("var_mean", "rsqrt") == 0
+
+
+def test_a_checkpoint_and_any_number_of_rows(device):
+    block = norms.gated(norms.rms_norm)
+    ours = compiled(lambda *inputs: checkpoint(block, *inputs, use_reentrant=False), dynamic=True)
+    for rows in (96, 40):
+        assert_accurate(ours, block, inputs_for(device, rows=rows), trains=True)
+    assert "rsqrt" in fused_ops("forward")[0]
