@@ -17,7 +17,7 @@ from matweld.runtime.row_kernel import RowKernel
 from matweld.runtime.steps import KernelStep, Placement, Step
 from matweld.scheduler.arguments import Argument, ArgumentRole
 from matweld.scheduler.elementwise.finish import Sums
-from matweld.scheduler.elementwise.row_shape import Section, Team, rows_in_flight, summed_rows
+from matweld.scheduler.elementwise.row_shape import Section, Team, rows_in_flight, steps_ahead, summed_rows
 from matweld.scheduler.elementwise.rows import RowSignature
 
 MAX_SECTIONS = 4  # of one kernel
@@ -40,6 +40,7 @@ def row_steps(part: RowPass, partials: RowPartials, placements: Placements, opti
         section = _Section(region, partials, placements, options, steps)
         by_threads.setdefault(section.plan.team.threads, []).append(section)
     for own in by_threads.values():
+        own.sort(key=lambda section: -section.plan.steps)  # the CTAs that run longest start first
         steps += (_step(own[first : first + MAX_SECTIONS], options) for first in range(0, len(own), MAX_SECTIONS))
     return steps
 
@@ -113,7 +114,7 @@ class _Section:
             self.tensors.append(self._partial(own_sum, tensor, partials))
             self.outputs.append(partials[own_sum.result.node])
             arguments.append(_argument("partial", "partials" if own_sum.keeps_columns else "output", self.tensors[-1]))
-        self.plan = replace(self.plan, tensors=tuple(arguments))
+        self.plan = replace(self.plan, tensors=tuple(arguments), ahead=steps_ahead(self.plan.steps))
 
     def _fitted(self, tensor: Strided, steps: list[Step]) -> Strided:
         if tensor.fits([self.head]):
@@ -170,5 +171,5 @@ def sums_steps(region: SumsRegion, partials: RowPartials, placements: Placements
     spreads = max(parts) > MANY_PARTS and sources[0][2] <= FEW_COLUMNS and not options.batch_invariant
     kernel, bases = finishing_kernel(region, sources, Sums(len(sources)), spreads, placements, options, steps)
     counts = " and ".join(f"{count:,}" for count in parts)
-    note = f"It adds up {counts} partial results for each element, always in the same order."
+    note = f"It adds up each element's partial results, always in the same order. Their count is {counts}."
     return [*steps, KernelStep(kernel, bases, outputs, list(region.epilogue.scalars), region.fused, [note])]

@@ -9,12 +9,15 @@ import torch.nn.functional as F
 from torch import fx
 from torch.fx.passes.utils.matcher_utils import SubgraphMatcher
 
+from matweld.frontends.aten.complex_products import write_as_real
+
 
 def _gpt2_gelu(x: torch.Tensor) -> torch.Tensor:
     return 0.5 * x * (1.0 + torch.tanh(math.sqrt(2.0 / math.pi) * (x + 0.044715 * torch.pow(x, 3.0))))
 
 
 def restore_ops(module: fx.GraphModule) -> None:
+    write_as_real(module)
     if not module.graph.find_nodes(op="call_function", target=torch.tanh):
         return
     matcher = SubgraphMatcher(fx.Tracer().trace(_gpt2_gelu))

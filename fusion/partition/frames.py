@@ -38,6 +38,14 @@ def is_move(node: Node) -> bool:
     return isinstance(node, Shuffle | Choose) and node.dtype in FLOAT_TYPES
 
 
+def is_transposing_copy(node: Node) -> bool:
+    """Whether the node is a permute made contiguous."""
+    if not isinstance(node, Arrange) or not isinstance(view := node.args[0], View):
+        return False
+    order = [axis for own in node.order if (axis := view.axes[own]) is not None and node.shape[own] > 1]
+    return order != sorted(order)
+
+
 def is_elementwise(node: Node) -> bool:
     return not (node.is_scalar or obstacle(node) or isinstance(node, Stored | Accumulate))
 

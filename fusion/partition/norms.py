@@ -5,7 +5,15 @@ from collections.abc import Iterator
 from matweld.fusion.dtypes import DataType
 from matweld.fusion.heads import MAX_HEAD, MAX_ROW
 from matweld.fusion.ir import Cast, Graph, Node, Pointwise, Sum
-from matweld.fusion.partition.frames import Users, is_along_rows, is_elementwise, is_move, is_sum, size
+from matweld.fusion.partition.frames import (
+    Users,
+    is_along_rows,
+    is_elementwise,
+    is_move,
+    is_sum,
+    is_transposing_copy,
+    size,
+)
 from matweld.fusion.space import is_transparent
 
 
@@ -46,11 +54,14 @@ class RowOps:
             return
         elif earlier or follows_finished_sum:
             self.followers[node] = max(earlier, default=-1)
-        if is_transparent(node):
+        if is_transparent(node) and not is_transposing_copy(node):
             return
         largest, is_operand = self.followers.get(node, -1), any(x and x.is_product for x in self._readers(node))
         if is_operand and largest < 0 and not self._summed.isdisjoint(self._terms(_uncast(node))[1]):
-            self.followers[node] = largest = 0  # the pass that sums a tensor stores this too, which saves a prologue
+            # The pass that sums a tensor stores this too, which saves a prologue or a copy.
+            self.followers[node] = largest = 0
+        if is_transparent(node) and earlier:
+            return  # its operand is stored in this layout
         if size(node) <= largest or (is_operand and largest >= 0):
             self.stored.add(node)
 

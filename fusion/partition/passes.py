@@ -11,7 +11,16 @@ from dataclasses import dataclass, replace
 from matweld.fusion import formula
 from matweld.fusion.dtypes import HALF_TYPES
 from matweld.fusion.ir import MAX_NODES, Alias, Arrange, Cast, Node, Reshape, Shape, Sum, View, in_order
-from matweld.fusion.partition.frames import Frame, frame_of, is_along_rows, is_elementwise, is_move, keeps_columns, size
+from matweld.fusion.partition.frames import (
+    Frame,
+    frame_of,
+    is_along_rows,
+    is_elementwise,
+    is_move,
+    is_transposing_copy,
+    keeps_columns,
+    size,
+)
 from matweld.fusion.partition.grouping import Grouping
 from matweld.fusion.partition.norms import RowOps
 from matweld.fusion.partition.regions import Leftover, PartialSum, Region, RowPass, RowRegion, SumsRegion
@@ -214,14 +223,14 @@ class Passes:
         return Use(node, frame.members[node]).sub_axes
 
     def _is_view(self, node: Node, frame: Frame) -> bool:
-        """Whether the member is the memory of another value, or is a plain copy of a tensor that is in memory."""
+        """Whether the member is the memory of another value, as far as the graph tells."""
         if not isinstance(node, Arrange):
             return is_transparent(node)
         base = node.args[0]
         while isinstance(base, View | Reshape):
             base = base.args[0]
         if base not in frame.members:
-            return True
+            return not is_transposing_copy(node)
         return frame.space.factors(self._order(base, frame)) == frame.space.factors(self._order(node, frame))
 
 

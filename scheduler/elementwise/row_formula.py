@@ -15,7 +15,7 @@ import numpy as np
 
 from matweld.codegen.builder import Builder
 from matweld.codegen.expr import Expr, lift
-from matweld.codegen.primitives import Maths, choose
+from matweld.codegen.primitives import Maths
 from matweld.fusion.formula import Formula, HeadSum, Permute, Read, Scalar, Select, operands_of
 from matweld.scheduler.elementwise.kernels import RUN
 from matweld.scheduler.memory.elements import term_value
@@ -60,23 +60,6 @@ def window(read: int, columns: Columns, is_aligned: bool, least: int) -> tuple[W
     singles = list(map(tuple, table.T.tolist()))
     distinct = list(dict.fromkeys(singles))
     return Window(read, tuple(distinct), 1), tuple(map(distinct.index, singles))
-
-
-def by_lane(table: Table, lane: Expr) -> Expr:
-    """`table[lane]`, in linear pieces."""
-    step = max(table[1] - table[0], 0) if len(table) > 1 else 0
-    count = next((i for i, value in enumerate(table) if value != table[0] + i * step), len(table))
-    first = lane * step + table[0]
-    return first if count == len(table) else choose(lane < count, first, by_lane(table[count:], lane - count))
-
-
-def by_element(table: Table, i: Expr) -> Expr:
-    """`table[i]`, which is a constant once the loop over a run is unrolled."""
-    rules: list[Callable[..., Expr]] = [lambda x: x, lambda x: x ^ 1, lambda x: x // 2, lambda x: x * 0]
-    for rule in rules:
-        if table == tuple(map(rule, range(RUN))):
-            return rule(i)
-    return lift(sum(place << 4 * number for number, place in enumerate(table))) >> i * 4 & 15
 
 
 def _holds(mask: Sequence[bool], index: Expr) -> Expr:

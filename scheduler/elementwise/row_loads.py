@@ -6,10 +6,11 @@ from matweld.codegen.builder import Builder
 from matweld.codegen.expr import Expr, Registers, lift
 from matweld.codegen.instructions import memory
 from matweld.codegen.primitives import minimum
-from matweld.scheduler.elementwise.kernels import RowTensor
-from matweld.scheduler.elementwise.row_formula import Columns, RowFormula, Table, Window, by_element, by_lane, window
+from matweld.scheduler.elementwise.kernels import RUN, RowTensor
+from matweld.scheduler.elementwise.row_formula import Columns, RowFormula, Table, Window, window
 from matweld.scheduler.elementwise.row_shape import Section
 from matweld.scheduler.memory.elements import element
+from matweld.scheduler.memory.lookup import lookup
 
 
 def own_axes(tensor: RowTensor, outer: Sequence[Expr]) -> list[Expr]:
@@ -43,9 +44,10 @@ class HeadLoads:
         self.words: dict[Window, Registers] = {}
         self.starts: dict[tuple[Table, int], Expr] = {}
         for table, count in dict.fromkeys((table, x.width) for x in self.windows for table in x.starts):
-            start = by_lane(table, lane)
-            is_inside = width is None or section.maths.head or not any(table)
-            self.starts[table, count] = code.let("from", start if is_inside else minimum(start, width - count))  # type: ignore[operator]
+            start = lookup(table, lane)
+            if width is not None and not section.maths.head and any(table):
+                start = minimum(start, width - count)
+            self.starts[table, count] = code.let("from", start)
 
     def start(self, outer: Sequence[Expr], varies: bool) -> None:
         self.declare(varies)
@@ -66,6 +68,14 @@ class HeadLoads:
                     target = self.words[own][(u * len(own.starts) + number) * count + word]
                     self.code.emit(memory.load("global", bits)(target, address + 4 * word))
 
+    def prefetch(self, outer: Sequence[Expr]) -> None:
+        """Has L2 fetch a later head of the tensors that no other team reads, which takes no registers."""
+        for own in self._windows(varies=True):
+            tensor = self.inputs[own.read]
+            if len(tensor.access.batch) == self.section.rank and own.width == RUN:
+                address = tensor.at(self.starts[own.starts[0], RUN], own_axes(tensor, outer))
+                self.code.emit(memory.prefetch_to_l2(address))
+
     def unpacked(self, u: Expr) -> Callable[[int, Columns | None, Expr], Expr]:
         """Converts what was loaded for head `u`, and returns what gives a read's element of a run."""
         code, values = self.code, dict[Window, Registers]()
@@ -80,7 +90,7 @@ class HeadLoads:
 
         def read(index: int, columns: Columns | None, i: Expr) -> Expr:
             own, places = self.places[index, columns]
-            return values[own][by_element(places, i) if places else 0]
+            return values[own][lookup(places, i) if places else 0]
 
         return read
 

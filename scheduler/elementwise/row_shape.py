@@ -14,6 +14,7 @@ MAX_LANES = 512
 WORDS_IN_FLIGHT = 48  # registers that a thread loads before it computes
 MAX_ROWS_IN_FLIGHT = 4
 THREADS_PER_SM = 512  # that a pass with sums down the rows starts; more would leave more partial results
+STEPS_AHEAD = 1
 LEAST_ROWS = 8  # in each of those partial results
 
 
@@ -61,6 +62,12 @@ class Section:
     walked: int
     rows: int
     steps: int
+    ahead: int = 0  # it prefetches the heads of the step that comes so many later
+
+    @property
+    def resident(self) -> int:
+        """The CTAs that share an SM's registers, of which ptxas would take more than a thread of two runs needs."""
+        return MAX_LANES // self.team.threads if self.team.runs <= 2 else 1
 
     def grid(self, outer: list[Any]) -> tuple[list[Any], Any]:
         """The teams along each outer axis of these sizes, and the CTAs that they fill."""
@@ -72,6 +79,10 @@ def rows_in_flight(team: Team, reads: list[Argument], walked: int) -> int:
     own = (x.access for x in reads if walked in x.access.batch)
     words = sum(words_in_run(x, RUN) * (1 if x.kind == "column" else team.runs) for x in own)
     return 1 << min(MAX_ROWS_IN_FLIGHT, max(1, WORDS_IN_FLIGHT // max(words, 1))).bit_length() - 1
+
+
+def steps_ahead(steps: int) -> int:
+    return min(STEPS_AHEAD, steps - 1)
 
 
 def summed_rows(team: Team, heads: int, is_per_cta: bool, target: Target) -> int:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -49,17 +49,16 @@ class RowSignature(ElementwiseSignature):
             for number, section in enumerate(self.sections)
         ]
         buffers = [SharedBuffer("sums", 0, size) for size in [max(x.shared_bytes for x in builders)] if size]
-        shared, grid = code.shared(buffers[0]) if buffers else lift(0), lift(0)
+        shared, grid, end = code.shared(buffers[0]) if buffers else lift(0), lift(0), lift(0)
         for number, builder in enumerate(builders):
-            start = code.let("start", grid)
-            grid += builder.ctas
-            is_own = (start < BLOCK + 1 if number else ALWAYS) & (
-                grid > BLOCK if builder is not builders[-1] else ALWAYS
-            )
+            start, grid = end, grid + builder.ctas
+            end = code.let("end", start + builder.ctas) if builder is not builders[-1] else start
+            is_own = (start < BLOCK + 1 if number else ALWAYS) & (ALWAYS if end is start else end > BLOCK)
             with code.when(is_own):
                 builder.write(code.let("block", BLOCK - start), shared)
         summary = ["a row pass", "", *(line for builder in builders for line in builder.summary())]
-        return kernel.kernel("rows", summary, self.sections[0].team.threads, grid, *buffers)
+        ir = kernel.kernel("rows", summary, self.sections[0].team.threads, grid, *buffers)
+        return replace(ir, launch=replace(ir.launch, least_resident=min(x.resident for x in self.sections)))
 
 
 class _SectionBuilder:
@@ -128,6 +127,10 @@ class _SectionBuilder:
             loads.declare(varies=True)
             with code.unrolled("u", section.rows) as u:
                 loads.load(place(code.let("row", minimum(first + u, self.sizes[walked] - 1))), u, varies=True)
+            if section.ahead:
+                with code.when(step + section.ahead < section.steps), code.unrolled("u", section.rows) as u:
+                    later = first + teams[walked] * (section.rows * section.ahead) + u
+                    loads.prefetch(place(code.let("row", minimum(later, self.sizes[walked] - 1))))
             with code.unrolled("u", section.rows) as u:
                 values = HeadValues(code, self.formula, self.lane, self.scalars, loads.unpacked(u))
                 for stage in range(max(self.formula.stages) + 1):

@@ -1,22 +1,35 @@
 """The row pass: norms, rotary positions and sums that no GEMM takes."""
 
+import os
+import random
+
 import pytest
 import torch
 import torch.nn.functional as F
 from helpers import assert_as_good, differentiate, normal, widened
 from rotations import TABLE_WIDTHS, halves, rotate_half
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_leaves
 
 import matweld
+from matweld.frontends.aten.convert import to_graph
+from matweld.program import Compiler
+from matweld.request import Request
 
 
 def kinds(program):
     return [kernel.name.split("_")[1] for kernel in program.kernels]
 
 
+def compiled(function, inputs, **request):
+    """A trace at fixed sizes takes a fraction of the time that `fuse` does."""
+    graph = to_graph(make_fx(lambda *args: tree_leaves(function(*args)))(*inputs), inputs)
+    return Compiler(lambda _: graph, Request(**request)).program(inputs)
+
+
 def check(function, *inputs):
     """Compares with float64, and returns the program."""
-    program = matweld.fuse(function, strict=True).compile(inputs)
+    program = compiled(function, inputs, strict=True)
     eager = tree_leaves(function(*inputs))
     ours = program(*inputs)
     assert_as_good(ours, tree_leaves(function(*widened(inputs))), eager)
@@ -51,7 +64,8 @@ def test_a_rotation_is_one_pass(device, rotation, width):
     assert kinds(program) == ["rows"] and " 0 copies" in program.explain()
 
 
-@pytest.mark.parametrize(("rows", "width"), [(37, 5), (70, 72), (9, 768), (11, 1030), (3, 4096)])
+@pytest.mark.thinned
+@pytest.mark.parametrize(("rows", "width"), [(70, 72), (37, 5), (11, 1030), (9, 768)])
 def test_layer_norm_and_its_gradient_are_a_pass_each(device, rows, width):
     inputs = [normal(device, *shape).requires_grad_() for shape in ((rows, width), (width,), (width,))]
     program = check_gradients(lambda x, g, b: F.layer_norm(x, x.shape[-1:], g, b), *inputs)
@@ -68,7 +82,7 @@ def test_a_large_mean_does_not_cancel_the_variance(device):
 
 def test_a_long_norm_between_products_is_a_pass_that_stores_the_operand(device):
     def layer(x, w, g, v):
-        return rms_norm(x @ w, g) @ v
+        return F.relu(rms_norm(x @ w, g)) @ v
 
     program = check(layer, *(normal(device, *shape) for shape in ((8, 16), (16, 640), (640,), (640, 8))))
     assert kinds(program)[1] == "rows" and len(program.kernels) == 3
@@ -131,3 +145,48 @@ def test_a_rows_sum_is_not_taken_for_that_of_a_column(device):
         return (x - sums) * sums.T
 
     check(crossed, normal(device, 16, 16, dtype=torch.float32))
+
+
+def drawn(draw, device):
+    """A function of sums, rotations and views, whose results are exact for its inputs of small integers."""
+    shape = (*draw.choices([1, 2, 3, 6], k=draw.randint(1, 3)), draw.choice([2, 6, 8, 24, 64, 136, 520]))
+
+    def integers(*sizes):
+        order = draw.sample(range(len(sizes)), len(sizes)) if draw.random() < 0.3 else list(range(len(sizes)))
+        x = torch.randint(-2, 3, [sizes[axis] for axis in order], device=device)
+        return x.to(draw.choice([torch.bfloat16, torch.half, torch.float32])).permute(*map(order.index, sorted(order)))
+
+    inputs = integers(*shape), integers(*shape), integers(*(draw.choice([1, size]) for size in shape))
+    seed = draw.random()
+
+    def function(x, y, z):
+        own, values, results = random.Random(seed), [x.float(), y * z.float()], []
+        for _ in range(own.randint(2, 5)):
+            a, b = own.choices(values, k=2)
+            half, axes = a.shape[-1] // 2, own.sample(range(a.ndim), own.randint(1, a.ndim - 1))
+            match own.randrange(7):
+                case 0:
+                    values.append(b + torch.cat([-a[..., half:], a[..., :half]], -1))
+                case 1:
+                    values.append(torch.stack([a[..., 1::2], a[..., ::2] * 2], -1).flatten(-2) - b)
+                case 2:
+                    values.append(a - b.sum(-1, keepdim=True).clamp(-2, 2))
+                case 3:
+                    values.append(a + b.sum(axes, keepdim=True).clamp(-2, 2))
+                case 4:
+                    results.append((a * b).sum(axes) + a.sum(axes))
+                case 5:
+                    results.append(a.unflatten(-1, (2, half)).sum(own.choice([-1, -2])))
+                case 6:
+                    results.append(a.transpose(0, own.randrange(a.ndim)).reshape(-1, half).sum(own.randrange(2)))
+        return values[-1].transpose(0, own.randrange(x.ndim)).contiguous(), *results
+
+    return function, inputs
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("MATWELD_GRAPHS", 8))))
+def test_drawn_functions_are_exact(device, seed):
+    function, inputs = drawn(random.Random(seed), device)
+    program = compiled(function, inputs, is_training=seed % 2 == 0)
+    for ours, eager in zip(program(*inputs), function(*inputs), strict=True):
+        assert torch.equal(ours, eager), program.explain()

@@ -34,7 +34,7 @@ def gated(x, w):
 
 # With the ops that the backward pass leaves to PyTorch.
 CASES = {
-    "gelu": (lambda x, w, b: F.gelu(F.linear(x, w, b)), LINEAR, {"sum"}),
+    "gelu": (lambda x, w, b: F.gelu(F.linear(x, w, b)), LINEAR, set()),
     "spelled gelu": (lambda x, w: NewGELUActivation()(x @ w), [(M, K), (K, N)], set()),
     "swiglu": (lambda x, g, u: F.silu(F.linear(x, g)) * F.linear(x, u), [(2, M, K), (N, K), (N, K)], set()),
     "mlp": (lambda x, u, b, d: x + F.linear(F.gelu(F.linear(x, u, b)), d), [*LINEAR, (K, N)], set()),
