@@ -28,6 +28,7 @@ from matweld.runtime.torch_private import (
     clear_dispatch_cache,
     enable_python_dispatcher,
     global_decomposition_table,
+    is_non_overlapping_and_dense_or_false,
     is_traceable_wrapper_subclass,
     schema_of,
     tracing,
@@ -221,7 +222,10 @@ def _retraced(
 ) -> fx.GraphModule:
     """Runs `make_fx`. Through an interpreter, each new node gets the stack trace of the one that it came from."""
     with fx.traceback.preserve_node_meta():
-        return make_fx(transform(lambda *args: fx.Interpreter(module).run(*args)), decompositions)(*inputs)
+        traced = make_fx(transform(lambda *args: fx.Interpreter(module).run(*args)), decompositions)(*inputs)
+    for node, x in zip(traced.graph.find_nodes(op="placeholder"), inputs, strict=True):
+        node.meta["requires_grad"] = getattr(x, "requires_grad", False)  # its fake value is detached
+    return traced
 
 
 def relax_views(graph: fx.Graph) -> None:
@@ -246,11 +250,14 @@ def written(node: fx.Node) -> Iterator[fx.Node]:
 
 def aliased(node: fx.Node) -> fx.Node | None:
     """The operand that the node is a view of, or that it writes and returns."""
-    if node.target is not operator.getitem:
-        return next((given for formal, given in arguments(node) if formal.alias_info), None)
-    whole = node.all_input_nodes[0]
-    outputs = list(written(whole))
-    return outputs[node.args[1]] if outputs else whole if aliased(whole) else None  # type: ignore[index]
+    op: Any
+    op, number = node.args if node.target is operator.getitem else (node, 0)
+    results = schema_of(op.target).returns if isinstance(op.target, OpOverload) else ()
+    if not results or not (alias := results[min(number, len(results) - 1)].alias_info):  # type: ignore[type-var]
+        return None
+    if alias.is_write:
+        return list(written(op))[number]  # type: ignore[index]
+    return op.args[0] if op is node else op
 
 
 def root(node: fx.Node) -> fx.Node:
@@ -271,6 +278,23 @@ def _writes_through_view(node: fx.Node, ops: Collection[Any]) -> bool:
     return False
 
 
+def _reads_what_it_writes(node: fx.Node) -> bool:
+    """Eager refuses a copy or a pointwise op in place between dense views that overlap, unless they are the same."""
+
+    def place(x: fx.Node) -> tuple[range, tuple[int, ...]]:
+        own, start = example(x.meta["val"]), example(x.meta["val"].storage_offset())
+        return range(start, start + own.numel() * is_non_overlapping_and_dense_or_false(own)), own.stride()
+
+    if node.target is not aten.copy_.default and torch.Tag.pointwise not in node.target.tags:  # type: ignore[union-attr]
+        return False
+    for target in written(node):
+        for operand in (x for x in node.all_input_nodes if x is not target and root(x) is root(target)):
+            first, second = place(target), place(operand)
+            if first != second and max(first[0].start, second[0].start) < min(first[0].stop, second[0].stop):
+                return True
+    return False
+
+
 def refuse_unsupported(graph: fx.Graph, is_backward: bool = False) -> None:
     for node in graph.nodes:
         op, problem = node.target, None
@@ -282,6 +306,10 @@ def refuse_unsupported(graph: fx.Graph, is_backward: bool = False) -> None:
             problem = "changes the shape or the strides of an argument or a captured tensor; take a view instead"
         elif _writes_through_view(node, _OVERLAPPING):
             problem = "writes through a view whose elements may share their memory; write to the tensor itself"
+        elif _reads_what_it_writes(node):
+            raise InputError(
+                f"PyTorch rejects {op.overloadpacket}, since an operand overlaps a part of what it writes; clone that"
+            )
         elif node.meta.get("unbacked_bindings") or op is aten._local_scalar_dense.default:
             problem = "makes a number or a size depend on a tensor's data; keep it a tensor, as torch.where does"
         elif is_sparse(node) and not is_backward:

@@ -141,7 +141,9 @@ class InputWrites:
         if not indices or any(x.dtype not in INDEX_TYPES for x in indices) or value.node.dtype is not part.dtype:
             return False
         shape, node = how.spread(part.shape, ir.broadcast_shapes(*(x.shape for x in indices))), value.node
-        if len(node.shape) > len(shape) or (not how.wraps and node.shape != shape) or 0 in part.shape:
+        sizes = zip(node.shape[::-1], shape[::-1], strict=False)
+        expands = how.wraps and len(node.shape) <= len(shape) and all(own in (1, size) for own, size in sizes)
+        if not (expands or node.shape == shape) or 0 in part.shape:
             return False
         self._write(chain, part, self.b.expand(node, shape), how, *indices)
         return True

@@ -133,9 +133,8 @@ class Host:
         if example.is_cpu and not example.ndim and not all(x.is_cpu for x in self._tensors.values()):
             return self.graph.call_method("item", (value,))  # PyTorch, too, takes such a tensor as a number
         # Whether the call needs a gradient is known from its outputs.
-        return (
-            self.graph.call_method("detach", (value,)) if example.requires_grad and torch.is_grad_enabled() else value
-        )
+        learns = node.meta.get("requires_grad", example.requires_grad) and torch.is_grad_enabled()
+        return self.graph.call_method("detach", (value,)) if learns else value
 
     def value(self, node: fx.Node) -> Any:
         if node not in self._values:

@@ -74,7 +74,7 @@ def _view(host: Host, node: fx.Node, of_input: Callable[[fx.Node], Any]) -> Any:
     if (base := graphs.aliased(node)) is None:
         return of_input(node)
     own = _view(host, base, of_input)
-    if any(graphs.written(node)):
+    if any(graphs.written(node.all_input_nodes[0] if node.target is operator.getitem else node)):
         return own
     return host.graph.node_copy(node, lambda arg: own if arg is base else host.value(arg))
 

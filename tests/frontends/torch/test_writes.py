@@ -233,6 +233,26 @@ def test_an_operand_is_not_overwritten_while_it_is_read(device):
         fused.compile(inputs, strict=True)
 
 
+def test_a_copy_that_eager_refuses_is_refused():
+    with pytest.raises(InputError, match="an operand overlaps a part of what it writes"):
+        matweld.fuse(lambda cache: cache[1:].copy_(cache[:-1]))(torch.ones(4, 4))
+
+
+def test_only_the_results_that_eager_aliases_are_arguments():
+    def function(x, mean, variance, top, where):
+        return F.batch_norm(x, mean, variance, training=True), torch.max(x, 0, out=(top, where))[1]
+
+    x = torch.tensor([[1.0, 5], [3, 1]])
+    (*_, where), (_, found) = agree(function, matweld.fuse(function), x, *x.clone(), x[0].clone(), x[0].long())
+    assert found is where
+
+
+def test_an_export_takes_a_written_tensor_in_and_out(tmp_path):
+    inputs = [torch.empty(shape, dtype=torch.bfloat16, device="meta") for shape in [(64, 32), (16, 64), (16, 32)]]
+    header = matweld.fuse(accumulate).compile(inputs).export("accumulate", tmp_path)[0].read_text()
+    assert "    void* total," in header and "const void* a," in header and "out0" not in header
+
+
 def test_a_call_with_gradients_may_write_what_needs_none(device):
     def function(scale, x, w):
         y = x @ w
@@ -256,8 +276,7 @@ def test_autograd_sees_a_write(device):
     with pytest.raises(DefinitionError, match="then needs a gradient"):
         fused(total, a, a)
     loss = (total * a).sum()
-    with torch.no_grad():
-        fused(total, a, a)
+    matweld.fuse(torch.no_grad()(lambda *args: accumulate(*args).shape))(total, a, a)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
 
