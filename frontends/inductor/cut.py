@@ -15,7 +15,7 @@ from matweld.frontends.inductor.groups import Group, Partition
 KERNEL, REST = "kernel", "rest"
 # A GEMM that gathers runs about 5% slower. Where each element meets more outputs than this, a copy costs less.
 MAX_GATHERED_REUSE = 12288
-REDUCTION_SHARE = 4  # a reduction's second kernel is taken to cost what reading this part of its operand does
+ELEMENTS_PER_BYTE = 2  # a reduction's second kernel is taken to cost a byte of traffic for so many of its terms
 
 
 class Cutter:
@@ -41,7 +41,7 @@ class Cutter:
             if op in refused:
                 flow.add_edge(op, REST)
             elif op in group.reductions and op not in self.pointwise:
-                flow.add_edge(op, REST, capacity=nodes.nbytes(op.all_input_nodes[0]) // REDUCTION_SHARE)
+                flow.add_edge(op, REST, capacity=nodes.elements(op.all_input_nodes[0]) // ELEMENTS_PER_BYTE)
             elif op not in group.products:
                 flow.add_edge(op, REST, capacity=2 * sum(nodes.nbytes(x) for x in unpaid[op]))
         _, (taken, _) = networkx.minimum_cut(flow, KERNEL, REST)
