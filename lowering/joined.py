@@ -3,12 +3,12 @@
 Each part first becomes a step of its own, so that it can be told to store in place like any other. `merged` comes last.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+import itertools
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from matweld.fusion.caller import warn
 from matweld.fusion.errors import InputError, ScheduleError
-from matweld.fusion.grouped import Concat
 from matweld.fusion.ir import Node, in_order
 from matweld.fusion.partition.siblings import shared_side
 from matweld.lowering.finish import Partials
@@ -16,6 +16,7 @@ from matweld.lowering.gemm import Gemm
 from matweld.lowering.variant import Variant
 from matweld.runtime.kernel import GemmKernel
 from matweld.runtime.steps import CopyStep, EmptyStep, GemmStep, KernelStep, Step, Tuned
+from matweld.runtime.writes import overlap
 from matweld.scheduler.joined import JoinedProblem, main_loop_of
 from matweld.scheduler.params import MatmulParams
 from matweld.scheduler.problem import MAX_SIZE, Problem
@@ -159,12 +160,13 @@ def merged(steps: list[Step]) -> list[Step]:
 
 
 def _may_run_at_once(parts: list[GemmStep]) -> bool:
-    """Whether no part stores in place into a tensor that another touches. The parts of a `Concat` do not overlap."""
-
-    def written(part: GemmStep) -> Iterator[Node]:
-        return (x.base for x in part.in_place.values() if not isinstance(x.base, Concat))
-
-    return not any(set(written(x)).intersection(other.takes) for x in parts for other in parts if other is not x)
+    """Whether no part stores in place into a tensor that another reads, or into elements that another stores."""
+    for part, other in itertools.permutations(parts, 2):
+        for base, layout in part.in_place.values():
+            stored = (x.layout for x in other.in_place.values() if x.base is base)
+            if base in other.arguments or any(overlap(layout, x) for x in stored):
+                return False
+    return True
 
 
 def _schedule_alone(part: GemmStep) -> None:

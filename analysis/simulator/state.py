@@ -161,7 +161,7 @@ class Warp:
     def same(self, value: Any) -> Any:
         """Returns a value that must be uniform over the active lanes."""
         if not isinstance(value, np.ndarray):
-            return value
+            return value.item() if isinstance(value, np.integer) else value
         values = self.each(value)
         if (values != values[0]).any():
             raise Fault("divergence", "needs one value in all active lanes, but they disagree")

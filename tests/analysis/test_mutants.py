@@ -53,6 +53,11 @@ KERNELS = {
     ),
     # Of this one, only the pipeline's `full` barriers and the fence after them.
     "gather": ("gather", dict(cta_tile=(64, 8, 64), stages=2, cluster=(1, 1), pingpong=False, **DIRECT_STORE)),
+    # Of this one, only the loops over slabs.
+    "pipelined": (
+        "bias_residual",
+        dict(cta_tile=(64, 48, 16), stages=2, cluster=(1, 1), pipelined_inputs=True, epilogue_swizzle=32),
+    ),
     "cp.async": (
         "bias_residual",
         dict(cta_tile=(32, 32, 64), stages=3, warp_specialized=False, mma_macro="Ampere_16_8_16"),
@@ -62,6 +67,7 @@ KERNELS = {
     "tcgen05-fp8": ("blockwise", dict(cta_tile=(64, 8, 128), stages=5, mma_macro="Blackwell_64_8_32", **DIRECT_STORE)),
 }
 ONLY = {"queue": ("queue_full", "counters"), "gather": ("full", "fence_async_proxy")}
+LOOPS = {"pipelined": "slab"}
 # All else synchronizes.
 WORK = ("clock", "ld", "st", "st.async", "ldmatrix", "stmatrix", "wgmma", "tma.load", "tma.store", "hint")
 WORK += ("griddepcontrol.launch_dependents", "cp.async", "mma.sync", "mma.sync.nvfp4", "tcgen05.mma", "tcgen05.ld")
@@ -168,7 +174,7 @@ def alterations(issue):
 def mutants():
     for name in KERNELS:
         seen, body = collections.Counter(), kernel_of(name).ir.body
-        fixup = [x for x in walk(body) if isinstance(x, For) and x.var.name == "level"]
+        fixup = [x for x in walk(body) if isinstance(x, For) and x.var.name == LOOPS.get(name, "level")]
         for issue in (x for x in walk(fixup or body) if isinstance(x, InstructionCall)):
             names = {getattr(node, "name", "") for arg in issue.args for node in arg.walk()} | {issue.instruction.name}
             if names.isdisjoint(ONLY.get(name.split("-")[0], names)):

@@ -16,6 +16,9 @@ def updated(x, w, residual, wide):
     return y, y * wide, y.float().sum(-2)
 
 
+fused = matweld.fuse(updated)
+
+
 def inputs_of(device, m, n, k, batch=()):
     x, w, residual, wide = (
         integers(device, *shape) for shape in ((*batch, m, k), (*batch, n, k), *[(*batch, m, n)] * 2)
@@ -30,11 +33,12 @@ SCHEDULES = {
 }
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize("schedule", SCHEDULES)
 def test_inputs_of_two_widths_pass_through_the_stages(device, schedule):
     is_small, params = device == "cpu", MatmulParams(pipelined_inputs=True, **SCHEDULES[schedule])
     inputs = inputs_of(device, *((136, 72, 40) if is_small else (5000, 1096, 200)), batch=(2,) * ("two" in schedule))
-    program = matweld.fuse(updated).compile(inputs, arch=SMALL_CARD if is_small else None, params=params, watchdog=True)
+    program = fused.compile(inputs, arch=SMALL_CARD if is_small else None, params=params, watchdog=True)
     torch.testing.assert_close(program(*inputs), list(updated(*inputs)), rtol=0, atol=0)
     assert program.kernels[0].bank_conflicts().is_clean and "in0_staging" not in program.kernels[0].cuda
 
@@ -70,6 +74,7 @@ def test_the_largest_tile_keeps_its_stages_and_its_registers():
 )
 def test_what_it_cannot_serve_is_refused(params, message):
     with pytest.raises(ScheduleError, match=f"pipelined_inputs.* {message}"):
-        matweld.fuse(updated).compile(
-            inputs_of("meta", 512, 512, 512), params=MatmulParams(pipelined_inputs=True, **params)
+        fused.compile(
+            inputs_of("meta", 512, 512, 512),
+            params=MatmulParams(pipelined_inputs=True, cta_tile=(64, 64, 64), **params),
         )

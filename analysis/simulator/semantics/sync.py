@@ -66,7 +66,7 @@ def _arrive(warp: Warp, address: Any, bytes_expected: int = 0) -> Wait:
             event = cta.cluster.history.event()
             cta.needs[event], known = site, known | 1 << event
         for _ in lanes:
-            barrier.arrive(known, site, bytes_expected)
+            barrier.arrive(known, site, warp.same(bytes_expected))
     return Wait()
 
 

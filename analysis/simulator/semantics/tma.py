@@ -41,7 +41,7 @@ def _round_to_tf32(box: Bytes) -> None:
 def _load(warp: Warp, to: int, bound: BoundMap, *operands: int) -> None:
     """`operands` are the coordinates, the barrier and, for a multicast, the CTAs."""
     _require_issuer(warp)
-    to, spec, numbers = int(warp.same(to)), bound.map, list(map(warp.same, operands))
+    to, spec, numbers = warp.same(to), bound.map, list(map(warp.same, operands))
     (units, footprint), window = _box(to & 0xFFFFFF, spec), bound.window(*numbers[: len(spec.sizes)])
     barrier, mask, *_ = *numbers[len(spec.sizes) :], 1 << (to >> 24)
 

@@ -12,20 +12,25 @@ from matweld.frontends.inductor import report
 B, S, K, D = 2, 8, 16, 8
 
 
+def cases(names, *without_a_card):
+    """Each takes seconds to trace, so most run only on a machine with a GPU."""
+    return [pytest.param(name, marks=() if name in without_a_card else pytest.mark.gpu) for name in names]
+
+
 def heads(x):
-    return x.unflatten(-1, (-1, D)).transpose(1, 2)
+    return x.view(B, S, -1, D).transpose(1, 2)
 
 
 def attend(q, k, v):
-    return q.relu(), k * 0.5, v
+    return q.relu(), k * 0.5, v.contiguous()
 
 
 SPELLINGS = {
     "split": lambda x, w, b: attend(*map(heads, F.linear(x, w, b).split([32, 8, 8], -1))),
     "slices": lambda x, w, b: attend(*(heads((z := x @ w.T)[..., :32]), heads(z[..., 32:40]), heads(z[..., 40:]))),
     "chunk": lambda x, w, b: attend(*map(heads, F.linear(x, w).clamp(-9, 9).chunk(3, -1))),
-    "unbind": lambda x, w, b: attend(*F.linear(x, w, b).view(B, -1, 3, 2, D).permute(2, 0, 3, 1, 4).unbind()),
-    "heads": lambda x, w, b: attend(*F.linear(x, w).view(B, -1, 6, D).split([4, 1, 1], 2)),
+    "unbind": lambda x, w, b: attend(*F.linear(x, w, b).view(B, S, 3, 2, D).permute(2, 0, 3, 1, 4).unbind()),
+    "heads": lambda x, w, b: attend(*F.linear(x, w).view(B, S, 6, D).split([4, 1, 1], 2)),
     "three weights": lambda x, w, b: attend(*(heads(F.linear(x, own)) for own in w.split([32, 8, 8]))),
 }
 
@@ -48,7 +53,7 @@ def backend_graph(kind):
     return parts_of(*(call.program for call in graph.taken)), graph.others
 
 
-@pytest.mark.parametrize("spelling", SPELLINGS)
+@pytest.mark.parametrize("spelling", cases(SPELLINGS, "heads"))
 def test_the_parts_of_a_projection_share_a_launch(device, spelling):
     function, inputs = SPELLINGS[spelling], packed_inputs(device)
     program = matweld.fuse(function).compile(inputs)
@@ -69,7 +74,7 @@ def test_a_definition_splits_a_packed_weight(device):
     torch.testing.assert_close([y.double() for y in program(x, w)], [q.relu(), -k, v], rtol=2**-7, atol=1e-4)
 
 
-@pytest.mark.parametrize("sizes", [[16, 16, 16], [24, 24]])
+@pytest.mark.parametrize("sizes", cases([[16, 16, 16], [24, 24]], [24, 24]))
 def test_slices_that_are_only_views_leave_one_plain_gemm(sizes):
     program = matweld.fuse(lambda x, w, b: [*map(heads, F.linear(x, w, b).split(sizes, -1))]).compile(
         packed_inputs("cpu")
@@ -88,8 +93,7 @@ TRAINED = {
 }
 
 
-@pytest.mark.thinned
-@pytest.mark.parametrize("case", TRAINED)
+@pytest.mark.parametrize("case", cases(TRAINED))
 def test_a_packed_gradient_is_never_concatenated(device, case):
     function, weight = TRAINED[case]
     fused, inputs = matweld.fuse(function), packed_inputs(device, weight)[:2]
@@ -101,8 +105,7 @@ def test_a_packed_gradient_is_never_concatenated(device, case):
     )
 
 
-@pytest.mark.thinned
-@pytest.mark.parametrize("case", TRAINED)
+@pytest.mark.parametrize("case", cases(TRAINED, "weights with N contiguous"))
 def test_the_backend_makes_one_op_of_a_packed_product_and_of_its_gradient(device, case):
     function, weight = TRAINED[case]
     with fresh_backend(generates=device == "cuda"):
@@ -127,8 +130,8 @@ def gated(x, packed, down, scale=None):
     return F.linear(F.silu(gate) * up, down)
 
 
-@pytest.mark.parametrize("is_scaled", [False, True])
-@pytest.mark.parametrize("front", ["fuse", "backend"])
+@pytest.mark.parametrize("is_scaled", cases([False, True], True))
+@pytest.mark.parametrize("front", cases(["fuse", "backend"], "fuse"))
 def test_a_packed_gate_and_up_trains_with_no_copy(device, front, is_scaled):
     inputs = [normal(device, *shape, scale=0.5) for shape in [(B, S, K), (48, K), (K, 24), (B, S, 1)][: 3 + is_scaled]]
     with fresh_backend(generates=device == "cuda"):

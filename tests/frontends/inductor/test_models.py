@@ -17,7 +17,7 @@ MODELS = {
     ),
     "BertForMaskedLM": (
         {"intermediate_size": 128},
-        ["addmm", "addmm", "addmm", "addmm add", "addmm gelu", "addmm add"],
+        ["addmm addmm addmm", "addmm add", "addmm gelu", "addmm add"],
     ),
     "LlamaForCausalLM": (
         {"intermediate_size": 96, "num_key_value_heads": 1},
