@@ -47,6 +47,9 @@ def scattered_store(variant: "Variant", number: int) -> ScatteredStore | None:
     placement = tensor.placed(groups)
     access = _access(placement.layout)
     access = replace(access, pairs=access.pairs and in_groups, batch=tuple(range(len(groups) - 2)))
+    rows, _, *others = placement.layout.strides
+    is_aligned = not tensor.misalignment and not any(x % GROUP for x in (size_of(groups[1]), rows, *others))
+    access = replace(access, whole_units=access.pairs and is_aligned and tensor.dtype.itemsize == 2)
     arguments.append(variant._argument(f"out{number}", "result", OUTPUT_AXES, placement, access))
     return ScatteredStore(tuple(arguments), tuple(axes), in_groups, not how or how.wraps)
 

@@ -224,7 +224,7 @@ class FusionDefinition(Printing):
         inputs = self._inputs(inputs)
         if self._overwritten:
             raise DefinitionError(
-                "an output overwrites an input, which a Program never does; call fd.execute, or leave alias_input out"
+                "an output overwrites an input, which only fd.execute does; call that, or leave alias_input out"
             )
         program = self._program(inputs, request)
         return program if self._is_plain else AdaptedProgram(program, self._inputs)

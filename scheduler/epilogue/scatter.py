@@ -1,6 +1,6 @@
 """The visitor that stores rows where indices say, or with a stride for each factor of M and N, as a KV cache needs."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from matweld.scheduler.plan.kernel import Plan
 
 GROUP = 8  # the columns of one 8x8 matrix of accumulators
+QUAD = 4  # the lanes that share a row of it
 NOWHERE = ALL_BITS  # the high word of the offset of a line that is not stored
 
 low_word = Primitive("low_word", (Var("x", "u64"),), "u32", lambda x: x & ALL_BITS, c="u32($x)")
@@ -67,7 +68,11 @@ class ScatteredStore(Visitor):
         return 2 * (self._count(plan, 0) + self._count(plan, 1)) + 8
 
     def global_accesses(self, plan: "Plan") -> float:
-        return 0.5 if self.arguments[-1].access.pairs else 1
+        return 0.25 if self._stores_groups(plan) else 0.5 if self.arguments[-1].access.pairs else 1
+
+    def _stores_groups(self, plan: "Plan") -> bool:
+        """Whether a lane stores the 16 bytes of a group at once."""
+        return self.arguments[-1].access.whole_units and plan.slab_columns % (QUAD * GROUP) == 0
 
     def _attach(self, context: Context, staging: Staging) -> None:
         super()._attach(context, staging)
@@ -135,31 +140,56 @@ class ScatteredStore(Visitor):
         low, high = map(self.code.let, ("low", "high"), words)
         return (widen(high) << 32) + low, high.differs(NOWHERE)
 
-    def _column(self, slab: Slab, within: Expr) -> tuple[Expr, Expr]:
-        """The same for a thread's column, which lies so far after the first that it has in the slab."""
-        own = FRAGMENT_COLUMN(self.context.lane, 0)
+    def _column(self, slab: Slab, within: Expr, own: Expr, own_group: ExprLike = 0) -> tuple[Expr, Expr]:
+        """The same for a column that lies `within` the slab, and then a lane's `own` columns and groups further."""
         if not self.in_groups:
             return self._shuffled(1, slab.first_column + within, own)
-        column, stride = self.code.let("column", slab.n + own + within), self.tensor.column_stride
+        first, stride = self.code.let("first", slab.n + own + own_group * GROUP), self.tensor.column_stride
         if len(self.offsets) == 1:
-            return stride * widen(slab.n + own) + stride * within, column < slab.n_end
-        offset, _ = self._shuffled(1, (slab.first_column + within) // GROUP, 0)
-        return offset + stride * (own + within % GROUP), column < slab.n_end
+            return stride * widen(first) + stride * within, first + within < slab.n_end
+        offset, _ = self._shuffled(1, (slab.first_column + within) // GROUP, own_group)
+        return offset + stride * (own + within % GROUP), first + within < slab.n_end
 
     def visit(self, slab: Slab, values: Registers) -> None:
-        code, tensor, width = self.code, self.tensor, 1 + self.tensor.access.pairs
-        store, rows = memory.store("global", 8 * width * tensor.dtype.itemsize), []
+        code, tensor, lane, rows = self.code, self.tensor, self.context.lane, []
         for half in range(2):
-            offset, exists = self._shuffled(0, slab.strip * WARP_ROWS + half * 8, FRAGMENT_ROW(self.context.lane, 0))
+            offset, exists = self._shuffled(0, slab.strip * WARP_ROWS + half * 8, FRAGMENT_ROW(lane, 0))
             rows.append((code.let("line", tensor.pointer + offset), exists))
-        with code.unrolled("group", self.plan.slab_columns // GROUP) as group, code.unrolled("j", 2 // width) as j:
-            offset, is_inside = self._column(slab, group * GROUP + j)
-            offset = code.let("offset", offset)
+
+        def store(column: tuple[Expr, Expr], width: int, words: Callable[[int], list[Expr]]) -> None:
+            offset, instruction = (
+                code.let("offset", column[0]),
+                memory.store("global", 8 * width * tensor.dtype.itemsize),
+            )
             for half, (line, exists) in enumerate(rows):
-                pair = group * 2 + half
-                if tensor.access.pairs:
-                    words = words_of_pair(tensor.dtype, values, pair)
-                else:
-                    words = words_of(tensor.dtype, values[pair * 2 + j])
-                with code.when(exists & is_inside):
-                    code.emit(store(line + offset, *words))
+                own = words(half)
+                with code.when(exists & column[1]):
+                    code.emit(instruction(line + offset, *own))
+
+        def pair(group: Expr, half: int) -> list[Expr]:
+            return words_of_pair(tensor.dtype, values, group * 2 + half)
+
+        groups, own = self.plan.slab_columns // GROUP, FRAGMENT_COLUMN(lane, 0)
+        if self._stores_groups(self.plan):
+            with code.unrolled("i", groups // QUAD) as i:
+                column = self._column(slab, i * QUAD * GROUP, lift(0), lane % QUAD)
+                store(column, GROUP, lambda half: self._turned([pair(i * QUAD + j, half)[0] for j in range(QUAD)]))
+        elif tensor.access.pairs:
+            with code.unrolled("i", groups) as i:
+                store(self._column(slab, i * GROUP, own), 2, lambda half: pair(i, half))
+        else:
+            with code.unrolled("i", groups) as i, code.unrolled("j", 2) as j:
+                column = self._column(slab, i * GROUP + j, own)
+                store(column, 1, lambda half: words_of(tensor.dtype, values[i * 4 + half * 2 + j]))
+
+    def _turned(self, words: list[Expr]) -> list[Expr]:
+        """A lane has a pair of columns of each of four groups. A transpose within its quad gives it one whole group."""
+        code, lane = self.code, self.context.lane
+        words = [code.let("word", word) for word in words]
+        for bit in 1, 2:
+            is_upper = (lane & bit) > 0
+            for low in (x for x in range(QUAD) if not x & bit):
+                got = code.let("got", shuffle_word(choose(is_upper, words[low], words[low + bit]), lane ^ bit))
+                words[low] = code.let("word", choose(is_upper, got, words[low]))
+                words[low + bit] = code.let("word", choose(is_upper, words[low + bit], got))
+        return words

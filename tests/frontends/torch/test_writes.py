@@ -124,7 +124,7 @@ SCHEDULES = {
     "stream-K": ("sm_90a", TILE | {"stream_k": True, "swap_ab": False}),
     "split-K, swapped": ("sm_90a", TILE | {"split_k": 2, "swap_ab": True}),
     "ping-pong in clusters": ("sm_90a", TILE | {"pingpong": True, "persistent": True, "cluster": (2, 1)}),
-    "four strips": ("sm_90a", {"cta_tile": (256, 64, 32), "warp_tile": (128, 64, 32), "swap_ab": False}),
+    "two strips, direct": ("sm_90a", {"cta_tile": (256, 64, 32), "warp_tile": (128, 64, 32), "smem_epilogue": False}),
     "mma.sync": ("sm_80", {}),
     "tcgen05": ("sm_100a", {}),
 }
@@ -133,7 +133,7 @@ SCHEDULES = {
 def _both(total, cache, x, w, slots):
     y = F.linear(x, w)
     total.add_(y)
-    cache[:, slots] = y.unflatten(1, (-1, 8)).transpose(0, 1)
+    cache[:, slots] = y.unflatten(1, (-1, cache.shape[2])).transpose(0, 1)
 
 
 BOTH = matweld.fuse(_both, strict=True)
@@ -151,6 +151,8 @@ def test_no_schedule_writes_twice_or_elsewhere(device, arch, card, params):
     target = SMALL_CARD if (device, arch) == ("cpu", "sm_90a") else card
     program = BOTH.compile(inputs, arch=target, params=MatmulParams(**params))
     agree(_both, program, *inputs)
+    if params.get("smem_epilogue") is False:
+        assert "store_global_b128(line" in program.kernels[0].cuda
     if not params:
         program.kernels[0].check()
 
