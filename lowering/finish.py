@@ -46,7 +46,7 @@ def reducer_of(region: ReductionRegion) -> Reducer:
         return FirstExtreme(region.node.largest)
     if region.is_softmax:
         return OnlineSoftmax(any(x.is_moment for x in region.sums), sum(len(x.args) > 2 for x in region.sums))
-    return Plain(region.op)
+    return Sums(len(region.joined)) if region.joined else Plain(region.op)
 
 
 def finish_steps(region: ReductionRegion, partials: Partials, placements: Placements, options: Options) -> list[Step]:
@@ -54,11 +54,12 @@ def finish_steps(region: ReductionRegion, partials: Partials, placements: Placem
     factors, reducer = region.space.factors_of(*RESULT_ROLES), reducer_of(region)
     outputs = allocate(region, placements)
     if region.roles:  # a buffer holds its parts one after another, each in the natural layout
-        own, what = partials[region], "partial results for each element"
-        sources = [(Strided("partial", x.base, dense(factors)), own.parts, size_of(factors)) for x in own.of(region)]
+        buffers = [(x, partials[own].parts) for own in region.joined or [region] for x in partials[own].of(own)]
+        sources = [(Strided("partial", x.base, dense(factors)), parts, size_of(factors)) for x, parts in buffers]
+        what = "partial results for each element"
     else:
         sources, what = [_as_parts(region.node.args[0], placements, steps)], "elements"
-    is_few = size_of(factors) <= FEW_RESULTS and not isinstance(reducer, Plain) and not options.batch_invariant
+    is_few = size_of(factors) <= FEW_RESULTS and not isinstance(reducer, Plain | Sums) and not options.batch_invariant
     kernel, bases = finishing_kernel(region, sources, reducer, is_few or not region.roles, placements, options, steps)
     note = f"It combines {sources[0][1]:,} {what}, always in the same order."
     steps.append(KernelStep(kernel, bases, outputs, list(region.epilogue.scalars), region.fused, [note]))

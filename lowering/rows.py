@@ -17,7 +17,7 @@ from matweld.runtime.row_kernel import RowKernel
 from matweld.runtime.steps import KernelStep, Placement, Step
 from matweld.scheduler.arguments import Argument, ArgumentRole
 from matweld.scheduler.elementwise.finish import Sums
-from matweld.scheduler.elementwise.row_shape import Section, Team, rows_in_flight, steps_ahead, summed_rows
+from matweld.scheduler.elementwise.row_shape import Section, Team, rows_in_flight
 from matweld.scheduler.elementwise.rows import RowSignature
 
 MAX_SECTIONS = 4  # of one kernel
@@ -40,7 +40,7 @@ def row_steps(part: RowPass, partials: RowPartials, placements: Placements, opti
         section = _Section(region, partials, placements, options, steps)
         by_threads.setdefault(section.plan.team.threads, []).append(section)
     for own in by_threads.values():
-        own.sort(key=lambda section: -section.plan.steps)  # the CTAs that run longest start first
+        own.sort(key=lambda section: (not section.plan.summed, -section.heads))  # the CTAs that run longest start first
         steps += (_step(own[first : first + MAX_SECTIONS], options) for first in range(0, len(own), MAX_SECTIONS))
     return steps
 
@@ -104,17 +104,15 @@ class _Section:
         arguments = [_argument("in", "input", x) for x in self.tensors[: len(reads)]]
         team = Team.of(width)
         rows = rows_in_flight(team, arguments, walked)
-        is_per_cta = not any(x.varies(outer) for x in down)
-        summed = summed_rows(team, self.heads, is_per_cta, options.target) if down else rows
-        summed = min(summed, 1 << (size_of(groups[walked]) - 1).bit_length()) if len(groups) > 1 else summed
-        rows = min(rows, summed)
-        self.plan = Section(self._maths(), (), team, width < team.columns, len(groups), walked, rows, summed // rows)
+        self.plan = Section(self._maths(), (), team, width < team.columns, len(groups), walked, rows)
+        if down:
+            self.plan = self.plan.summing(not any(x.varies(outer) for x in down), options.target)
         arguments += (_argument("out", "output", x) for x in self.tensors[len(reads) :])
         for own_sum, tensor in zip(region.sums, kept, strict=True):
             self.tensors.append(self._partial(own_sum, tensor, partials))
             self.outputs.append(partials[own_sum.result.node])
             arguments.append(_argument("partial", "partials" if own_sum.keeps_columns else "output", self.tensors[-1]))
-        self.plan = replace(self.plan, tensors=tuple(arguments), ahead=steps_ahead(self.plan.steps))
+        self.plan = replace(self.plan, tensors=tuple(arguments))
 
     def _fitted(self, tensor: Strided, steps: list[Step]) -> Strided:
         if tensor.fits([self.head]):

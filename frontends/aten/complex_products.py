@@ -14,7 +14,7 @@ Parts = tuple[fx.Node, fx.Node]  # real and imaginary
 
 _PRODUCTS = {operator.mul, torch.mul, "mul"}
 # These do the same to the real and to the imaginary part.
-_MOVES = {operator.getitem, torch.reshape, torch.unsqueeze, torch.transpose}
+_MOVES: set[Any] = {operator.getitem, torch.reshape, torch.unsqueeze, torch.transpose}
 _MOVES |= {"view", "reshape", "unsqueeze", "squeeze", "transpose", "permute", "expand", "contiguous", "to"}
 
 

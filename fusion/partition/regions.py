@@ -78,13 +78,15 @@ class ReductionRegion(Region):
     """Combines the partial results that a GEMM's warps leave, and computes what follows from the result.
 
     With no `roles` there is no such GEMM, and it reduces all of a tensor in memory. A maximum along N may be that of
-    an online softmax, which has `sums` too and may store its `exponentials`.
+    an online softmax, which has `sums` too and may store its `exponentials`. Plain sums of one GEMM may be
+    finished together, and `joined` then has the region of each.
     """
 
     node: Reduction
     roles: tuple[Role, ...]
     sums: list[ExpSum] = field(default_factory=list)
     exponentials: Exponentials | None = None
+    joined: list["ReductionRegion"] = field(default_factory=list)
 
     @property
     def is_softmax(self) -> bool:
@@ -99,6 +101,8 @@ class ReductionRegion(Region):
     @property
     def accumulators(self) -> dict[Node, int]:
         """The place of each reduced value among the floats of a partial result."""
+        if self.joined:
+            return {x.node: place for place, x in enumerate(self.joined)}
         weighted = [x for x in self.sums if len(x.args) > 2]
         places: dict[Node, int] = {x: 1 + x.is_moment for x in self.sums if x not in weighted}
         places |= {x: i for i, x in enumerate(weighted, 2 + any(x.is_moment for x in self.sums))}

@@ -5,7 +5,7 @@ from typing import Any
 from matweld.fusion import formula
 from matweld.fusion.dtypes import HALF_TYPES, KERNEL_TYPES
 from matweld.fusion.grouped import Concat
-from matweld.fusion.ir import Arrange, Cast, Graph, Node, Pointwise, in_order, viewed
+from matweld.fusion.ir import Arrange, Cast, Graph, Node, Pointwise, Sum, in_order, viewed
 from matweld.fusion.partition.combine import place_combine
 from matweld.fusion.partition.epilogue_heads import WIDEST_HEAD
 from matweld.fusion.partition.gathers import fused_gathers
@@ -26,7 +26,7 @@ from matweld.fusion.partition.regions import (
 from matweld.fusion.partition.writer import MAX_FUSED, NOTHING, Writer, obstacle
 from matweld.fusion.rewrite.copier import users_of
 from matweld.fusion.rounding import rounded_values
-from matweld.fusion.space import Axes, Space, Use, aligned, is_transparent, memory_order
+from matweld.fusion.space import RESULT_ROLES, Axes, Space, Use, aligned, is_transparent, memory_order
 
 
 def segment(
@@ -119,6 +119,7 @@ class _Segmenter(Grouping):
                     region.picks = [x for x in region.picks if x in needed]
                 has_others = isinstance(region, GemmRegion) and (region.reductions or region.picks or region.block_ops)
                 if region.outputs or has_others:
+                    region = self._with_later_sums(region, steps)
                     region.inputs = self._write(region, read)
                     needed.update(region.inputs)
                     read.update(region.inputs)
@@ -127,6 +128,24 @@ class _Segmenter(Grouping):
             if isinstance(step, GemmRegion):  # a gather that another step needs in memory is read from there
                 step.gathers = [node for node in step.gathers if node not in needed]
         return passes.merged(steps[::-1])
+
+    def _with_later_sums(self, region: Region, later: list[Region | Leftover | Task]) -> Region:
+        """A GEMM's sum absorbs a `later` one along the same axis, as a mean does the sum of squares."""
+
+        def kind(step: object) -> object:
+            if isinstance(step, ReductionRegion) and step.roles and isinstance(step.node, Sum):
+                return self.home[step.node.args[0]], step.roles
+            return None
+
+        for other in (step for step in later if kind(step) == kind(region)) if kind(region) else ():
+            assert isinstance(region, ReductionRegion) and isinstance(other, ReductionRegion)
+            is_ready = all(x in region.members or self.latest[x] < self.latest[region.node] for x in other.inputs)
+            if is_ready and other.space.admit(region.space.factors_of(*RESULT_ROLES)):
+                later.remove(other)
+                both = ReductionRegion(other.space, region.members | other.members, region.node, region.roles)
+                both.joined, both.outputs = [region, *(other.joined or [other])], region.outputs + other.outputs
+                return both
+        return region
 
     def as_combine(self, node: Node) -> Region | None:
         return place_combine(node, self.is_stored, self.rounded)

@@ -1,10 +1,11 @@
 """How a row pass lays its threads over heads, and what its kernel is specialised on."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from matweld.codegen.expr import ceil_div
+from matweld.codegen.expr import Expr, ceil_div
+from matweld.codegen.primitives import maximum, minimum
 from matweld.codegen.target import Target
 from matweld.fusion.formula import Formula
 from matweld.scheduler.arguments import Argument
@@ -13,9 +14,9 @@ from matweld.scheduler.elementwise.kernels import RUN, THREADS, words_in_run
 MAX_LANES = 512
 WORDS_IN_FLIGHT = 48  # registers that a thread loads before it computes
 MAX_ROWS_IN_FLIGHT = 4
-THREADS_PER_SM = 512  # that a pass with sums down the rows starts; more would leave more partial results
+THREADS_PER_SM = 512  # that a pass with sums down the rows starts
 STEPS_AHEAD = 1
-LEAST_ROWS = 8  # in each of those partial results
+LEAST_ROWS = 8  # in each partial result of such a sum
 
 
 class Team(NamedTuple):
@@ -51,7 +52,7 @@ class Section:
     """One formula of a row pass. Its tensors are [1 or parts, columns, outer axes]: its reads, and then its results.
 
     A result with the role "partials" is summed down the outer axis `walked`, along which a team takes `rows` heads at a
-    time, `steps` times. If it varies along no outer axis, each CTA leaves one part of it, and otherwise each team.
+    time. If it varies along no outer axis, each CTA leaves one part of it, and otherwise each team.
     """
 
     maths: Formula
@@ -61,7 +62,8 @@ class Section:
     rank: int  # of the outer axes
     walked: int
     rows: int
-    steps: int
+    summed: int = 0  # the fewest heads that a team adds up, if a result is summed down the rows
+    most_teams: int = 0  # that it then starts
     ahead: int = 0  # it prefetches the heads of the step that comes so many later
 
     @property
@@ -70,22 +72,23 @@ class Section:
         return MAX_LANES // self.team.threads if self.team.runs <= 2 else 1
 
     def grid(self, outer: list[Any]) -> tuple[list[Any], Any]:
-        """The teams along each outer axis of these sizes, and the CTAs that they fill."""
-        teams = [ceil_div(x, self.rows * self.steps) if axis == self.walked else x for axis, x in enumerate(outer)]
+        """The teams along each outer axis of these sizes, and the CTAs that they fill. Sizes may be expressions."""
+        teams, size = list(outer), outer[self.walked]
+        least, most = (minimum, maximum) if isinstance(size, Expr) else (min, max)
+        teams[self.walked] = ceil_div(size, max(self.rows, self.summed))
+        if self.summed:
+            others = math.prod(outer[: self.walked] + outer[self.walked + 1 :])
+            teams[self.walked] = least(teams[self.walked], most(self.most_teams // others, 1))
         return teams, ceil_div(math.prod(teams[1:], start=teams[0]), self.team.per_cta)
+
+    def summing(self, is_per_cta: bool, target: Target) -> "Section":
+        """The same section with sums down the rows. Its teams fill the card once, and so leave few partial results."""
+        summed = max(1, LEAST_ROWS // self.team.per_cta) if is_per_cta else LEAST_ROWS
+        teams = target.sm_count * THREADS_PER_SM // self.team.lanes
+        return replace(self, summed=summed, most_teams=teams, ahead=STEPS_AHEAD)
 
 
 def rows_in_flight(team: Team, reads: list[Argument], walked: int) -> int:
     own = (x.access for x in reads if walked in x.access.batch)
     words = sum(words_in_run(x, RUN) * (1 if x.kind == "column" else team.runs) for x in own)
     return 1 << min(MAX_ROWS_IN_FLIGHT, max(1, WORDS_IN_FLIGHT // max(words, 1))).bit_length() - 1
-
-
-def steps_ahead(steps: int) -> int:
-    return min(STEPS_AHEAD, steps - 1)
-
-
-def summed_rows(team: Team, heads: int, is_per_cta: bool, target: Target) -> int:
-    """The heads that a team adds up: a power of two, so that few kernels serve all sizes."""
-    rows = 1 << round(math.log2(max(1, heads * team.lanes / (target.sm_count * THREADS_PER_SM))))
-    return max(rows, LEAST_ROWS // team.per_cta if is_per_cta else LEAST_ROWS)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -99,8 +100,8 @@ class _SectionBuilder:
     def summary(self) -> list[str]:
         results = [f"{x.name} {'+=' if x in self.partials else '='} {{}}" for x, _ in self.results]
         lines = self.section.maths.written(results, (), [x.name for x in self.inputs], [x.name for x in self.scalars])
-        team, heads = self.team, self.section.rows * self.section.steps
-        title = f"Threads per head: {team.lanes}. Columns per thread: {team.runs * RUN}. Heads per thread: {heads}."
+        team, heads = self.team, self.section.rows
+        title = f"Threads per head: {team.lanes}. Columns per thread: {team.runs * RUN}. Heads at a time: {heads}."
         return [title, *(f"  {line}" for line in lines), ""]
 
     def write(self, block: Expr, shared: Expr) -> None:
@@ -122,15 +123,18 @@ class _SectionBuilder:
         def place(row: Expr) -> list[Expr]:
             return [row if axis == walked else index for axis, index in enumerate(outer)]
 
-        with code.loop("step", section.steps) if section.steps > 1 else code.unrolled("step", 1) as step:
-            first = code.let("first_row", (outer[walked] + step * teams[walked]) * section.rows)
+        stride = code.let("stride", teams[walked] * section.rows if section.summed else 1)
+        # All the threads of a CTA go round equally often, since they meet in shuffles and barriers.
+        with code.loop("step", self.sizes[walked], 0, stride) if section.summed else nullcontext(lift(0)) as step:
+            first = code.let("first_row", outer[walked] * section.rows + step)
             loads.declare(varies=True)
             with code.unrolled("u", section.rows) as u:
                 loads.load(place(code.let("row", minimum(first + u, self.sizes[walked] - 1))), u, varies=True)
             if section.ahead:
-                with code.when(step + section.ahead < section.steps), code.unrolled("u", section.rows) as u:
-                    later = first + teams[walked] * (section.rows * section.ahead) + u
-                    loads.prefetch(place(code.let("row", minimum(later, self.sizes[walked] - 1))))
+                with code.unrolled("u", section.rows) as u:
+                    later = code.let("later", first + stride * section.ahead + u)
+                    with code.when(later < self.sizes[walked]):
+                        loads.prefetch(place(later))
             with code.unrolled("u", section.rows) as u:
                 values = HeadValues(code, self.formula, self.lane, self.scalars, loads.unpacked(u))
                 for stage in range(max(self.formula.stages) + 1):
@@ -138,7 +142,7 @@ class _SectionBuilder:
                     values.reach_stage(stage)
                 with code.when(exists & (first + u < self.sizes[walked])):
                     self._store(values, place(code.let("row", first + u)))
-            if section.steps > 1 and self._sum_bytes:
+            if section.summed and self._sum_bytes:
                 code.emit(sync.sync_cta())
         for tensor, totals in self.totals.items():
             if not tensor.access.batch:

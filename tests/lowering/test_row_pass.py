@@ -1,5 +1,6 @@
 """The row pass: norms, rotary positions and sums that no GEMM takes."""
 
+import dataclasses
 import os
 import random
 
@@ -12,6 +13,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_leaves
 
 import matweld
+from matweld.codegen.target import SM_90A
 from matweld.frontends.aten.convert import to_graph
 from matweld.program import Compiler
 from matweld.request import Request
@@ -72,6 +74,17 @@ def test_layer_norm_and_its_gradient_are_a_pass_each(device, rows, width):
     assert kinds(program) == ["rows"] and kinds(program.backward) == ["rows", "finish"]
     assert all(kernel.bank_conflicts().is_clean for kernel in program.backward.kernels)
     program.backward.kernels[0].check()
+
+
+@pytest.mark.parametrize("shape", [(41, 1024), (600, 3, 16)])
+def test_threads_go_round_when_the_rows_outnumber_them(device, shape):
+    def sums(x):
+        centred = x - x.sum(-1, keepdim=True)
+        return centred, centred.sum(0)
+
+    x = torch.randint(-2, 3, shape, device=device).float()
+    arch = dataclasses.replace(SM_90A, sm_count=1) if device == "cpu" else None
+    assert all(map(torch.equal, compiled(sums, [x], strict=True, arch=arch)(x), sums(x)))
 
 
 def test_a_large_mean_does_not_cancel_the_variance(device):
@@ -190,3 +203,11 @@ def test_drawn_functions_are_exact(device, seed):
     program = compiled(function, inputs, is_training=seed % 2 == 0)
     for ours, eager in zip(program(*inputs), function(*inputs), strict=True):
         assert torch.equal(ours, eager), program.explain()
+
+
+def test_two_sums_of_one_product_share_the_kernel_that_finishes_them(device):
+    def moments(x, w):
+        mean = (y := wide(x @ w)).mean(-1, keepdim=True)
+        return mean, y.square().mean(-1, keepdim=True) + mean * mean
+
+    assert kinds(check(moments, normal(device, 2, 9, 16), normal(device, 16, 520))) == ["gemm", "finish"]

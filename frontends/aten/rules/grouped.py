@@ -54,7 +54,7 @@ def _joined(b: IrBuilder, parts: Sequence[ir.Node], axis: int) -> ir.Node | None
     shape = parts[0].shape
     is_equal = all(x.shape == shape and x.dtype is b.dtype for x in parts)
     is_head = axis == b.result.ndim - 1 and b.result.shape[axis] <= MAX_HEAD and b.dtype in FLOAT_TYPES
-    are_blocks = all(x.is_product or isinstance(x, ir.Sum) for x in parts)  # which their kernels store in place
+    are_blocks = all(x.is_product or isinstance(ir.viewed(x), ir.Sum) for x in parts)  # which are stored in place
     if len(parts) < 2 or any(0 in x.shape for x in parts) or b.dtype is FP4 or not (is_equal or is_head or are_blocks):
         return None
     parts = [x if x.dtype is b.dtype else b.graph.add(ir.Cast(b.dtype, (x,))) for x in parts]
