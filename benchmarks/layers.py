@@ -200,18 +200,11 @@ def described(row: Row) -> str:
     return f"{row['speed']:.3f} times as fast; {times} ms; peak {peaks} MiB; host {hosts} us; {checks}"
 
 
-def prepared_model(name: str, kind: str, profiles: bool) -> Callable[[], Row]:
-    import models  # which needs transformers
-
-    return models.prepared(name, kind, profiles)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--layers", type=Path, default=Path(__file__).with_name("layers.csv"))
-    parser.add_argument("--only", help="the names of some rows, or an empty string for none")
+    parser.add_argument("--only", help="the names of some rows")
     parser.add_argument("--passes", default="forward,training")
-    parser.add_argument("--models", default="", help="models of models.py to compile and time in the same run")
     parser.add_argument("--profile", action="store_true", help="print the backend's report and each kernel's time")
     parser.add_argument("--json", type=Path, help="write the rows to this file, as they come")
     parser.add_argument("--compile-seconds", type=float, default=COMPILE_SECONDS, help="drop rows that need longer")
@@ -225,14 +218,12 @@ def main() -> None:
         for name in names:
             if kind == "forward" or layers[name].tokens > DECODE_TOKENS:
                 jobs[name, kind] = functools.partial(prepared, name, layers[name], kind, arguments.profile)
-        for name in filter(None, arguments.models.split(",")):
-            jobs[f"{name} model", kind] = functools.partial(prepared_model, name, kind, arguments.profile)
     rows = []
     for row in take_turns(jobs, arguments.compile_seconds):
         rows.append(row)
         if arguments.json:
             arguments.json.write_text("[\n" + ",\n".join(map(json.dumps, rows)) + "\n]\n")
-    timed = [x for x in rows if "error" not in x and x["name"] in layers and layers[x["name"]].tokens > DECODE_TOKENS]
+    timed = [x for x in rows if "error" not in x and layers[x["name"]].tokens > DECODE_TOKENS]
     for group, kind in itertools.product(("loss", "experts"), kinds):
         if own := [x for x in timed if x["pass"] == kind and layers[x["name"]].group == group]:
             mean = statistics.geometric_mean(x["speed"] for x in own)

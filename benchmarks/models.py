@@ -1,28 +1,33 @@
 """Times Hugging Face models under torch.compile(backend="matweld") beside plain torch.compile. Needs transformers.
 
-python benchmarks/models.py [--models gpt2,llama-1b] [--passes forward,training,short,cold] [--profile]
+python benchmarks/models.py [--models gpt2,llama-1b] [--passes forward,training,short] [--profile] [--json FILE]
+
+Each backend first compiles each model in a process of its own, with empty caches. That is timed, and fills the caches
+for the process in which the two take turns.
 """
 
 import argparse
 import copy
 import functools
+import json
 import multiprocessing
 import os
-import statistics
 import tempfile
 import time
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 from typing import Any
 
 import torch
+import torch._inductor.config
 import torch.nn.functional as F
 import transformers
-from turns import BACKENDS, Row, peak_mib, profile, race, take_turns
+from turns import BACKENDS, COMPILE_SECONDS, Row, peak_mib, profile, race, take_turns
 
 import matweld
 
 TOKENS, SHORT, ROUNDS, CALLS = 8192, 16, 15, 5
+PASSES = "forward", "training", "short"
 
 
 def decoder(layers: int, hidden: int, heads: int, kv_heads: int, **others: Any) -> dict[str, Any]:
@@ -92,20 +97,28 @@ def errors(model: torch.nn.Module, batch: Batch, calls: list[Call]) -> list[floa
     return [((call() - exact).norm() / exact.norm()).item() for call in (*calls, lambda: model(**batch)[0])]
 
 
-def prepared(name: str, kind: str, profiles: bool) -> Callable[[], Row]:
+def use_cache(root: Path, *key: str) -> None:
+    """Inductor compiles in this process alone, since the other rows use the other cores."""
+    names = "MATWELD_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"
+    os.environ.update(dict.fromkeys(names, str(root.joinpath(*key))))
+    torch._inductor.config.compile_threads = 1
+
+
+def prepared(name: str, kind: str, profiles: bool, caches: Path) -> Callable[[], Row]:
     """Compiles the model with both backends, and returns the function that measures it."""
-    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # the other rows use the other cores
     model, batch = build(name, kind)
-    calls = [caller(model, batch, kind, backend) for backend in BACKENDS]
-    for call in calls * 3:
-        call()
+    calls = []
+    for backend in BACKENDS:
+        use_cache(caches, name, kind, backend)
+        calls.append(caller(model, batch, kind, backend))
+        for _ in range(3):
+            calls[-1]()
+        torch.cuda.empty_cache()
 
     def measure() -> Row:
         (ours, theirs), report = race(calls, ROUNDS, CALLS), matweld.backend_report()
         row: Row = {"milliseconds": {"matweld": ours, "inductor": theirs}, "speed": theirs / ours}
-        line = (
-            f"{name} model, {kind}: matweld {ours:.3f} ms, Inductor {theirs:.3f} ms, {theirs / ours:.3f} times as fast"
-        )
+        line = f"{name} {kind}: matweld {ours:.3f} ms, Inductor {theirs:.3f} ms, {theirs / ours:.3f} times as fast"
         line += f"; {len(report.programs)} ops, {len(report.unfused)} products left"
         if kind != "short":
             row["peak_mib"] = dict(zip(BACKENDS, map(peak_mib, calls), strict=True))
@@ -121,35 +134,40 @@ def prepared(name: str, kind: str, profiles: bool) -> Callable[[], Row]:
     return measure
 
 
-def cold(name: str, backend: str) -> float:
-    """The seconds of a new process's first forward call, with every cache empty."""
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as cache:
-        os.environ.update(dict.fromkeys(("MATWELD_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"), cache))
-        model, batch = build(name, "forward")
-        began = time.perf_counter()
-        caller(model, batch, "forward", backend)()
-        torch.cuda.synchronize()
-        return time.perf_counter() - began
+def cold(name: str, kind: str, backend: str, caches: Path) -> float:
+    """The seconds of a new process's first call."""
+    use_cache(caches, name, kind, backend)
+    model, batch = build(name, kind)
+    began = time.perf_counter()
+    caller(model, batch, kind, backend)()
+    torch.cuda.synchronize()
+    return time.perf_counter() - began
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--models", default=",".join(MODELS))
-    parser.add_argument("--passes", default="forward,training,short,cold")
+    parser.add_argument("--passes", default="training,forward")
     parser.add_argument("--profile", action="store_true", help="print the backend's report and each kernel's time")
-    arguments = parser.parse_args()
-    names, kinds = arguments.models.split(","), arguments.passes.split(",")
+    parser.add_argument("--json", type=Path, help="write the rows to this file, as they come")
+    arguments, rows = parser.parse_args(), []
+    pairs = [(name, kind) for kind in arguments.passes.split(",") for name in arguments.models.split(",")]
+    for name, kind in pairs:
+        if name not in MODELS or kind not in PASSES:
+            parser.error(f"the models are {', '.join(MODELS)}, and the passes {', '.join(PASSES)}")
     print(f"torch {torch.__version__}, transformers {transformers.__version__}", flush=True)
-    pairs = [(name, kind) for kind in kinds if kind != "cold" for name in names]
-    rows = list(take_turns({pair: functools.partial(prepared, *pair, arguments.profile) for pair in pairs}))
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        caches, keys = Path(folder), [(*pair, backend) for pair in pairs for backend in BACKENDS]
+        with multiprocessing.get_context("fork").Pool(maxtasksperchild=1) as pool:
+            starts = {key: pool.apply_async(cold, (*key, caches)) for key in keys}
+            seconds = {pair: {x: starts[*pair, x].get(COMPILE_SECONDS) for x in BACKENDS} for pair in pairs}
+        for pair, own in seconds.items():
+            print(*pair, "cold: matweld {matweld:.1f} s, Inductor {inductor:.1f} s".format(**own), flush=True)
+        for row in take_turns({pair: functools.partial(prepared, *pair, arguments.profile, caches) for pair in pairs}):
+            rows.append(row | {"cold_seconds": seconds[row["name"], row["pass"]]})
+            if arguments.json:
+                arguments.json.write_text("[\n" + ",\n".join(map(json.dumps, rows)) + "\n]\n")
     print("On", *{row["card"] for row in rows if "card" in row})
-    if speeds := [row["speed"] for row in rows if row["pass"] == "forward" and "speed" in row]:
-        print(f"Forward, geometric mean of {len(speeds)} models: {statistics.geometric_mean(speeds):.3f}")
-    if "cold" in kinds:
-        with ProcessPoolExecutor(2 * len(names), multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
-            starts = {name: [pool.submit(cold, name, backend) for backend in BACKENDS] for name in names}
-            for name, (ours, theirs) in starts.items():
-                print(f"{name} cold: matweld {ours.result():.1f} s, Inductor {theirs.result():.1f} s")
     if any("error" in row for row in rows):
         raise SystemExit(1)
 
