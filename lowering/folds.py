@@ -77,21 +77,16 @@ class Heads:
         self, region: GemmRegion, reads: list[Strided], writes: list[Strided], placements: Placements, options: Options
     ) -> None:
         space, self.region, self.reads, self.writes = region.space, region, list(reads), writes
-        self.m, self.n, self.by_tma = (
-            space.factors_of("m"),
-            space.factors_of("n"),
-            uses_tma(options.params, options.target),
-        )
+        self.m, self.n = space.factors_of("m"), space.factors_of("n")
+        self.by_tma = uses_tma(options.params, options.target)
         self.head = space.factors(space.head) if region.epilogue.maths.head else ()
         self.mapped: dict[int, Index] = {}
         for i, use in enumerate(region.epilogue.reads):
             if use.columns:
                 own, stride = SubAxis(-1, 1, use.node.shape[-1]), placements[use.node].layout.strides[-1]
                 strides = {factor: x for factor, x in reads[i].strides.items() if factor not in self.head}
-                self.reads[i], self.mapped[i] = (
-                    replace(reads[i], strides=strides | ({own: stride} if stride else {})),
-                    (own,),
-                )
+                self.reads[i] = replace(reads[i], strides=strides | ({own: stride} if stride else {}))
+                self.mapped[i] = (own,)
         may_fold = not options.params.swap_ab and not space.axes_of("group")
         has_periods = any(period_of(x, self.n) for x in reads)
         kept = (x for x, use in zip(writes, region.outputs, strict=True) if not is_scattered(use, space, placements))
@@ -137,9 +132,8 @@ class Heads:
         tensor, is_per_head = self.writes[output], self.is_per_head(output)
         if tensor.fits(groups) and not is_per_head:
             return None
-        found = (
-            folded(tensor, groups, self.by_tma, *((self.head, ()) if is_per_head else ())) if self.are_used else None
-        )
+        head, columns = (self.head, ()) if is_per_head else ((), None)
+        found = folded(tensor, groups, self.by_tma, head, columns) if self.are_used else None
         if found is None:
             raise ScheduleError(f"{tensor.name} is no matrix, and with swap_ab=True a kernel stores only those")
         return found

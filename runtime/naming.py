@@ -32,6 +32,7 @@ def _of_gemm(signature: Signature) -> Iterator[str]:
         "dual": signature.weight_count > 1,
         f"sum{len(signature.products)}": len(signature.products) > 1,
         "prologue": signature.prologue,
+        f"heads{signature.epilogue.head}": signature.epilogue.head,
     }
     yield from (word for word, applies in forms.items() if applies)
     if signature.parts:
@@ -40,7 +41,7 @@ def _of_gemm(signature: Signature) -> Iterator[str]:
         return
     along_n = "row" if signature.weight_side else "column"
     yield from _ops(signature.epilogue, [load.arguments[-1].access.kind == along_n for load in signature.loads])
-    for store in signature.stores:  # as in "partial0 = reduce(add, {})"
+    for store in (x for x in signature.stores if x.takes):  # as in "partial0 = reduce(add, {})"
         if call := re.search(r"= (\w+)\((\w*)", store.describe()):
             yield "_".join(filter(None, call.groups()))
         elif not isinstance(store, TensorStore):

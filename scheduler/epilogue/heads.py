@@ -32,9 +32,6 @@ class WholeHeads(Visitor):
     def takes(self) -> dict[str, str]:
         return {}
 
-    def describe(self) -> str:
-        return f"heads = heads{self.head}()"
-
     def check(self, plan: "Plan") -> None:
         if plan.warp_n % (unit := self.head * plan.signature.weight_count):
             raise BrokenRule(

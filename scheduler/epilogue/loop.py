@@ -3,9 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-from matweld.codegen.expr import Registers
-from matweld.fusion.errors import counted
-from matweld.fusion.formula import Read
+from matweld.codegen.expr import Expr, Registers
+from matweld.fusion.formula import Accumulator, Read
 from matweld.scheduler.context import Context, KernelPart
 from matweld.scheduler.epilogue.passes import Passes, Span
 from matweld.scheduler.epilogue.staging import Staging
@@ -57,39 +56,37 @@ class Epilogue(KernelPart):
     def _run_over_heads(self, part: WorkTile, accumulators: AccumulatorReader) -> None:
         code, plan, maths = self.code, self.plan, self.plan.signature.epilogue
         stores = [visitor for visitor in self.stores if visitor.takes]
-        taken = _shares(stores, maths.results)
+        taken, across = _shares(stores, maths.results), plan.span_columns // plan.slab_columns
         in_place = [i for i, visitor in enumerate(stores) if plan.in_place.keys() & visitor.arguments]
-        passes, size, across = (
-            Passes(maths, taken, in_place),
-            plan.slab_columns // 2,
-            plan.span_columns // plan.slab_columns,
-        )
+        passes = Passes(maths, taken, late=in_place)
+
+        def visit(span: Span, number: int, slab: Slab, within: Expr) -> None:
+            own, size = [i for i, due in enumerate(passes.of_visitor) if due == number], plan.slab_columns // 2
+            self.staging.begin_slab(slab)
+            fragments = {term: self._taken(term, slab, accumulators) for term in passes.taken(number)}
+            results = self._arrays([stores[i] for i in own])
+            with code.unrolled("i", size) as i:
+                values = span.compute(number, i, within * size, fragments)
+                for array, position in zip(results, (x for j in own for x in taken[j]), strict=True):
+                    code.assign(array[i], values[position])
+            if own or number == passes.count - 1:
+                self._store(slab, [stores[i] for i in own], results)
+
         with code.unrolled("macro_row", plan.strips) as strip:
             for visitor in self.loads:
                 visitor.before_strip(strip)
             with code.unrolled("span", plan.warp_columns // plan.span_columns) as outer:
                 span = Span(self.context, passes)
                 for number in range(passes.count):
-                    own = [i for i, due in enumerate(passes.of_visitor) if due == number]
-                    code.comment(f"Pass {number + 1} of {passes.count} over {counted(span.heads, 'head')}.")
                     span.begin(number)
-                    with code.unrolled("slab", across) as inner:
-                        slab = slab_at(plan, part, strip, outer * across + inner)
-                        self.staging.begin_slab(slab)
-                        fragments = {
-                            x: self.loads[x.index].load(slab)
-                            if isinstance(x, Read)
-                            else self._product(slab, accumulators, x.index)
-                            for x in passes.taken(number)
-                        }
-                        results = self._arrays([stores[i] for i in own])
-                        with code.unrolled("i", size) as i:
-                            values = span.compute(number, i, inner * size, fragments)
-                            for array, position in zip(results, (x for j in own for x in taken[j]), strict=True):
-                                code.assign(array[i], values[position])
-                        if own or number == passes.count - 1:
-                            self._store(slab, [stores[i] for i in own], results)
+                    with code.unrolled("slab", across) as within:
+                        visit(span, number, slab_at(plan, part, strip, outer * across + within), within)
                     span.end(number)
+
+    def _taken(self, term: Accumulator | Read, slab: Slab, accumulators: AccumulatorReader) -> Fragment:
+        if isinstance(term, Read):
+            return self.loads[term.index].load(slab)
+        return self._product(slab, accumulators, term.index)
 
     def _arrays(self, visitors: Sequence[Visitor]) -> list[Registers]:
         size = self.plan.slab_columns // 2

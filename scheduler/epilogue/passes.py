@@ -11,6 +11,7 @@ from collections.abc import Callable, Container, Mapping, Sequence
 from matweld.codegen.expr import Expr, Registers
 from matweld.codegen.primitives import Maths, as_float, pack, shuffle
 from matweld.fusion.dtypes import DataType
+from matweld.fusion.errors import counted
 from matweld.fusion.formula import (
     Accumulator,
     Apply,
@@ -81,6 +82,7 @@ class Span(KernelPart):
         self.names = (f"t{number}" for number in itertools.count())
 
     def begin(self, number: int) -> None:
+        self.code.comment(f"Pass {number + 1} of {self.passes.count} over {counted(self.heads, 'head')}.")
         for position in sorted(self.passes.kept):
             if min(self.passes.needs[position]) == number:
                 self.kept[position] = self.code.registers(f"kept{len(self.kept)}", "float", self.size)
