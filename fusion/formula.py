@@ -131,14 +131,14 @@ def slices(columns: Sequence[int]) -> str:
     return ", ".join(found)
 
 
-def _map_text(columns: Sequence[int]) -> str:
+def map_text(columns: Sequence[int]) -> str:
     """A map of columns as a rule for each range of `c`, if it has such rules, and otherwise as slices."""
     for rule, holds in (("c ^ 1", lambda c: c ^ 1), ("c / 2", lambda c: c // 2)):
         count = len(list(itertools.takewhile(lambda c: columns[c] == holds(c), range(len(columns)))))  # noqa: B023
         if count == len(columns):
             return rule
         if count > 3:
-            return f"{rule} if c < {count}, then {_map_text(columns[count:])}"
+            return f"{rule} if c < {count}, then {map_text(columns[count:])}"
     return f"{columns[0]}" if len(set(columns)) == 1 else slices(columns)
 
 
@@ -209,7 +209,7 @@ class Formula:
                 case Accumulator(index):
                     value = Text(totals[index], _outermost_operator(totals[index]))
                 case Read(index, columns) if columns:
-                    value = Text(f"{reads[index]}[{_map_text(columns)}]")
+                    value = Text(f"{reads[index]}[{map_text(columns)}]")
                 case Read(index) | Scalar(index):
                     value = Text((reads if isinstance(term, Read) else scalars)[index])
                 case Literal():
@@ -219,7 +219,7 @@ class Formula:
                 case Round(dtype, arg):
                     value = Text(f"{dtype.name}({values[arg].text})")
                 case Permute(columns, arg):
-                    value = Text(f"{values[arg].enclosed}[{_map_text(columns)}]")
+                    value = Text(f"{values[arg].enclosed}[{map_text(columns)}]")
                 case Select(which, args):
                     places = (slices([c for c, own in enumerate(which) if own == i]) for i in range(len(args)))
                     parts = (f"{values[arg].text} at [{at}]" for arg, at in zip(args, places, strict=True))

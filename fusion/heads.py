@@ -4,7 +4,7 @@ import itertools
 
 import torch
 
-from matweld.fusion.formula import slices
+from matweld.fusion.formula import map_text, slices
 from matweld.fusion.ir import Node, Shape, broadcast_shapes
 
 MAX_HEAD = 512  # columns among which values are moved
@@ -25,7 +25,7 @@ class Shuffle(Node):
         return torch.cat([args[0][..., run[0][1] : run[-1][1] + 1] for run in runs], -1)
 
     def maths(self) -> str:
-        return f"shuffle({self._names()}, columns=[{slices(self.columns)}])"
+        return f"shuffle({self._names()}, columns=[{map_text(self.columns)}])"
 
 
 class Choose(Node):
