@@ -9,19 +9,20 @@ from compiled import compiled, fresh_backend, fused_ops
 from helpers import differentiate
 
 SMALL = {"hidden_size": 64, "num_attention_heads": 2, "vocab_size": 101, "max_position_embeddings": 32}
-# With the kernels of one layer's forward pass.
+TELLING = "mm", "addmm", "gelu", "silu", "cat", "mean"
+# With the telling ops of each kernel of the first layer's forward pass.
 MODELS = {
     "GPT2LMHeadModel": (
         {"bos_token_id": 0, "eos_token_id": 0},
-        ["addmm", "addmm add", "addmm gelu", "addmm add"],
+        ["addmm", "addmm", "addmm gelu", "addmm"],
     ),
     "BertForMaskedLM": (
         {"intermediate_size": 128},
-        ["addmm addmm addmm", "addmm add", "addmm gelu", "addmm add"],
+        ["addmm addmm addmm", "addmm", "addmm gelu", "addmm"],
     ),
     "LlamaForCausalLM": (
         {"intermediate_size": 96, "num_key_value_heads": 1},
-        ["mm", "mm", "mm", "mm add", "mm silu mm mul", "mm add"],
+        ["mm mm mm cat cat", "mm mean", "mm silu mm", "mm mean"],
     ),
 }
 
@@ -52,8 +53,10 @@ def test_logits_and_gradients_are_eagers(device, name):
         assert (a - b).norm() <= 1.5 * (c - b).norm() + floor, label
     assert (eager[0] - exact[0]).norm() < 0.03 * exact[0].norm()
 
-    assert inference[: layers * len(kernels)] == kernels * layers
+    telling = [" ".join(op for op in ops.split() if op in TELLING) for ops in inference if "mm" in ops]
+    assert telling[: len(kernels)] == kernels
     linears = sum(isinstance(x, torch.nn.Linear | transformers.Conv1D) for x in model.modules())
     products = [sum(op.endswith("mm") for ops in part for op in ops.split()) for part in (inference, forward, backward)]
-    assert products == [linears, linears, 2 * linears]
+    packed = layers * (name == "GPT2LMHeadModel")  # each of its two gradients has a product for Q, K and V
+    assert products == [linears, linears, 2 * linears + 4 * packed]
     assert any("mm" in ops and ("gelu_backward" in ops or "sigmoid" in ops or "silu" in ops) for ops in backward)

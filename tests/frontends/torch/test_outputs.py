@@ -112,7 +112,8 @@ def test_the_backward_pass_of_a_shared_trunk_runs_once(device):
     loss = sum(y.sum() for y in fused(*inputs))
     with observed(lambda program, *_: programs.append(program)):
         loss.backward()
-    assert sum(len(program._gemms) for program in programs) == len(fused.compile(inputs).backward._gemms)
+    ran, whole = ([x for own in y for x in own._gemms] for y in (programs, [fused.compile(inputs).backward]))
+    assert sum(len(x.parts) or 1 for x in ran) == sum(len(x.parts) or 1 for x in whole)
     assert_same_gradients(fused, inputs, [0, 1])
 
 
