@@ -4,6 +4,7 @@ import norms
 import pytest
 import torch
 import torch.nn.functional as F
+from helpers import assert_as_good, differentiate, widened
 from norms import assert_accurate, inputs_for
 
 import matweld
@@ -94,3 +95,44 @@ def test_an_unused_product_gives_its_weight_no_gradient(device):
     )
     assert ours[3] is None
     assert all((a - b).norm() < 0.02 * b.norm() for a, b in zip(ours[:3], eager[:3], strict=True))
+
+
+def gated_by_rows(a, out, residual, g, b, gate, *_):
+    y = norms.llama_norm(F.linear(a, out) + residual, g, b) * a[..., :1]
+    return [F.gelu(F.linear(y, gate))]
+
+
+def quantised(a, out, residual, g, b, gate, *_):
+    y = norms.llama_norm(residual, g, b).to(torch.float8_e4m3fn).to(gate.dtype)
+    return [F.linear(y, gate)]
+
+
+def one_mean_for_two(a, out, residual, g, b, gate, up, _):
+    centred = norms.wide(x := F.linear(a.flatten(0, 1), out)) - norms.wide(x).mean(-1, keepdim=True)
+    normed = centred * torch.rsqrt(centred.square().mean(-1, keepdim=True) + 1e-5)
+    return [F.gelu(F.linear((normed * g).to(g.dtype), gate)) + F.gelu(F.linear((normed * b).to(g.dtype), up))]
+
+
+def test_a_cast_to_fp8_is_kept(device):
+    inputs = inputs_for(device)
+    (ours,), (eager,) = matweld.fuse(quantised)(*inputs), quantised(*inputs)
+    assert (ours - eager).norm() < 0.005 * eager.norm()
+
+
+@pytest.mark.parametrize("function", [gated_by_rows, one_mean_for_two], ids=lambda function: function.__name__)
+def test_gradients_of_unusual_norms(device, function):
+    inputs = inputs_for(device)
+    inputs[0][:, ::2, 0] = 0
+    inputs[0].requires_grad_()
+    inputs[5].requires_grad_()
+    ours, eager = (differentiate(f, inputs) for f in (matweld.fuse(function), function))
+    assert_as_good(ours, differentiate(function, widened(inputs)), eager)
+
+
+def test_the_caller_may_write_to_the_result(device):
+    def block(x, g, w):
+        return F.linear(norms.llama_norm(x, g, None), w)
+
+    inputs = [inputs_for(device)[i].requires_grad_() for i in (2, 3, 5)]
+    ours, eager = (differentiate(lambda *xs, f=f: f(*xs).mul_(2), inputs) for f in (matweld.fuse(block), block))
+    assert_as_good(ours, differentiate(lambda *xs: 2 * block(*xs), widened(inputs)), eager)

@@ -40,10 +40,13 @@ def fold_norms(editor: Editor, operands_of: Callable[[fx.Node], list[fx.Node]], 
     stale = dependents(graph, written(graph)) if is_training else set()  # what could not be computed again
     norms = find_norms(sorted(forward), statistics)
     for norm in reversed(norms):  # a norm's `x` may be an earlier norm's product, which is then still in the graph
-        if not exact.isdisjoint(norm.products) or (norm.is_centred and _saving(norm) < least_saving):
+        if not exact.isdisjoint([*norm.products, *statistics.of(norm.x)]):
+            continue
+        if norm.is_centred and _saving(norm) < least_saving:
             continue
         gradient = Gradient(norm, statistics, forward)
-        folds_gradient = gradient.pays and stale.isdisjoint(norm.scaled) and exact.isdisjoint(gradient.sums)
+        is_safe = not norm.term.may_vanish and stale.isdisjoint(norm.scaled) and exact.isdisjoint(gradient.sums)
+        folds_gradient = is_safe and gradient.pays
         if gradient.weight_gradients and not folds_gradient:
             continue
         with editor.editing(norm.products[0]):
@@ -55,7 +58,7 @@ def fold_norms(editor: Editor, operands_of: Callable[[fx.Node], list[fx.Node]], 
             if folds_gradient:
                 gradient.rewrite(editor, folded)
             if norm.is_centred:
-                editor.move_to(norm.x.next)
+                editor.move_to(norm.products[0])
                 reduce_in_one_pass(editor, norm.x, statistics)
 
 

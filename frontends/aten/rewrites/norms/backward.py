@@ -98,7 +98,7 @@ class Gradient:
             parts = []
             for term in own:
                 total = self._sum(editor, term, folded)
-                if len(term.matrices) > 1:  # where the scale is zero, so are the results and this sum
+                if len(term.matrices) > 1:  # after an overflow the scale is zero, and so is eager's gradient
                     size = editor.call(aten.clamp_min.default, editor.call(aten.abs.default, scale), TINY)
                     inverse = editor.call(aten.div.Tensor, editor.call(aten.div.Tensor, scale, size), size)
                     total = editor.call(aten.mul.Tensor, total, inverse)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import fx
 
 from matweld.frontends.aten.rewrites.editor import (
@@ -23,6 +24,7 @@ from matweld.frontends.aten.rewrites.editor import (
 
 MAX_TERMS = 8
 _MULS, _DIVS = (aten.mul.Tensor, aten.mul.Scalar), (aten.div.Tensor, aten.div.Scalar)
+_WIDE_RANGES = torch.bfloat16, torch.float32, torch.float64
 _SIGNS = {aten.add.Tensor: 1, aten.sub.Tensor: -1}
 Namer = Callable[[fx.Node], fx.Node | None]  # gives the node that stands for a value which is not to be taken apart
 
@@ -42,14 +44,31 @@ class Term:
     def times(self, other: "Term") -> "Term":
         return Term(*(mine + theirs for mine, theirs in zip(vars(self).values(), vars(other).values(), strict=True)))
 
+    @property
+    def may_vanish(self) -> bool:
+        """Whether its rows' factors may be zero, as a mask or a gate is. A reciprocal is so only after an overflow."""
+        return not all(power < 0 or _is_reciprocal(row) for row, power in self.rows)
+
     def has_columns_of(self, other: "Term") -> bool:
         return Counter(self.columns) == Counter(other.columns)
 
 
+def _is_reciprocal(x: Any) -> bool:
+    """Also true of a constant that is not zero."""
+    if not isinstance(x, fx.Node):
+        return x != 0
+    if is_reshape(x) or keeps_values(x):
+        return _is_reciprocal(first(x))
+    if x.target in _MULS:
+        return all(map(_is_reciprocal, x.args))
+    is_power = x.target is aten.pow.Tensor_Scalar and isinstance(x.args[1], int | float) and x.args[1] < 0
+    return is_power or x.target in (aten.rsqrt.default, aten.reciprocal.default)
+
+
 def keeps_values(node: fx.Node) -> bool:
-    """Whether the node is a cast between floats, or a reshape that keeps the last axis."""
+    """Whether the node is a cast to bfloat16 or a wider float, or a reshape that keeps the last axis."""
     if is_cast(node):
-        return value(node).is_floating_point() and value(first(node)).is_floating_point()
+        return value(node).dtype in _WIDE_RANGES and value(first(node)).is_floating_point()
     return is_reshape(node) and same(shape(node)[-1:], shape(first(node))[-1:])
 
 

@@ -84,6 +84,9 @@ class Statistics:
                 self.centred[node] = bare(whole)
                 self.first_centred.setdefault(bare(whole), node)
 
+    def of(self, x: fx.Node) -> list[fx.Node]:
+        return [*(node for node, source in self.means.items() if source is x), *self.spreads.get(x, ())]
+
     def name(self, node: fx.Node) -> fx.Node | None:
         """One node for all the spellings of a tensor that a norm scales."""
         if node in self.centred:

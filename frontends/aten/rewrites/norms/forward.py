@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
-from matweld.frontends.aten.rewrites.editor import Editor, aten, is_tensor, shape, untransposed, value
+from matweld.frontends.aten.rewrites.editor import Editor, aten, is_tensor, is_view, readers, shape, untransposed, value
 from matweld.frontends.aten.rewrites.norms.factors import Term
 from matweld.frontends.aten.rewrites.norms.finding import VARIANCES, Norm, Statistics, bias_of, operands
 
@@ -60,9 +60,11 @@ def fold(editor: Editor, norm: Norm) -> dict[fx.Node, Folded]:
         if sums:
             mean = editor.reshape(_mean(editor, editor.cast(norm.x, WIDE)), [-1, 1])
             z = editor.call(aten.sub.Tensor, z, editor.call(aten.mul.Tensor, mean, sums))
-        z = editor.call(aten.mul.Tensor, z, scale)
-        result = editor.cast(_total(editor, [z, *biases]), dtype)
-        folded[product] = Folded(result, editor.cast(z, dtype), next(iter(biases), None), sums)
+        result = editor.cast(_total(editor, [editor.call(aten.mul.Tensor, z, scale), *biases]), dtype)
+        # The caller may write to an output, so what is saved is then a tensor of its own, by another spelling.
+        is_output = any(reader.op == "output" for reader in readers(product, is_view))
+        unbiased = editor.cast(editor.call(aten.mul.Tensor, *((scale, z) if is_output else (z, scale))), dtype)
+        folded[product] = Folded(result, unbiased, next(iter(biases), None), sums)
     return folded
 
 
@@ -72,9 +74,9 @@ def reduce_in_one_pass(editor: Editor, x: fx.Node, statistics: Statistics) -> No
     mean, squares = _mean(editor, wide), _mean(editor, editor.call(aten.mul.Tensor, wide, wide))
     variance = editor.call(aten.sub.Tensor, squares, editor.call(aten.mul.Tensor, mean, mean))
     variance = editor.call(aten.clamp_min.default, variance, 0.0)
-    for old in [node for node, source in statistics.means.items() if source is x and node.users]:
+    for old in [node for node in statistics.of(x) if node in statistics.means and node.users]:
         editor.replace(old, mean)
-    for old in statistics.spreads.get(x, ()):
+    for old in statistics.spreads.pop(x, ()):
         new, correction = variance, old.kwargs.get("correction") if old.target in VARIANCES else 0
         if old.target is aten.sum.dim_IntList or correction != 0:
             new = editor.call(aten.mul.Tensor, new, editor.size(width))
