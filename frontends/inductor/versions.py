@@ -1,7 +1,7 @@
 """Follows the inputs that a graph writes through its scatters, and keeps Inductor from reordering reads past writes.
 
 Inductor turns a scatter into a write in place, and may then fuse a later read of other elements into the next write
-to that memory. It also drops a copy whose source is written afterwards. Either gives wrong values in silence.
+to that memory. It also drops a copy whose source is written. Either gives wrong values in silence.
 """
 
 import operator
@@ -10,19 +10,25 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
-from matweld.frontends.aten.updates import SCATTERS, SLICE_SCATTERS, input_copies, scattered_value
+from matweld.frontends.aten.updates import (
+    INDEX_SCATTERS,
+    SCATTERS,
+    SLICE_SCATTERS,
+    input_copies,
+    input_scatters,
+    scattered_value,
+)
 from matweld.frontends.inductor import nodes
 from matweld.frontends.inductor.barriers import inserted
-from matweld.runtime.torch_private import auto_functionalized_v2
+from matweld.runtime.torch_private import TracingContext, auto_functionalized_v2
 
 aten = torch.ops.aten
 _SLICE_OF = dict(zip(SLICE_SCATTERS, (aten.slice.Tensor, aten.select.int), strict=True))
 _DROPPED = aten.clone.default, aten.copy.default, nodes.CAST  # by Inductor, if they change nothing
 
-torch.library.define("matweld::held", "(Tensor x) -> Tensor", tags=[torch.Tag.flexible_layout])
-torch.library.impl(
-    "matweld::held", "CompositeExplicitAutograd", lambda x: x.clone(memory_format=torch.contiguous_format)
-)
+torch.library.define("matweld::held", "(Tensor x) -> Tensor", tags=[torch.Tag.needs_fixed_stride_order])
+torch.library.impl("matweld::held", "CompositeExplicitAutograd", lambda x: x.clone())
+_HELD = torch.ops.matweld.held.default
 
 
 class Version(NamedTuple):
@@ -97,7 +103,26 @@ def hold_values(graph: fx.Graph) -> None:
         source = known.get(without_copies(value))
         if (source and (write in copies or source.given is target.given)) or _reads_update(value, target.given, known):
             before = max(min(write, *copies), value.next)
-            write.update_arg(position, inserted(before, torch.ops.matweld.held.default, value))
+            write.update_arg(position, inserted(before, _HELD, value))
+    for put in (x for x in input_scatters(graph) if x.target in INDEX_SCATTERS):
+        part = put.all_input_nodes[0]  # Inductor may take some columns of a matrix to lie apart from that matrix
+        if len(nodes.shape(part)) == 2 and nodes.elements(part) < nodes.elements(nodes.source(part)):
+            put.update_arg(0, inserted(put, _HELD, part))
+    if any(x.is_updated for x in known.values()):
+        _hold_outputs(graph, known, min(copies))
+
+
+def _hold_outputs(graph: fx.Graph, known: dict[fx.Node, Version], first_copy: fx.Node) -> None:
+    """A result must not come to lie in an input, unless it does in eager. AOTAutograd makes those views anew."""
+    end, metadata = graph.output_node(), TracingContext.get().fw_metadata
+    is_backward = any(x.name.startswith("tangents") for x in graph.find_nodes(op="placeholder"))
+    kinds = () if is_backward else enumerate(metadata.output_info, metadata.num_mutated_inp_runtime_indices)
+    views = {position for position, x in kinds if x.output_type.name in ("is_input", "alias_of_input")}
+    outputs: list[Any] = list(end.args[0])  # type: ignore[arg-type]
+    for position, x in enumerate(outputs):
+        if x in known and known[x].is_updated and position not in views:
+            outputs[position] = inserted(max(first_copy, x.next), _HELD, x)
+    end.update_arg(0, tuple(outputs))
 
 
 def _reads_update(value: fx.Node, given: fx.Node, known: dict[fx.Node, Version]) -> bool:

@@ -263,7 +263,7 @@ def test_an_overwrite_that_is_unclear_is_refused():
     for narrow in x[:1], x[:1].expand(3, 3):
         with pytest.raises(InputError, match="needs that shape and no expanded axis"):
             added.execute([narrow, y])
-    with pytest.raises(DefinitionError, match="which only fd.execute does"):
+    with pytest.raises(DefinitionError, match="overwrites an input, which only"):
         added.compile([x, y])
     assert torch.equal(x, y)
 
