@@ -44,7 +44,7 @@ def _redirect(step: KernelStep, output: Placement, place: Placement) -> None:
 def _are_blocks(whole: Concat, placements: Placements, makers: Makers, returned: set[Node]) -> bool:
     """Whether each part is all of a kernel's output, and would lie at an aligned address in the same order."""
     parts = [placements[part] for part in whole.args]
-    if whole.axis or whole.interleaved or len({x.base for x in parts}) < len(parts):
+    if math.prod(whole.shape[: whole.axis]) > 1 or whole.interleaved or len({x.base for x in parts}) < len(parts):
         return False
     for position, (base, layout) in enumerate(parts, start=1):
         if base in returned or base not in makers or makers[base][1] not in makers[base][0].outputs:

@@ -257,7 +257,7 @@ def aliased(node: fx.Node) -> fx.Node | None:
         return None
     if alias.is_write:
         return list(written(op))[number]  # type: ignore[index]
-    return op.args[0] if op is node else op
+    return node.all_input_nodes[0]
 
 
 def root(node: fx.Node) -> fx.Node:

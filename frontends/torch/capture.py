@@ -17,6 +17,7 @@ import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
+from matweld.frontends.aten.complex_products import with_real_inputs
 from matweld.frontends.aten.decompositions import mended_dispatch
 from matweld.frontends.aten.graphs import has_wrappers, quiet_logs
 from matweld.frontends.aten.idioms import restore_ops
@@ -102,7 +103,7 @@ def capture(
         inputs = [node.meta["example_value"] for node in module.graph.find_nodes(op="placeholder")]
         try:
             refuse_effects(module.graph, grad_mode)
-            runner = runners[module.meta["backend_id"]] = backend(module, inputs)
+            runner = runners[module.meta["backend_id"]] = with_real_inputs(module, lambda own: backend(module, own))
         except MatweldError as error:
             raise Refusal(error) from None
         # Only a launch can end a replay, and a random number that Python drew before it cannot be put back.
