@@ -10,6 +10,9 @@ from typing import Any
 import torch
 from torch import fx
 
+from matweld.frontends.aten.builder import memory_order
+from matweld.frontends.aten.graphs import example
+
 Parts = tuple[fx.Node, fx.Node]  # real and imaginary
 
 _PRODUCTS = {operator.mul, torch.mul, "mul"}
@@ -55,11 +58,23 @@ def write_as_real(module: fx.GraphModule) -> None:
             elif node.target == "size":
                 node.update_arg(0, parts[node.all_input_nodes[0]][0])
             else:
-                node.target, node.args = torch.stack, (list(parts[node.all_input_nodes[0]]), -1)
+                _stack(node, parts[node.all_input_nodes[0]])
     for node in reversed(parts):
         if node.op != "placeholder":
             graph.erase_node(node)
     module.recompile()
+
+
+def _stack(node: fx.Node, parts: Parts) -> None:
+    """Makes the node its parts side by side, in the layout that it had, which a later `view` may depend on."""
+    order = memory_order(example(node.all_input_nodes[0].meta["example_value"]))
+    if list(order) == sorted(order):
+        node.target, node.args = torch.stack, (list(parts), -1)
+        return
+    stacked = node.graph.call_function(
+        torch.stack, ([node.graph.call_method("permute", (x, order)) for x in parts], -1)
+    )
+    node.target, node.args = torch.permute, (stacked, (*map(order.index, sorted(order)), len(order)))
 
 
 def _parts(node: fx.Node, parts: dict[fx.Node, Parts]) -> Parts:

@@ -24,7 +24,7 @@ def rewritten(graph: Graph, shapes: Shapes, unsliced: Container[str] = ()) -> Gr
     # Each new geometry waits for this, so a pass runs only if the graph has a node of the kind that it starts from.
     if any(isinstance(node, Gather) or (isinstance(node, Matmul) and node.offsets) for node in graph.nodes):
         graph = RowMover(graph, inputs).copy()
-    if any(isinstance(node, Concat | SliceScatter) for node in graph.nodes):
+    if any(isinstance(node, Concat | SliceScatter) or node.shape[-1:] == (2,) for node in graph.nodes):
         graph = ColumnRewriter(graph, inputs).copy()
     if any(isinstance(node, Slice | Sum) for node in graph.nodes):
         graph = ProductRewriter(graph, inputs, unsliced).copy()

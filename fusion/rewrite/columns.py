@@ -90,16 +90,18 @@ class ColumnRewriter(Copier):
         return node
 
     def _rewrite(self, node: Node) -> Node:
+        if isinstance(node, Pointwise) and node.shape[-1:] == (2,):
+            return self._add(node.with_args([self._repeated(self.new[arg], node) for arg in node.args]), node.name)
         copy = super()._rewrite(node)
         if not isinstance(node, Concat | SliceScatter) or node.dtype not in FLOAT_TYPES or 0 in copy.shape:
             return copy
         assert isinstance(copy, Concat | SliceScatter)
         is_stack = len(range(copy.shape[node.axis])[_parts(copy)[0]]) == 1
-        is_pairs = is_stack and node.axis > 0 and copy.shape[node.axis :] == (2,)
+        is_pairs = is_stack and node.axis > 1 and copy.shape[node.axis :] == (2,)
         rank = 2 if is_pairs else len(copy.shape) - node.axis  # a head has two axes if pairs or halves have their own
         rows, head = _split(copy.shape, rank)
         width = math.prod(head)
-        if width > MAX_HEAD or rank > 2 or (rank == 2 and not is_stack):
+        if not rows or width > MAX_HEAD or rank > 2 or (rank == 2 and not is_stack):
             return copy
         self.widened, self.leaves, self.elements = {}, [], math.prod(copy.shape)
         result = self._joined(copy, _Map(rank, tuple(range(width)), (True,) * width), MAX_DEPTH, is_root=True)
@@ -108,6 +110,16 @@ class ColumnRewriter(Copier):
         result = self._reshaped(result, copy.shape)
         result.name = node.name
         return result
+
+    def _repeated(self, arg: Node, user: Node) -> Node:
+        """One value of each pair of a head, which `user` broadcasts to both, becomes a shuffle."""
+        if len(arg.shape) < 3 or arg.shape != (*user.shape[:-1], 1) or not 2 < 2 * arg.shape[-2] <= MAX_HEAD:
+            return arg
+        self.widened, self.leaves, self.elements = {}, [], math.prod(user.shape)
+        width = 2 * arg.shape[-2]
+        result = self._widen(arg, _Map(2, tuple(column // 2 for column in range(width)), (True,) * width), MAX_DEPTH)
+        is_of_heads = all(own == width and leaf.dtype in FLOAT_TYPES for leaf, own in self.leaves)
+        return self._reshaped(result, user.shape) if is_of_heads and result.shape == (*user.shape[:-2], width) else arg
 
     def _pays(self, node: Concat | SliceScatter, width: int) -> bool:
         """Whether the leaves are whole heads and tables, and the node is not what a kernel stores in place."""
@@ -194,10 +206,11 @@ class ColumnRewriter(Copier):
             inner = self._widen(arg, columns._replace(rank=rank), depth)
             return self._reshaped(inner, (*rows, inner.shape[-1]))
         outer, own = node.axes[: len(rows)], [axis for axis in node.axes[len(rows) :] if axis is not None]
-        if not own or own != list(range(len(arg.shape) - len(own), len(arg.shape))):
+        if not own or sorted(own) != list(range(len(arg.shape) - len(own), len(arg.shape))):
             return None
         kept = tuple(1 if axis is None else arg.shape[axis] for axis in node.axes[len(rows) :])
-        inner = self._widen(arg, columns.through(np.broadcast_to(_places(kept), head), len(own)), depth)
+        places = _places(arg.shape[-len(own) :]).transpose(np.argsort(np.argsort(own))).reshape(kept)
+        inner = self._widen(arg, columns.through(np.broadcast_to(places, head), len(own)), depth)
         axes, sizes = (*outer, len(inner.shape) - 1), (*node.sizes[: len(rows)], DYNAMIC)
         return self._once(View(node.dtype, (inner,), axes, sizes), node)
 

@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from rotations import TABLE_WIDTHS
+from rotations import OTHER_WIDTHS, TABLE_WIDTHS
 from torch._inductor.decomposition import select_decomp_table
 from torch.fx.experimental.proxy_tensor import make_fx
 
@@ -42,7 +42,9 @@ def assert_on_whole_heads(ops):
 
 
 def inputs_of(rotation):
-    return integers(2, 3, 5, WIDTH), *(integers(2, 1, 5, int(WIDTH * TABLE_WIDTHS[rotation])) for _ in "cs")
+    return integers(2, 3, 5, WIDTH), *(
+        integers(2, 1, 5, int(WIDTH * (TABLE_WIDTHS | OTHER_WIDTHS)[rotation])) for _ in "cs"
+    )
 
 
 @pytest.mark.parametrize("rotation", TABLE_WIDTHS)
@@ -63,6 +65,13 @@ def test_a_rotations_gradient_is_on_whole_heads(rotation, as_inductor):
 
     table = select_decomp_table() if as_inductor else None
     assert_on_whole_heads(rewritten_ops(gradient, *inputs_of(rotation), decompositions=table, merges=not as_inductor))
+
+
+@pytest.mark.parametrize("rotation", OTHER_WIDTHS)
+def test_other_moves_within_a_head_become_shuffles(rotation):
+    ops = rewritten_ops(rotation, *inputs_of(rotation))
+    assert not [x for x in ops if isinstance(x, Slice | Concat | Foreign)]
+    assert {x.shape for x in ops if isinstance(x, Shuffle) and x.shape[1] == 3} == {(2, 3, 5, WIDTH)}
 
 
 def test_a_concatenation_of_other_tensors_stays():

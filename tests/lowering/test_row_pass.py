@@ -211,3 +211,25 @@ def test_two_sums_of_one_product_share_the_kernel_that_finishes_them(device):
         return mean, y.square().mean(-1, keepdim=True) + mean * mean
 
     assert kinds(check(moments, normal(device, 2, 9, 16), normal(device, 16, 520))) == ["gemm", "finish"]
+
+
+def test_a_complex_product_keeps_the_layout_that_a_view_needs(device):
+    def rotated(x, table):
+        pairs = torch.view_as_complex(x.transpose(1, 2).unflatten(-1, (-1, 2))) * torch.view_as_complex(table)
+        return torch.view_as_real(pairs).flatten(3).transpose(1, 2).view(2, 5, -1)
+
+    inputs = [torch.randint(-2, 3, shape, device=device).float() for shape in ((2, 5, 3, 16), (5, 8, 2))]
+    assert torch.equal(matweld.fuse(rotated, strict=True)(*inputs), rotated(*inputs))
+
+
+def test_a_product_with_a_complex_table_is_a_rotation(device):
+    def rotated(x, table):
+        pairs = torch.view_as_complex(x.float().reshape(*x.shape[:-1], -1, 2))
+        return torch.view_as_real(pairs * table[: x.shape[1]].view(1, x.shape[1], 1, -1)).flatten(3).type_as(x)
+
+    fused, table = matweld.fuse(rotated, strict=True), torch.randn(9, 8, dtype=torch.complex64, device=device)
+    for length in 5, 7:
+        inputs = normal(device, 2, length, 3, 16).requires_grad_(), table
+        torch.testing.assert_close(differentiate(fused, inputs), differentiate(rotated, inputs))
+    program = fused.compile(inputs)
+    assert kinds(program) == ["rows"] == kinds(program.backward)

@@ -53,6 +53,25 @@ def written(x, cos, sin):
     return x.slice_scatter(halves(x[..., :width], cos, sin), -1, 0, width)
 
 
+def rolled(x, cos, sin):
+    return x * cos + x.roll(x.shape[-1] // 2, -1) * sin
+
+
+def flipped(x, cos, sin):
+    return x * cos + x.unflatten(-1, (-1, 2)).flip(-1).flatten(-2) * sin
+
+
+def matrices(x, first, second):
+    x = x.unflatten(-1, (-1, 1, 2))
+    return (first.unflatten(-1, (-1, 2)) * x[..., 0] + second.unflatten(-1, (-1, 2)) * x[..., 1]).flatten(-2)
+
+
+def unzipped(x, cos, sin):
+    passed, rotated = x.chunk(2, -1)
+    return torch.cat([passed, rotate_half(rotated.unflatten(-1, (-1, 2)).mT.flatten(-2), cos, sin)], -1)
+
+
+OTHER_WIDTHS = {rolled: 1, flipped: 1, matrices: 1, unzipped: 1 / 2}
 TABLE_WIDTHS = {  # as shares of the head
     rotate_half: 1,
     rotated_first: 1,

@@ -75,6 +75,26 @@ def _stack(b: IrBuilder, parts: Sequence[Traced], dim: int = 0) -> ir.Node | Non
     return _joined(b, [b.reshape(x.node, (*x.node.shape[:axis], 1, *x.node.shape[axis:])) for x in parts], axis)
 
 
+@rule(RULES, "roll")
+def _roll(b: IrBuilder, x: Traced, shifts: Sequence[Any], dims: Sequence[int] = ()) -> ir.Node | None:
+    """Along a head it is a concatenation of two slices."""
+    rank, width = x.example.ndim, math.prod(x.node.shape[-1:])
+    if list(dims) not in ([-1], [rank - 1]) or not 1 < width <= MAX_HEAD or isinstance(shifts[0], Traced):
+        return None
+    cut = -examples(shifts[0]) % width
+    return _joined(b, [b.slice(x.node, -1, part) for part in (slice(cut, None), slice(cut))], rank - 1)
+
+
+@rule(RULES, "flip")
+def _flip(b: IrBuilder, x: Traced, dims: Sequence[int]) -> ir.Node | None:
+    """An exchange within a head's pairs, or of its halves, where those have an axis of their own."""
+    shape = x.node.shape
+    axis = dims[0] % len(shape) if len(dims) == 1 and len(shape) > 1 else 0
+    if not axis or axis < len(shape) - 2 or shape[axis] != 2 or math.prod(shape[-2:]) > MAX_HEAD:
+        return None
+    return _joined(b, [b.slice(x.node, axis, slice(start, start + 1)) for start in (1, 0)], axis)
+
+
 def _scattered(b: IrBuilder, part: Traced, rest: Traced | float, dim: int, where: slice) -> ir.Node | None:
     """A write into some columns of a head, or into one of its halves if those have an axis of their own."""
     shape, axis = tuple(b.result.shape), examples(dim) % b.result.ndim
