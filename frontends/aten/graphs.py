@@ -2,9 +2,8 @@
 
 import contextlib
 import logging
-import operator
 import threading
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -28,7 +27,6 @@ from matweld.runtime.torch_private import (
     clear_dispatch_cache,
     enable_python_dispatcher,
     global_decomposition_table,
-    is_non_overlapping_and_dense_or_false,
     is_traceable_wrapper_subclass,
     schema_of,
     tracing,
@@ -40,7 +38,6 @@ UNKNOWN_SIZE = 1024  # stands in for a size that depends on data, where a choice
 
 aten = torch.ops.aten
 _ADDRESSING = aten.as_strided.default, aten.as_strided_.default, aten.sym_storage_offset.default, aten.resize_.default
-_OVERLAPPING = aten.expand.default, aten.unfold.default
 
 # make_fx takes `matmul` apart into copies, expands and `bmm`, as cuBLAS needs it. These stand-ins stay whole.
 torch.library.define("matweld::matmul", "(Tensor self, Tensor other) -> Tensor")
@@ -248,53 +245,6 @@ def written(node: fx.Node) -> Iterator[fx.Node]:
             yield from filter(None, tree_leaves(given))
 
 
-def aliased(node: fx.Node) -> fx.Node | None:
-    """The operand that the node is a view of, or that it writes and returns."""
-    op: Any
-    op, number = node.args if node.target is operator.getitem else (node, 0)
-    results = schema_of(op.target).returns if isinstance(op.target, OpOverload) else ()
-    if not results or not (alias := results[min(number, len(results) - 1)].alias_info):  # type: ignore[type-var]
-        return None
-    if alias.is_write:
-        return list(written(op))[number]  # type: ignore[index]
-    return node.all_input_nodes[0]
-
-
-def root(node: fx.Node) -> fx.Node:
-    """The node that made this one's memory."""
-    while base := aliased(node):
-        node = base
-    return node
-
-
-def _writes_through_view(node: fx.Node, ops: Collection[Any]) -> bool:
-    """Whether the node writes an input through a view of one of these kinds."""
-    for target in written(node):
-        found = False
-        while base := aliased(target):
-            found, target = found or target.target in ops, base
-        if found and target.op == "placeholder":
-            return True
-    return False
-
-
-def _reads_what_it_writes(node: fx.Node) -> bool:
-    """Eager refuses a copy or a pointwise op in place between dense views that overlap, unless they are the same."""
-
-    def place(x: fx.Node) -> tuple[range, tuple[int, ...]]:
-        own, start = example(x.meta["val"]), example(x.meta["val"].storage_offset())
-        return range(start, start + own.numel() * is_non_overlapping_and_dense_or_false(own)), own.stride()
-
-    if node.target is not aten.copy_.default and torch.Tag.pointwise not in node.target.tags:  # type: ignore[union-attr]
-        return False
-    for target in written(node):
-        for operand in (x for x in node.all_input_nodes if x is not target and root(x) is root(target)):
-            first, second = place(target), place(operand)
-            if first != second and max(first[0].start, second[0].start) < min(first[0].stop, second[0].stop):
-                return True
-    return False
-
-
 def refuse_unsupported(graph: fx.Graph, is_backward: bool = False) -> None:
     for node in graph.nodes:
         op, problem = node.target, None
@@ -302,14 +252,6 @@ def refuse_unsupported(graph: fx.Graph, is_backward: bool = False) -> None:
             problem = "holds a graph of its own; call it outside the fused function"
         elif not isinstance(op, OpOverload):
             continue
-        elif torch.Tag.inplace_view in op.tags and node.all_input_nodes[0].op == "placeholder":
-            problem = "changes the shape or the strides of an argument or a captured tensor; take a view instead"
-        elif _writes_through_view(node, _OVERLAPPING):
-            problem = "writes through a view whose elements may share their memory; write to the tensor itself"
-        elif _reads_what_it_writes(node):
-            raise InputError(
-                f"PyTorch rejects {op.overloadpacket}, since an operand overlaps a part of what it writes; clone that"
-            )
         elif node.meta.get("unbacked_bindings") or op is aten._local_scalar_dense.default:
             problem = "makes a number or a size depend on a tensor's data; keep it a tensor, as torch.where does"
         elif is_sparse(node) and not is_backward:

@@ -12,6 +12,7 @@ import torch
 from torch import fx
 
 from matweld.frontends.aten import graphs
+from matweld.frontends.torch.aliases import aliased, refuse_writes, root
 from matweld.frontends.torch.runner import Host, is_number
 from matweld.fusion.errors import DefinitionError
 from matweld.runtime.torch_private import version_of
@@ -46,15 +47,15 @@ def with_writes(
 
     The inputs' `names` gain one for each slice that becomes an input.
     """
-    graph = traced.graph
+    refuse_writes(graph := traced.graph)
     placeholders = graph.find_nodes(op="placeholder")
-    written = {graphs.root(x) for node in graph.nodes for x in graphs.written(node)}.intersection(placeholders)
+    written = {root(x) for node in graph.nodes for x in graphs.written(node)}.intersection(placeholders)
     if not written:
         return compile_graph(traced, inputs)
     host = Host(placeholders)
     outputs: Any = graph.output_node().args[0]
     arguments, inputs = list(map(host.value, placeholders)), list(inputs)
-    views = {x: _view(host, x, host.value) for x in outputs if isinstance(x, fx.Node) and graphs.root(x) in written}
+    views = {x: _view(host, x, host.value) for x in outputs if isinstance(x, fx.Node) and root(x) in written}
     computed = [x for x in outputs if not isinstance(x, fx.Node) or x not in views]
     graph.output_node().args = (computed,)
     for given in filter(written.__contains__, placeholders):
@@ -71,7 +72,7 @@ def with_writes(
 
 def _view(host: Host, node: fx.Node, of_input: Callable[[fx.Node], Any]) -> Any:
     """Takes the same view on the host. An op in place gives the tensor that it wrote."""
-    if (base := graphs.aliased(node)) is None:
+    if (base := aliased(node)) is None:
         return of_input(node)
     own = _view(host, base, of_input)
     if any(graphs.written(node.all_input_nodes[0] if node.target is operator.getitem else node)):

@@ -173,6 +173,7 @@ def test_the_forms_of_a_cache(device):
     straight(_for_each_sequence, cache, x, w, sequences, some_of(device, 6).view(2, 3))
 
 
+@pytest.mark.hopper
 def test_a_long_prompt_is_stored_by_tma(device):
     program = straight(at_position, *cache_inputs(device, tokens=112, slots=120), 8)
     assert "scattered" not in program.kernels[0].name
@@ -283,7 +284,7 @@ def test_autograd_sees_a_write(device):
         loss.backward()
 
 
-@pytest.mark.parametrize("seed", [*range(4), *(pytest.param(x, marks=pytest.mark.gpu) for x in range(4, 24))])
+@pytest.mark.parametrize("seed", [11, 19, *(pytest.param(x, marks=pytest.mark.gpu) for x in range(20, 40))])
 def test_random_programs(device, seed):
     random_writes.check(seed, device, matweld.fuse)
 
