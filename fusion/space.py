@@ -4,6 +4,7 @@ A reshape splits and merges axes, so an axis of a tensor is a sequence of sub-ax
 space. `y.view(B, S, N)` of a product `[B * S, N]` has two sub-axes of M and one of N.
 """
 
+import functools
 import itertools
 import math
 from collections.abc import Iterable, Sequence
@@ -29,6 +30,11 @@ class SubAxis(NamedTuple):
 
 Index = tuple[SubAxis, ...]  # the most significant first; none for an axis of size 1
 Axes = tuple[Index, ...]
+
+
+@functools.lru_cache(maxsize=256)
+def size_of(index: Index) -> int:
+    return math.prod(sub_axis.size for sub_axis in index)
 
 
 @dataclass(frozen=True)

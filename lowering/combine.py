@@ -2,9 +2,9 @@
 
 from matweld.fusion.errors import InputError
 from matweld.fusion.partition.regions import CombineRegion
-from matweld.fusion.space import Index
+from matweld.fusion.space import Index, size_of
 from matweld.lowering.elementwise import ROW, allocate, copied, readable, row_access
-from matweld.lowering.geometry import Placements, Strided, runs, size_of
+from matweld.lowering.geometry import Placements, Strided, runs
 from matweld.lowering.options import Options
 from matweld.runtime.kernel import ElementwiseKernel
 from matweld.runtime.steps import KernelStep, Step

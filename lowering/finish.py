@@ -11,9 +11,9 @@ from matweld.fusion.dtypes import DataType
 from matweld.fusion.ir import Node
 from matweld.fusion.partition.regions import ReductionRegion, Region
 from matweld.fusion.softmax import ArgExtreme, Exponentials
-from matweld.fusion.space import RESULT_ROLES, Space, Use
+from matweld.fusion.space import RESULT_ROLES, Space, Use, size_of
 from matweld.lowering.elementwise import ROW, allocate, copied, readable, row_arguments, row_groups
-from matweld.lowering.geometry import Placements, Strided, dense, size_of
+from matweld.lowering.geometry import Placements, Strided, dense
 from matweld.lowering.options import Options
 from matweld.runtime.kernel import ElementwiseKernel
 from matweld.runtime.steps import KernelStep, Placement, Step

@@ -12,9 +12,9 @@ from matweld.fusion.errors import ScheduleError
 from matweld.fusion.formula import Read
 from matweld.fusion.partition.epilogue_heads import HEAD_UNIT, WIDEST_HEAD, is_per_head
 from matweld.fusion.partition.regions import MAX_BATCH_AXES, GemmRegion
-from matweld.fusion.space import Index, SubAxis
+from matweld.fusion.space import Index, SubAxis, size_of
 from matweld.lowering.destinations import is_scattered
-from matweld.lowering.geometry import Placements, Strided, access_of, runs, size_of
+from matweld.lowering.geometry import Placements, Strided, access_of, runs
 from matweld.lowering.options import Options
 from matweld.runtime.steps import Placement
 from matweld.scheduler.arguments import Access, IndexAxis

@@ -10,12 +10,12 @@ from matweld.fusion.caller import warn
 from matweld.fusion.errors import InputError, ScheduleError
 from matweld.fusion.partition.regions import MAX_BATCH_AXES, GemmRegion
 from matweld.fusion.softmax import ArgExtreme, ColumnPick, Exponentials
-from matweld.fusion.space import RESULT_ROLES, Index, SubAxis, Use, aligned
+from matweld.fusion.space import RESULT_ROLES, Index, SubAxis, Use, aligned, size_of
 from matweld.lowering.elementwise import allocate, copied, place, readable
 from matweld.lowering.finish import Partials
 from matweld.lowering.folds import Heads
 from matweld.lowering.gathers import Gathers
-from matweld.lowering.geometry import Placements, Strided, dense, runs, size_of
+from matweld.lowering.geometry import Placements, Strided, dense, runs
 from matweld.lowering.options import Options
 from matweld.lowering.variant import Variant
 from matweld.runtime.steps import GemmStep, Placement, Step, Tuned

@@ -1,15 +1,13 @@
 """Where tensors lie in memory, in terms of a region's factors, and how a kernel sees them as matrices."""
 
-import functools
 import itertools
-import math
 from collections.abc import MutableMapping, Sequence
 from dataclasses import dataclass, replace
 
 from matweld.codegen.launch import ALIGNMENT, CACHE_LINE, TensorLayout, padded_pitch
 from matweld.fusion.dtypes import FP8_TYPES, DataType
 from matweld.fusion.ir import Node, contiguous_strides
-from matweld.fusion.space import Index, Space, SubAxis, Use
+from matweld.fusion.space import Index, Space, SubAxis, Use, size_of
 from matweld.runtime.steps import Placement
 from matweld.scheduler.arguments import Access
 from matweld.scheduler.problem import MAX_SIZE
@@ -73,11 +71,6 @@ class Strided:
         """Its layout with an axis for each group. It must fit the groups."""
         strides = tuple(self.folded(group) or 0 for group in groups)
         return TensorLayout(self.dtype, tuple(map(size_of, groups)), strides, self.offset, self.misalignment)
-
-
-@functools.lru_cache(maxsize=256)
-def size_of(factors: Index) -> int:
-    return math.prod(factor.size for factor in factors)
 
 
 def dense(order: Index, unit: int = 1) -> dict[SubAxis, int]:

@@ -9,9 +9,9 @@ from matweld.fusion.dtypes import FP4, FP8_TYPES, HALF_TYPES, NVFP4_BLOCK_BYTES,
 from matweld.fusion.errors import ScheduleError
 from matweld.fusion.partition.products import ProductOperand
 from matweld.fusion.scaled import K_AXES
-from matweld.fusion.space import Index, Space, SubAxis, Use
+from matweld.fusion.space import Index, Space, SubAxis, Use, size_of
 from matweld.lowering.elementwise import copied, pointwise_step, readable
-from matweld.lowering.geometry import Placements, Strided, access_of, padded, size_of, tma_obstacle
+from matweld.lowering.geometry import Placements, Strided, access_of, padded, tma_obstacle
 from matweld.lowering.options import Options
 from matweld.runtime.steps import Placement, Step, ZerosStep
 from matweld.scheduler.families import uses_tma

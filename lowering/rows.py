@@ -8,10 +8,10 @@ from matweld.fusion.dtypes import DataType
 from matweld.fusion.formula import Formula, HeadSum, Permute, Read, Select
 from matweld.fusion.ir import Node, contiguous_strides, in_order
 from matweld.fusion.partition.regions import PartialSum, RowPass, RowRegion, SumsRegion
-from matweld.fusion.space import Index
+from matweld.fusion.space import Index, size_of
 from matweld.lowering.elementwise import ROW, allocate, copied, place, readable, row_access
 from matweld.lowering.finish import finishing_kernel
-from matweld.lowering.geometry import Placements, Strided, dense, runs, size_of
+from matweld.lowering.geometry import Placements, Strided, dense, runs
 from matweld.lowering.options import Options
 from matweld.runtime.row_kernel import RowKernel
 from matweld.runtime.steps import KernelStep, Placement, Step

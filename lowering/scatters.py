@@ -5,10 +5,10 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from matweld.codegen.launch import TensorLayout
-from matweld.fusion.space import Index, SubAxis
+from matweld.fusion.space import Index, SubAxis, size_of
 from matweld.lowering.destinations import Destination, index_strides
 from matweld.lowering.folds import folded
-from matweld.lowering.geometry import access_of, runs, size_of
+from matweld.lowering.geometry import access_of, runs
 from matweld.scheduler.arguments import OUTPUT_AXES, Access, IndexAxis
 from matweld.scheduler.epilogue.scatter import GROUP, ScatteredStore
 

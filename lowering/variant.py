@@ -13,10 +13,10 @@ from matweld.fusion.ir import Node, in_order
 from matweld.fusion.partition.products import Product, ProductOperand
 from matweld.fusion.partition.regions import ReductionRegion
 from matweld.fusion.partition.writer import literal_of
-from matweld.fusion.space import RESULT_ROLES, Index, SubAxis
+from matweld.fusion.space import RESULT_ROLES, Index, SubAxis, size_of
 from matweld.lowering.elementwise import with_one_copy_kernel
 from matweld.lowering.finish import PartialResults, Partials, reducer_of
-from matweld.lowering.geometry import CACHE_LINE, Strided, access_of, dense, operand_access, size_of
+from matweld.lowering.geometry import CACHE_LINE, Strided, access_of, dense, operand_access
 from matweld.lowering.operands import Demand, OperandLowering
 from matweld.lowering.scatters import scattered_store
 from matweld.runtime.kernel import ElementwiseKernel, GemmKernel

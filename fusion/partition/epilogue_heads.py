@@ -5,24 +5,20 @@ A head is the innermost part of N. In the accumulators four lanes share a row, a
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
 
 from matweld.fusion.heads import Choose, Shuffle
 from matweld.fusion.ir import Cast, Node, Pointwise, Sum
 from matweld.fusion.partition.regions import MAX_BATCH_AXES, GemmRegion
-from matweld.fusion.space import Index, Space, is_transparent
+from matweld.fusion.rewrite.copier import Users, followers
+from matweld.fusion.space import Index, Space, is_transparent, size_of
 
 HEAD_UNIT = 8  # the columns that the four lanes of a row share
 WIDEST_HEAD = 256  # a warp tile holds no more
 WIDEST_MMA_SYNC_HEAD = 128  # there a warp also holds B's part of all its columns
 
 
-def width_of(index: Index) -> int:
-    return math.prod(sub_axis.size for sub_axis in index)
-
-
 def could_be_head(index: Index, space: Space) -> bool:
-    factors, width = space.factors(index), width_of(index)
+    factors, width = space.factors(index), size_of(index)
     return width % HEAD_UNIT == 0 and width <= WIDEST_HEAD and space.factors_of("n")[-len(factors) :] == factors
 
 
@@ -33,7 +29,7 @@ def is_per_head(sub_axes: Index, space: Space) -> bool:
 
 def head_obstacle(node: Node, index: Index, gemm: GemmRegion, widest: int) -> str | None:
     """Why the GEMM's epilogue cannot take the node with this axis as its head. `widest` is 0 if A and B must swap."""
-    space, width = gemm.space, width_of(index)
+    space, width = gemm.space, size_of(index)
     factors = space.factors(index)
     if not factors or space.factors_of("n")[-len(factors) :] != factors:
         return "its last axis is not the innermost part of the product's N"
@@ -42,7 +38,7 @@ def head_obstacle(node: Node, index: Index, gemm: GemmRegion, widest: int) -> st
     if space.axes_of("group"):
         return "it works on whole heads, which the epilogue of a grouped product does not hold"
     if space.head and not space.is_head(index):
-        return f"its heads have {width} columns, and the kernel's have {width_of(space.head)}"
+        return f"its heads have {width} columns, and the kernel's have {size_of(space.head)}"
     if width % HEAD_UNIT:
         return f"its heads have {width} columns, and an epilogue takes multiples of {HEAD_UNIT}"
     if isinstance(node, Shuffle) and (reason := _shuffle_obstacle(node)):
@@ -68,23 +64,18 @@ def _shuffle_obstacle(node: Shuffle) -> str | None:
     return None
 
 
-def followers(node: Node, users: Mapping[Node, Sequence[Node | None]]) -> set[Node]:
-    """The values that elementwise ops and views make of the node."""
-    found, stack = set[Node](), [node]
-    while stack:
-        later = {x for x in users[stack.pop()] if x and (isinstance(x, Pointwise | Cast | Choose) or is_transparent(x))}
-        stack += later - found
-        found |= later
-    return found
+def keeps_column(node: Node) -> bool:
+    """Whether the node is an elementwise op or a view, which needs no other column."""
+    return isinstance(node, Pointwise | Cast | Choose) or is_transparent(node)
 
 
-def is_lone_head(node: Sum, users: Mapping[Node, Sequence[Node | None]]) -> bool:
+def is_lone_head(node: Sum, users: Users) -> bool:
     """Whether a sum over all of N is that of a view with one head, whose columns then take the result.
 
     Any other such sum is a reduction, which leaves the choice of the tile free.
     """
     shape = node.args[0].shape
-    return len(shape) > 2 and 1 in shape[:-1] and any(x.shape == shape for x in followers(node, users))
+    return len(shape) > 2 and 1 in shape[:-1] and any(x.shape == shape for x in followers(node, users, keeps_column))
 
 
 def can_store(order: Index, space: Space, takes_heads: bool) -> bool:

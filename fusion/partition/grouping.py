@@ -5,7 +5,7 @@ import itertools
 import math
 
 from matweld.fusion.block_ops import BlockResult
-from matweld.fusion.dtypes import FLOAT_TYPES, HALF_TYPES, KERNEL_TYPES, SCALED_TYPES, DataType
+from matweld.fusion.dtypes import FLOAT_TYPES, KERNEL_TYPES
 from matweld.fusion.grouped import Concat, Gather
 from matweld.fusion.heads import Choose, Shuffle
 from matweld.fusion.ir import (
@@ -26,9 +26,9 @@ from matweld.fusion.ir import (
     viewed,
 )
 from matweld.fusion.partition import epilogue_heads as heads
+from matweld.fusion.partition.merging import are_alike, merge
 from matweld.fusion.partition.products import Unfusable, place_product
 from matweld.fusion.partition.regions import (
-    MAX_SUMMED,
     MAX_TENSORS,
     FusedBlockOp,
     GemmRegion,
@@ -36,10 +36,9 @@ from matweld.fusion.partition.regions import (
     Region,
 )
 from matweld.fusion.partition.writer import MAX_FUSED, obstacle
-from matweld.fusion.rewrite.copier import users_of
+from matweld.fusion.rewrite.copier import followers, readers, users_of
 from matweld.fusion.softmax import ArgExtreme, ColumnPick, Exponentials, ExpSum
 from matweld.fusion.space import (
-    RESULT_ROLES,
     Axes,
     Index,
     Role,
@@ -48,9 +47,9 @@ from matweld.fusion.space import (
     Use,
     aligned,
     arguments,
-    is_transparent,
     memory_order,
     regrouped,
+    size_of,
 )
 
 MAX_REDUCTIONS = 4
@@ -99,13 +98,9 @@ class Grouping:
 
     def _is_shared(self, node: Node) -> bool:
         """Whether the node is a product's operand and has another reader."""
-
-        def readers(value: Node) -> list[Node | None]:
-            return [
-                x for user in self.users[value] for x in (readers(user) if user and is_transparent(user) else [user])
-            ]
-
-        found = readers(node) if isinstance(node, Pointwise | Cast) and self.is_pointwise(node) else []
+        found = (
+            list(readers(node, self.users)) if isinstance(node, Pointwise | Cast) and self.is_pointwise(node) else []
+        )
         return len(found) > 1 and any(isinstance(reader, Matmul) for reader in found)
 
     def is_pointwise(self, node: Node) -> bool:
@@ -306,7 +301,7 @@ class Grouping:
             raise Unfusable(f"the last axis of what {name} takes is not the product's N")
         if len(gemm.block_ops) == MAX_BLOCK_OPS:
             raise Unfusable(f"a kernel takes at most {MAX_BLOCK_OPS} ops such as {name}")
-        columns = math.lcm(heads.width_of(gemm.space.head), *(x.result.block for x in results))
+        columns = math.lcm(size_of(gemm.space.head), *(x.result.block for x in results))
         if gemm.space.head and (reason := heads.width_obstacle(columns, gemm.is_dual, self.widest_head)):
             raise Unfusable(reason)
         gemm.block_ops.append(FusedBlockOp(Use(source, gemm.members[source]), results))
@@ -354,7 +349,7 @@ class Grouping:
         shuffles = (x for arg in node.args if arg in region.members for x in self.users[arg] if isinstance(x, Shuffle))
         return isinstance(region, GemmRegion) and any(
             heads.head_obstacle(x, region.members[x.args[0]][-1], region, self.widest_head)
-            and heads.followers(x, self.users).issuperset(self.users[node])
+            and followers(x, self.users, heads.keeps_column).issuperset(self.users[node])
             for x in shuffles
         )
 
@@ -384,7 +379,7 @@ class Grouping:
         else:
             axes = ((),) * (len(shape) - len(first)) + first
         is_per_head = heads.is_per_head(tuple(itertools.chain(*axes)), space)
-        if is_per_head and axes and not axes[-1] and shape[-1] == heads.width_of(space.head):
+        if is_per_head and axes and not axes[-1] and shape[-1] == size_of(space.head):
             axes = (*axes[:-1], space.head)  # a head's value goes to all its columns
         if any(size > 1 and not index for index, size in zip(axes, shape, strict=True)):
             source = "reduction that it needs" if isinstance(region, ReductionRegion) else "product"
@@ -398,80 +393,14 @@ class Grouping:
         """Makes one kernel of two whose values meet in `node`, if they are a sum of products or a dual GEMM."""
         if not isinstance(earlier, GemmRegion) or not isinstance(region, GemmRegion):
             return
-        if earlier.is_dual or region.is_dual or not self._are_alike(earlier, region):
+        if not are_alike(earlier, region) or len(earlier.members) + len(region.members) > self.max_fused:
             return
         placed = (user for member in earlier.members for user in self.users[member] if user in self.latest)
         if any(user is not node and user not in earlier.members for user in placed):
             return
         if not self.may_merge(earlier, region, node):
             return
-        space, first, last = region.space, earlier.products[0], region.products[0]
-        if not first.is_cut_like(last) or (first.groups and first.groups.cut == "k"):
+        if not merge(earlier, region, node, self.users, self.rounded, self.widest_head):
             return
-        scales = None if first.a.use.node.dtype in SCALED_TYPES else self._scales(node, earlier, region)
-        is_dual = (
-            scales is None
-            and len(earlier.products) == len(region.products) == 1
-            and earlier.space.sizes[first.k_axis] == space.sizes[last.k_axis]
-            and first.moved(last.k_axis).a.equals(last.a)
-        )
-        theirs = earlier.space.factors_of(*RESULT_ROLES, "group") + (earlier.space.factors_of("k") if is_dual else ())
-        own = {heads.width_of(x.space.head): x.space.head for x in (earlier, region) if x.space.head}
-        if len(own) > 1 or any(heads.width_obstacle(width, is_dual, self.widest_head) for width in own):
-            return
-        if (scales is None and not is_dual) or not space.admit(theirs):
-            return
-        space.head = next(iter(own.values()), ())
-        if scales is None:
-            region.products, region.is_dual = [first.moved(last.k_axis), last], True
-        else:
-            for product in earlier.products:
-                axis = space.extend(earlier.space.sizes[product.k_axis], "k")
-                space.split_points[axis] = earlier.space.split_points[product.k_axis]
-                region.products.append(product.moved(axis))
-            # The longest goes last, where the epilogue's inputs are fetched.
-            region.products.sort(key=lambda product: (product.node not in scales, space.sizes[product.k_axis]))
-            region.scale, region.scaled = next(iter(scales.values()), None), len(scales)
-        region.members = earlier.members | region.members
         for member in earlier.members:
             self.home[member], self.latest[member] = region, self.latest[node]
-
-    def _are_alike(self, *regions: GemmRegion) -> bool:
-        def outline(region: GemmRegion) -> object:
-            space = region.space
-            axes = [(axis, space.sizes[axis], space.roles[axis]) for axis in space.axes_of(*RESULT_ROLES)]
-            first = region.products[0]
-            return axes, [(operand.use.node.dtype, operand.scale is None) for operand in (first.a, first.b)]
-
-        return outline(regions[0]) == outline(regions[1]) and sum(len(x.members) for x in regions) <= self.max_fused
-
-    def _scales(self, node: Node, *regions: GemmRegion) -> dict[Node, Node] | None:
-        """The scalar of each scaled product, or None unless `node` only adds up the products and other tensors.
-
-        There may be one multiplication by a scalar, and it may not cover every product.
-        """
-        members = regions[0].members | regions[1].members
-        products = {product.node for region in regions for product in region.products}
-        if len(products) > MAX_SUMMED or any(region.reductions for region in regions):
-            return None
-        scales: dict[Node, Node] = {}
-        stack: list[tuple[Node, Node | None]] = [(node, None)]
-        factors = 0
-        while stack:
-            term, scale = stack.pop()
-            name = term.op.name if isinstance(term, Pointwise) else None
-            scalars = [arg for arg in term.args if arg.is_scalar]
-            if term is not node and (len(self.users[term]) > 1 or (term in self.rounded and term.dtype in HALF_TYPES)):
-                return None
-            if term in products:
-                products.remove(term)
-                scales |= {term: scale} if scale else {}
-                continue
-            if name == "mul" and scalars and not factors:
-                factors, scale = 1, scalars[0]
-            elif not (
-                name == "add" or is_transparent(term) or (isinstance(term, Cast) and term.dtype is DataType.Float)
-            ):
-                return None
-            stack += [(arg, scale) for arg in term.args if arg in members]
-        return None if products or len(scales) == sum(len(region.products) for region in regions) else scales

@@ -1,6 +1,6 @@
 """Puts a graph's regions in order, and gives each its outputs and its epilogue."""
 
-from typing import Any
+import functools
 
 from matweld.fusion import formula
 from matweld.fusion.dtypes import HALF_TYPES, KERNEL_TYPES
@@ -10,8 +10,6 @@ from matweld.fusion.partition.combine import place_combine
 from matweld.fusion.partition.epilogue_heads import WIDEST_HEAD
 from matweld.fusion.partition.gathers import fused_gathers
 from matweld.fusion.partition.grouping import Grouping
-from matweld.fusion.partition.norms import RowOps
-from matweld.fusion.partition.passes import Passes, Task
 from matweld.fusion.partition.products import Unfusable
 from matweld.fusion.partition.regions import (
     MAX_TENSORS,
@@ -23,8 +21,9 @@ from matweld.fusion.partition.regions import (
     RowPass,
     StoredPart,
 )
+from matweld.fusion.partition.row_ops import RowOps
+from matweld.fusion.partition.row_passes import RowPasses, Task
 from matweld.fusion.partition.writer import MAX_FUSED, NOTHING, Writer, obstacle
-from matweld.fusion.rewrite.copier import users_of
 from matweld.fusion.rounding import rounded_values
 from matweld.fusion.space import RESULT_ROLES, Axes, Space, Use, aligned, is_transparent, memory_order
 
@@ -50,9 +49,9 @@ def segment(
 class _Segmenter(Grouping):
     """Walks back from the outputs, so that a region stores only what a later step needs."""
 
-    def __init__(self, graph: Graph, rounded: set[Node], tf32: bool, is_training: bool, *limits: Any) -> None:
-        self.row_ops = RowOps(graph, users_of(graph), is_training)
-        super().__init__(graph, rounded, tf32, is_training, *limits)
+    @functools.cached_property
+    def row_ops(self) -> RowOps:
+        return RowOps(self.ops, self.users, self.is_training)
 
     def _place(self, node: Node) -> None:
         try:
@@ -80,7 +79,7 @@ class _Segmenter(Grouping):
             while is_transparent(node):
                 read.add(node := node.args[0])
         steps: list[Region | Leftover | Task] = []
-        passes = Passes(self, self.row_ops)
+        passes = RowPasses(self, self.row_ops)
         for node in sorted(self.ops, key=self._turn, reverse=True):
             region = self.home.get(node)
             if tasks := list(passes.tasks(node, node in needed)):

@@ -1,6 +1,5 @@
 """Writes values as a formula, walking back through pointwise ops and views to tensors that are in memory."""
 
-import math
 from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -9,7 +8,7 @@ from matweld.fusion.dtypes import BYTE_TYPES, HALF_TYPES, KERNEL_TYPES, READ_TYP
 from matweld.fusion.heads import Choose, Shuffle
 from matweld.fusion.ir import Cast, Constant, Node, Pointwise, SizeConstant, Sum
 from matweld.fusion.pointwise import POINTWISE
-from matweld.fusion.space import Space, Use, arguments, is_transparent
+from matweld.fusion.space import Space, Use, arguments, is_transparent, size_of
 
 WHOLE_POWERS = (2, 3, 4)  # constant exponents that become multiplications
 MAX_FUSED = 200  # ops that follow one product in its kernel, and again ops on its other inputs
@@ -95,7 +94,7 @@ class Writer:
         ]
         results += map(self._as_operand, others)
         has_head = any(use.columns for use in self.reads) or any(isinstance(x, _OF_HEADS) for x in self.terms)
-        head = math.prod(x.size for x in self.space.head) if has_head else 0
+        head = size_of(self.space.head) if has_head else 0
         maths = formula.Formula(tuple(self.terms), tuple(results), head)
         ops = frozenset(use.node for use, operands in self.operands.items() if operands)
         return Computation(maths, tuple(self.reads), tuple(self.scalars), ops)

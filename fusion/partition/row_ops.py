@@ -1,12 +1,9 @@
 """What the partitioner must know of row passes before it has placed the GEMMs around them."""
 
-from collections.abc import Iterator
-
 from matweld.fusion.dtypes import DataType
 from matweld.fusion.heads import MAX_HEAD, MAX_ROW
-from matweld.fusion.ir import Cast, Graph, Node, Pointwise, Sum
-from matweld.fusion.partition.frames import (
-    Users,
+from matweld.fusion.ir import Cast, Node, Pointwise, Sum
+from matweld.fusion.partition.row_frames import (
     is_along_rows,
     is_elementwise,
     is_move,
@@ -14,6 +11,7 @@ from matweld.fusion.partition.frames import (
     is_transposing_copy,
     size,
 )
+from matweld.fusion.rewrite.copier import Users, followers, readers
 from matweld.fusion.space import is_transparent
 
 
@@ -23,8 +21,8 @@ class RowOps:
     A norm is a sum along a row that is broadcast back onto the values that it was made from.
     """
 
-    def __init__(self, graph: Graph, users: Users, is_training: bool) -> None:
-        self.users, ops = users, graph.ops()
+    def __init__(self, ops: list[Node], users: Users, is_training: bool) -> None:
+        self.users = users
         self.after_product: set[Node] = set()
         self.norms: set[Node] = set()
         self.apart: set[Node] = set()  # the ops of long norms: a pass reads the row anyway, so no epilogue gains
@@ -40,7 +38,7 @@ class RowOps:
             if isinstance(node, Sum) and node.axes == (len(node.shape),) and (parts := self._norm(node)):
                 self.norms.add(node)
                 self.apart |= parts if MAX_HEAD < node.args[0].shape[-1] <= MAX_ROW else set()
-        statistics = (node for node in sums if is_along_rows(node) and any(self._readers(node)))
+        statistics = (node for node in sums if is_along_rows(node) and any(readers(node, self.users)))
         self._summed = {source for node in statistics for source in self._terms(node.args[0])[1]}
 
     def note(self, node: Node, follows_finished_sum: bool) -> None:
@@ -56,7 +54,7 @@ class RowOps:
             self.followers[node] = max(earlier, default=-1)
         if is_transparent(node) and not is_transposing_copy(node):
             return
-        largest, is_operand = self.followers.get(node, -1), any(x and x.is_product for x in self._readers(node))
+        largest, is_operand = self.followers.get(node, -1), any(x and x.is_product for x in readers(node, self.users))
         if is_operand and largest < 0 and not self._summed.isdisjoint(self._terms(_uncast(node))[1]):
             # The pass that sums a tensor stores this too, which saves a prologue or a copy.
             self.followers[node] = largest = 0
@@ -65,19 +63,11 @@ class RowOps:
         if size(node) <= largest or (is_operand and largest >= 0):
             self.stored.add(node)
 
-    def _readers(self, node: Node) -> Iterator[Node | None]:
-        for user in self.users[node]:
-            yield from self._readers(user) if user and is_transparent(user) else [user]
-
     def _norm(self, node: Sum) -> set[Node]:
         """The ops that widen, square and scale the row for a sum that is broadcast back onto it, or else none."""
         parts, sources = self._terms(node.args[0])
-        followers, pending, is_norm = set[Node](), list[Node]([node]), False
-        for earlier in pending:
-            later = {x for x in self.users[earlier] if x and is_elementwise(x)} - followers
-            followers |= later
-            pending += later
-        for arg in {arg for x in followers for arg in x.args if size(arg) == size(node.args[0])} - followers - {node}:
+        later, is_norm = followers(node, self.users, is_elementwise), False
+        for arg in {arg for x in later for arg in x.args if size(arg) == size(node.args[0])} - later - {node}:
             own, others = self._terms(arg)
             if sources & others:
                 parts, is_norm = parts | own, True

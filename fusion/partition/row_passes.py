@@ -11,7 +11,9 @@ from dataclasses import dataclass, replace
 from matweld.fusion import formula
 from matweld.fusion.dtypes import HALF_TYPES
 from matweld.fusion.ir import MAX_NODES, Alias, Arrange, Cast, Node, Reshape, Shape, Sum, View, in_order
-from matweld.fusion.partition.frames import (
+from matweld.fusion.partition.grouping import Grouping
+from matweld.fusion.partition.regions import Leftover, PartialSum, Region, RowPass, RowRegion, SumsRegion
+from matweld.fusion.partition.row_frames import (
     Frame,
     frame_of,
     is_along_rows,
@@ -21,9 +23,7 @@ from matweld.fusion.partition.frames import (
     keeps_columns,
     size,
 )
-from matweld.fusion.partition.grouping import Grouping
-from matweld.fusion.partition.norms import RowOps
-from matweld.fusion.partition.regions import Leftover, PartialSum, Region, RowPass, RowRegion, SumsRegion
+from matweld.fusion.partition.row_ops import RowOps
 from matweld.fusion.partition.writer import Computation, Writer
 from matweld.fusion.space import Index, Space, Use, is_transparent, memory_order
 
@@ -51,7 +51,7 @@ class _FrameWriter(Writer):
         return super()._operands(use)
 
 
-class Passes:
+class RowPasses:
     """The row passes of a graph whose other regions are placed."""
 
     def __init__(self, grouping: Grouping, ops: RowOps) -> None:
