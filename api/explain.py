@@ -155,7 +155,7 @@ def _reports(step: Step) -> list[Report]:
     match step:
         case TorchStep(node) if step.is_work:
             return [{"kind": "pytorch", "op": repr(node), "reason": step.reason, "source_line": node.source_line}]
-        case EmptyStep():
+        case EmptyStep() if 0 in step.shape:  # any other is memory for kernels to fill
             return [{"kind": "empty", "op": repr(step.node)}]
         case CopyStep():
             return [_copy(step.name, step.reason)]

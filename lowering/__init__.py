@@ -14,13 +14,12 @@ from matweld.fusion.partition.epilogue_heads import WIDEST_HEAD, WIDEST_MMA_SYNC
 from matweld.fusion.partition.regions import CombineRegion, GemmRegion, Leftover, ReductionRegion, RowPass, SumsRegion
 from matweld.fusion.partition.segment import segment
 from matweld.fusion.partition.siblings import with_siblings_together
-from matweld.lowering.columns import store_columns_in_place
 from matweld.lowering.combine import combine_steps
 from matweld.lowering.elementwise import pointwise_steps
 from matweld.lowering.finish import Partials, finish_steps
 from matweld.lowering.gemm import Gemm
 from matweld.lowering.geometry import Placements
-from matweld.lowering.in_place import write_in_place
+from matweld.lowering.in_place import store_columns_in_place, store_in_place
 from matweld.lowering.joined import JoinedGemm, Tuner, merged
 from matweld.lowering.options import Options
 from matweld.lowering.rows import RowPartials, row_steps, sums_steps
@@ -54,7 +53,7 @@ def lower(graph: Graph, inputs: Placements, options: Options, is_training: bool,
             steps += sums_steps(part, row_partials, placements, options)
         else:
             steps += pointwise_steps(part, placements, options)
-    steps = _without_idle_views(write_in_place(steps, placements, graph), graph.outputs)
+    steps = _without_idle_views(store_in_place(steps, placements, graph), graph.outputs)
     steps = merged(store_columns_in_place(steps, graph.outputs))
     for step in steps:
         if isinstance(step, GemmStep):

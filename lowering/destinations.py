@@ -31,7 +31,7 @@ def index_strides(write: Write, use: Use, space: Space, placements: Placements) 
 
 
 def is_scattered(use: Use, space: Space, placements: Placements) -> bool:
-    """Whether an output is no reason to fold a GEMM's tensors. That forbids swap-AB, which a small M needs."""
+    """Whether an output is no reason to unflatten a GEMM's tensors. That forbids swap-AB, which a small M needs."""
     own = placements[use.node].layout
     if not isinstance(own, Destination) or own.is_read:
         return False

@@ -13,9 +13,9 @@ from matweld.fusion.softmax import ArgExtreme, ColumnPick, Exponentials
 from matweld.fusion.space import RESULT_ROLES, Index, SubAxis, Use, aligned, size_of
 from matweld.lowering.elementwise import allocate, copied, place, readable
 from matweld.lowering.finish import Partials
-from matweld.lowering.folds import Heads
 from matweld.lowering.gathers import Gathers
 from matweld.lowering.geometry import Placements, Strided, dense, runs
+from matweld.lowering.heads import Heads
 from matweld.lowering.options import Options
 from matweld.lowering.variant import Variant
 from matweld.runtime.steps import GemmStep, Placement, Step, Tuned
@@ -147,7 +147,7 @@ class Gemm:
         operands = (x for product in self.region.products for x in (product.a, product.b))
         uses = (use for x in operands for use in (*x.uses, x.scale) if use and 0 not in use.node.shape)
         every = [*self.writes, *reads, *(Strided.of(use, space, self.gathers.placements) for use in uses)]
-        *outer, inner = runs(m, [x for x in every if not self.heads.folds_rows(x)]) or [()]
+        *outer, inner = runs(m, [x for x in every if not self.heads.unflattens_rows(x)]) or [()]
         axes = runs(batch, every)
         may_split = len(axes + outer) <= MAX_BATCH_AXES and not self.cuts and not self.gathers.fused
         may_split &= not any(x.exponentials for x in self.region.reductions)

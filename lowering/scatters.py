@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 from matweld.codegen.launch import TensorLayout
 from matweld.fusion.space import Index, SubAxis, size_of
 from matweld.lowering.destinations import Destination, index_strides
-from matweld.lowering.folds import folded
 from matweld.lowering.geometry import access_of, runs
+from matweld.lowering.heads import unflattened
 from matweld.scheduler.arguments import OUTPUT_AXES, Access, IndexAxis
 from matweld.scheduler.epilogue.scatter import GROUP, ScatteredStore
 
@@ -23,8 +23,8 @@ def scattered_store(variant: "Variant", number: int) -> ScatteredStore | None:
     own = gemm.placements[use.node].layout
     if not isinstance(own, Destination):
         return None
-    is_folded = gemm.heads.are_used and folded(tensor, coordinates, gemm.heads.by_tma)
-    if not own.write.indexing and (tensor.fits(coordinates) or is_folded):
+    is_unflattened = gemm.heads.are_used and unflattened(tensor, coordinates, gemm.heads.by_tma)
+    if not own.write.indexing and (tensor.fits(coordinates) or is_unflattened):
         return None
     indices, how = index_strides(own.write, use, gemm.region.space, gemm.placements), own.write.indexing
     picked = {SubAxis(-1 - x, 1, own.part.shape[x]): own.part.strides[x] for x in (how.axes if how else ())}

@@ -225,10 +225,13 @@ class Variant:
     def _loads(self) -> Iterator[Visitor]:
         prefetched, heads, groups = 0, self.gemm.heads, [*self.sides, *self.gemm.batch]
         for i, (use, tensor) in enumerate(zip(self.gemm.region.epilogue.reads, self.gemm.reads, strict=True)):
-            folded = heads.read(i, groups)
-            placement = folded.placement if folded else tensor.placed(groups)
-            access = folded.access if folded else access_of(placement.layout)
-            own, table = (folded.axes if folded else OUTPUT_AXES, placement, access), folded and heads.table(i)
+            unflattened = heads.read(i, groups)
+            placement = unflattened.placement if unflattened else tensor.placed(groups)
+            access = unflattened.access if unflattened else access_of(placement.layout)
+            own, table = (
+                (unflattened.axes if unflattened else OUTPUT_AXES, placement, access),
+                unflattened and heads.table(i),
+            )
             name = f"in{i}" if access.kind == "whole" else f"{access.kind}{i}"
             if use.node in self.gemm.gathers.fused:
                 yield GatheredLoad(self._gathered(self._argument(name, "gathered", *own), use.node, int(self.swapped)))
@@ -246,8 +249,8 @@ class Variant:
             if scattered := scattered_store(self, i):
                 yield scattered
                 continue
-            if folded := self.gemm.heads.write(i, [self.gemm.m, self.gemm.n, *self.gemm.batch]):
-                own = folded.axes, folded.placement, folded.access
+            if unflattened := self.gemm.heads.write(i, [self.gemm.m, self.gemm.n, *self.gemm.batch]):
+                own = unflattened.axes, unflattened.placement, unflattened.access
                 if self.gemm.heads.is_per_head(i):
                     yield HeadStore((self._argument(f"out{i}", "result", *own),))
                 else:

@@ -130,10 +130,10 @@ def _simulate(
 
 
 def _layout(access: Access, *shape: int, batch_rank: int, heads: int) -> TensorLayout:
-    """A folded tensor has room for its `heads` along every outer axis, since those all have one stride."""
-    unit = ALIGNMENT // access.dtype.itemsize if access.tma or access.whole_units or access.is_folded else 1
+    """An unflattened tensor has room for its `heads` along every outer axis, since those all have one stride."""
+    unit = ALIGNMENT // access.dtype.itemsize if access.tma or access.whole_units or access.is_unflattened else 1
     rows, columns = (round_up(size, unit) for size in shape)
     rank = max([batch_rank, *(axis + 1 for axis in access.batch)])  # a scattered store has more axes than the batch
-    outer = [heads] * (batch_rank + 2) if access.is_folded else [1] * rank
+    outer = [heads] * (batch_rank + 2) if access.is_unflattened else [1] * rank
     strides = {"row": (0, 1), "column": (1, 0), "whole": (1, rows) if access.inner == 0 else (columns, 1)}[access.kind]
     return TensorLayout(access.dtype, (*shape, *outer), (*strides, *[rows * columns] * len(outer)))

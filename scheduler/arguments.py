@@ -37,12 +37,12 @@ class Access:
     batch: tuple[int, ...] = ()  # the batch axes along which it varies
     whole_units: bool = False  # for cp.async: its contiguous extent is a multiple of 16 bytes
     whole_lines: bool = False  # for cp.async: besides, its pitches are multiples of 128 bytes
-    # A folded tensor has two more axes after the batch's, which count sequences and heads.
+    # An unflattened tensor has two more axes after the batch's, which count sequences and heads.
     has_sequences: bool = False  # a row is a sequence and a position in it
     period: int = 0  # with it, a column is a head and one of so many columns in it
 
     @property
-    def is_folded(self) -> bool:
+    def is_unflattened(self) -> bool:
         return self.has_sequences or self.period > 0
 
 

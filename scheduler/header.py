@@ -23,7 +23,7 @@ def header(plan: "Plan", params: Sequence[Param]) -> tuple[str, ...]:
         title.append(f"It is grouped: {cut} is cut into groups, and Z counts them.")
     if signature.weight_side == 0:
         title.append("Operand a is the weights, so this is the transpose of the fusion's product.")
-    if any(x.access.is_folded for x in signature.arguments):
+    if any(x.access.is_unflattened for x in signature.arguments):
         title.append("A row of M may count B sequences of S positions, and a column of N may count H heads.")
     if signature.parts:
         title.append(
@@ -76,7 +76,7 @@ def _tensors(signature: Signature, params: Sequence[Param]) -> Iterator[str]:
         ranks |= {signature.arguments[position]: part.batch_rank for position in positions}
     for tensor in tensors:
         access, (rows, columns) = tensor.access, tensor.axes
-        names = {ranks[tensor]: "B", ranks[tensor] + 1: "H"} if access.is_folded else {}
+        names = {ranks[tensor]: "B", ranks[tensor] + 1: "H"} if access.is_unflattened else {}
         shape = [*(names.get(axis, f"Z{axis}") for axis in access.batch), "1" if access.kind == "row" else str(rows)]
         shape.append("1" if access.kind == "column" else str(columns))
         text = f"{tensor.name:{width}}  {access.dtype.name} [{', '.join(shape)}]"

@@ -6,8 +6,9 @@ from collections import Counter
 from matweld.codegen.expr import round_up
 from matweld.fusion.formula import Apply, Formula
 from matweld.fusion.partition.products import ProductOperand
+from matweld.fusion.space import size_of
 from matweld.lowering.gemm import Gemm
-from matweld.lowering.geometry import Strided, size_of
+from matweld.lowering.geometry import Strided
 from matweld.scheduler.arguments import OUTPUT_AXES, Access
 
 
@@ -31,7 +32,7 @@ def problem_key(gemm: Gemm) -> str:
         head += " interleaved"
     shared = (name for name, x in zip("ab", signature.products[-1].first, strict=True) if not x.access.batch)
     written = (
-        x for visitor in signature.stores for x in visitor.arguments if x.axes == OUTPUT_AXES or x.access.is_folded
+        x for visitor in signature.stores for x in visitor.arguments if x.axes == OUTPUT_AXES or x.access.is_unflattened
     )
     parts = {
         "shared": ", ".join(shared) if batches else "",
@@ -69,7 +70,7 @@ def _ops(maths: Formula) -> str:
 
 
 def _tensor(x: Access) -> str:
-    name = x.dtype.name + (" folded" if x.is_folded else "")
+    name = x.dtype.name + (" unflattened" if x.is_unflattened else "")
     if x.kind != "whole":
         return f"{name} {x.kind}"
     return name + (" turned" if x.inner == 0 else "") + ("" if x.tma else " unaligned")

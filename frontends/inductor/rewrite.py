@@ -10,8 +10,8 @@ from matweld.frontends.inductor import nodes
 from matweld.frontends.inductor.custom_op import Body, OpCall, Settings
 from matweld.frontends.inductor.cut import Cutter
 from matweld.frontends.inductor.groups import Group, Partition
-from matweld.frontends.inductor.passes import row_passes
 from matweld.frontends.inductor.report import FusedCall, GraphReport, UnfusedOp
+from matweld.frontends.inductor.row_passes import row_passes
 from matweld.frontends.inductor.siblings import Siblings
 from matweld.frontends.inductor.versions import hold_values
 from matweld.frontends.inductor.writes import Writes

@@ -6,7 +6,7 @@ from typing import TypeVar
 from matweld.codegen.expr import Expr, Registers
 from matweld.fusion.formula import Accumulator, Read
 from matweld.scheduler.context import Context, KernelPart
-from matweld.scheduler.epilogue.passes import Passes, Span
+from matweld.scheduler.epilogue.spans import Passes, Span
 from matweld.scheduler.epilogue.staging import Staging
 from matweld.scheduler.epilogue.visitor import Visitor
 from matweld.scheduler.memory.elements import compute

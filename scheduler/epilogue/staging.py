@@ -15,7 +15,7 @@ from matweld.scheduler.arguments import Argument
 from matweld.scheduler.context import ALWAYS, Context, KernelPart, map_coordinates, ragged_coordinates
 from matweld.scheduler.epilogue.pipelined import PipelinedInputs
 from matweld.scheduler.memory.fragments import Fragment, SharedSlab, Slab, slabs
-from matweld.scheduler.memory.global_memory import Folds, GlobalTensor
+from matweld.scheduler.memory.global_memory import GlobalTensor, Unflattener
 from matweld.scheduler.memory.tiles import WARP_ROWS
 from matweld.scheduler.work import WorkTile
 
@@ -151,13 +151,13 @@ class TmaTensor(StagedTensor):
         self.map = context.tensor_map(
             argument, self.shape.box, self.shape.swizzle, is_ragged=self.ragged_side is not None
         )
-        self.folds = Folds(context, argument)
+        self.unflattener = Unflattener(context, argument)
 
     def place(self, slab: Slab) -> Slab:
-        """The slab in the tensor's own indices. In a folded tensor only the columns remain to be divided."""
-        if not self.argument.access.is_folded:
+        """The slab in the tensor's own indices. In an unflattened tensor only the columns remain to be divided."""
+        if not self.argument.access.is_unflattened:
             return slab
-        row, _, (*batch, sequence, _) = self.folds.split(slab.m, slab.n, slab.batch)
+        row, _, (*batch, sequence, _) = self.unflattener.split(slab.m, slab.n, slab.batch)
         return replace(slab, m=self.code.let("position", row), batch=(*batch, self.code.let("sequence", sequence)))
 
     def fetch(self, address: Expr, slab: Slab, barrier: Expr) -> None:
@@ -212,6 +212,6 @@ class CopiedTensor(StagedTensor):
             with code.when(exists(i) & (slab.m + down < slab.m_end) & (slab.n + right < slab.n_end)):
                 values = (words[i * each + j] for j in range(each))
                 to = first + self.tensor.distance(down, right)
-                if self.tensor.access.is_folded:
+                if self.tensor.access.is_unflattened:
                     to = self.tensor.at(slab.m + down, slab.n + right, slab.batch)
                 code.emit(memory.store("global", 8 * size)(to, *values))

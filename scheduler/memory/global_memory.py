@@ -19,15 +19,15 @@ if TYPE_CHECKING:
     from matweld.scheduler.plan.kernel import Plan
 
 
-class Folds:
-    """Takes the row and the column of an output's element to the indices of a tensor that may be folded."""
+class Unflattener:
+    """Takes the row and the column of an output's element to the indices of a tensor that may be unflattened."""
 
     def __init__(self, context: Context, argument: Argument) -> None:
         self.access = argument.access
         self.length = context.size(f"{argument.name}_sequence", argument, 0) if self.access.has_sequences else None
 
     def split(self, row: Expr, column: Expr, batch: Sequence[Expr]) -> tuple[Expr, Expr, Sequence[Expr]]:
-        if not self.access.is_folded:
+        if not self.access.is_unflattened:
             return row, column, batch
         sequence, row = (lift(0), row) if self.length is None else (row // self.length, row % self.length)
         head, column = (column // period, column % period) if (period := self.access.period) else (lift(0), column)
@@ -46,7 +46,7 @@ class GlobalTensor(KernelPart):
         self.pointer = self.code.param(PointerParam(Var(self.name, "char*"), self.position)).var
         self.row_stride, self.column_stride = self._stride(0, "row"), self._stride(1, "column")
         self.batch_strides = {axis: self._stride(2 + axis, f"z{axis}") for axis in self.access.batch}
-        self.folds = Folds(context, argument)
+        self.unflattener = Unflattener(context, argument)
 
     def _stride(self, axis: int, name: str) -> Expr:
         if (axis, self.access.kind) in ((0, "row"), (1, "column")):
@@ -60,11 +60,11 @@ class GlobalTensor(KernelPart):
         return self.row_stride * rows + self.column_stride * columns
 
     def at(self, row: ExprLike, column: ExprLike, batch: Sequence[Expr]) -> Expr:
-        return self._at(*self.folds.split(lift(row), lift(column), batch))
+        return self._at(*self.unflattener.split(lift(row), lift(column), batch))
 
     def of_head(self, row: Expr, head: Expr, batch: Sequence[Expr]) -> Expr:
-        """Where a head of a folded tensor starts."""
-        position, _, outer = self.folds.split(row, lift(0), batch)
+        """Where a head of an unflattened tensor starts."""
+        position, _, outer = self.unflattener.split(row, lift(0), batch)
         return self._at(position, lift(0), (*outer[:-1], head))
 
     def _at(self, row: Expr, column: Expr, batch: Sequence[Expr]) -> Expr:
@@ -111,7 +111,7 @@ class GlobalTensor(KernelPart):
                 code.let("right", FRAGMENT_COLUMN(0, i * width)),
             )
             address = first + self.distance(down, across)
-            if self.access.is_folded:
+            if self.access.is_unflattened:
                 address = code.let("address", self.at(row + down, column + across, slab.batch))
             yield i, address, (row + down < slab.m_end) & (column + across < slab.n_end)
 

@@ -40,7 +40,9 @@ def check_modes(plan: "Plan") -> None:
 
 
 def input_cells(plan: "Plan") -> InputCells:
-    if plan.signature.epilogue.head or any(not x.access.inner or x.access.is_folded for x in plan.pipelined_inputs):
+    if plan.signature.epilogue.head or any(
+        not x.access.inner or x.access.is_unflattened for x in plan.pipelined_inputs
+    ):
         raise BrokenRule("pipelined_inputs takes row-major matrices, in an epilogue with no heads; use False")
     if not plan.epilogue_swizzle:
         raise BrokenRule("pipelined_inputs needs an epilogue_swizzle; use 32, or pipelined_inputs=False")

@@ -236,7 +236,7 @@ def test_a_quantiser_follows_a_norm():
     torch.testing.assert_close(scales, eager_scales, rtol=0.02, atol=0)
 
 
-def test_the_protocol_is_checked_with_folded_tensors():
+def test_the_protocol_is_checked_with_unflattened_tensors():
     params = MatmulParams(**SCHEDULES["ping-pong in two strips"])
     compiled(qwen, inputs_of_qwen("meta"), params=params).kernels[0].check()
 

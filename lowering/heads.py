@@ -1,7 +1,7 @@
 """Tensors that are no matrix, because they cut the rows into sequences or the columns into heads.
 
-A table of angles repeats for every head and sequence, and attention takes [B, H, S, D]. Such a tensor is folded: its
-layout is [S, D, the batch's axes, B, H], and a kernel divides a row into B and S, and a column into H and D.
+A table of angles repeats for every head and sequence, and attention takes [B, H, S, D]. Such a tensor is unflattened:
+its layout is [S, D, the batch's axes, B, H], and a kernel divides a row into B and S, and a column into H and D.
 """
 
 from collections.abc import Sequence
@@ -23,7 +23,7 @@ from matweld.scheduler.memory.tiles import WARP_ROWS
 
 
 @dataclass(frozen=True)
-class Folded:
+class Unflattened:
     placement: Placement
     axes: tuple[IndexAxis, IndexAxis]
     access: Access
@@ -35,10 +35,10 @@ def period_of(tensor: Strided, n: Index) -> Index | None:
     return inner if len(outer) == 1 and size_of(inner) % HEAD_UNIT == 0 and size_of(inner) <= WIDEST_HEAD else None
 
 
-def folded(
+def unflattened(
     tensor: Strided, groups: Sequence[Index], by_tma: bool, head: Index = (), columns: Index | None = None
-) -> Folded | None:
-    """The tensor as a folded argument, if it has at most two runs of M and of N.
+) -> Unflattened | None:
+    """The tensor as an unflattened argument, if it has at most two runs of M and of N.
 
     With `head`, N is cut there. `columns` then stand in for the head in a tensor that is read through a map.
     """
@@ -64,11 +64,11 @@ def folded(
         has_sequences=bool(sequences),
     )
     axes = IndexAxis("S" if sequences else "M"), IndexAxis(str(size_of(own)) if head else "N")
-    return Folded(placement, axes, access)
+    return Unflattened(placement, axes, access)
 
 
 class Heads:
-    """Says which of a GEMM's reads and outputs are folded. Unless the region has something to do with heads, none is.
+    """Says which of a GEMM's reads and outputs are unflattened. Unless the region has to do with heads, none is.
 
     In `reads`, a tensor that is read through a map has a factor of its own in the place of the head's.
     """
@@ -87,13 +87,13 @@ class Heads:
                 strides = {factor: x for factor, x in reads[i].strides.items() if factor not in self.head}
                 self.reads[i] = replace(reads[i], strides=strides | ({own: stride} if stride else {}))
                 self.mapped[i] = (own,)
-        may_fold = not options.params.swap_ab and not space.axes_of("group")
+        may_unflatten = not options.params.swap_ab and not space.axes_of("group")
         has_periods = any(period_of(x, self.n) for x in reads)
         kept = (x for x, use in zip(writes, region.outputs, strict=True) if not is_scattered(use, space, placements))
         parts_output = not all(x.fits([self.m, self.n]) for x in kept)
-        self.are_used = may_fold and bool(self.head or has_periods or parts_output)
+        self.are_used = may_unflatten and bool(self.head or has_periods or parts_output)
 
-    def folds_rows(self, tensor: Strided) -> bool:
+    def unflattens_rows(self, tensor: Strided) -> bool:
         """Whether the tensor is the epilogue's, and leaves M whole."""
         is_own = any(tensor is x for x in (*self.reads, *self.writes))
         return self.are_used and is_own and len(runs(self.m, [tensor])) <= 2
@@ -104,13 +104,13 @@ class Heads:
     def can_read(self, read: int, groups: Sequence[Index]) -> bool:
         return (read not in self.mapped and self.reads[read].fits(groups)) or bool(self.read(read, groups))
 
-    def read(self, read: int, groups: Sequence[Index]) -> Folded | None:
-        """None for a read that is a matrix, or that is neither that nor folded."""
+    def read(self, read: int, groups: Sequence[Index]) -> Unflattened | None:
+        """None for a read that is a matrix, or that is neither that nor unflattened."""
         tensor = self.reads[read]
         if not self.are_used or (read not in self.mapped and tensor.fits(groups)):
             return None
         head = self.head if self.table(read) else ()
-        return folded(tensor, groups, self.by_tma, head, self.mapped.get(read))
+        return unflattened(tensor, groups, self.by_tma, head, self.mapped.get(read))
 
     def table(self, read: int) -> tuple[int, ...]:
         """The column that each of a head's takes, if the read is a table, which a thread loads for all its heads."""
@@ -127,13 +127,13 @@ class Heads:
         taken = (g if g in groups else groups[(g - groups[0]) % len(groups)] for g in range(width // HEAD_UNIT))
         return tuple(c for g in taken for c in columns[g * HEAD_UNIT :][:HEAD_UNIT])
 
-    def write(self, output: int, groups: Sequence[Index]) -> Folded | None:
+    def write(self, output: int, groups: Sequence[Index]) -> Unflattened | None:
         """None for an output that is a matrix."""
         tensor, is_per_head = self.writes[output], self.is_per_head(output)
         if tensor.fits(groups) and not is_per_head:
             return None
         head, columns = (self.head, ()) if is_per_head else ((), None)
-        found = folded(tensor, groups, self.by_tma, head, columns) if self.are_used else None
+        found = unflattened(tensor, groups, self.by_tma, head, columns) if self.are_used else None
         if found is None:
             raise ScheduleError(f"{tensor.name} is no matrix, and with swap_ab=True a kernel stores only those")
         return found
