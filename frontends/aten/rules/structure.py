@@ -9,7 +9,7 @@ import torch
 
 from matweld.frontends.aten.builder import Derived, IrBuilder, OpInput, OpRule, Traced, examples, memory_order, rule
 from matweld.frontends.aten.graphs import biased_matmul, matmul
-from matweld.frontends.aten.rules import grouped, scaled, softmax, subgraph
+from matweld.frontends.aten.rules import concats, grouped, scaled, softmax, subgraph
 from matweld.fusion import ir
 from matweld.fusion.dtypes import FLOAT_TYPES, HALF_TYPES, DataType
 from matweld.fusion.errors import InputError
@@ -18,7 +18,7 @@ from matweld.fusion.softmax import ArgExtreme
 
 prims = torch.ops.prims
 
-STRUCTURE: dict[Any, OpRule] = scaled.RULES | grouped.RULES | softmax.RULES | subgraph.RULES
+STRUCTURE: dict[Any, OpRule] = scaled.RULES | grouped.RULES | concats.RULES | softmax.RULES | subgraph.RULES
 
 
 # Products
