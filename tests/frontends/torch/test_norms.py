@@ -113,6 +113,13 @@ def one_mean_for_two(a, out, residual, g, b, gate, up, _):
     return [F.gelu(F.linear((normed * g).to(g.dtype), gate)) + F.gelu(F.linear((normed * b).to(g.dtype), up))]
 
 
+def test_a_large_bias_is_added_in_float32(device):
+    def block(a, out, residual, g, b, gate, up, _):
+        return [F.linear(norms.layer_norm(F.linear(a, out) + residual, g, b), gate, up[:, 0] * 128)]
+
+    assert_accurate(matweld.fuse(block), block, inputs_for(device))
+
+
 def test_a_cast_to_fp8_is_kept(device):
     inputs = inputs_for(device)
     (ours,), (eager,) = matweld.fuse(quantised)(*inputs), quantised(*inputs)

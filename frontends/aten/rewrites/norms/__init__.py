@@ -71,5 +71,5 @@ def _saving(norm: Norm) -> int:
 def _result(editor: Editor, product: fx.Node, own: Folded, saves_unbiased: bool) -> fx.Node:
     """If pointwise ops alone read the result, they add the bias to the saved product, and so only that is saved."""
     if saves_unbiased and own.bias and all(map(is_pointwise, readers(product, is_view))):
-        return editor.call(aten.add.Tensor, own.unbiased, own.bias)
+        return editor.cast(editor.call(aten.add.Tensor, own.unbiased, own.bias), value(product).dtype)
     return own.result

@@ -52,7 +52,7 @@ def fold(editor: Editor, norm: Norm) -> dict[fx.Node, Folded]:
             rows = untransposed(weight)[0] if untransposed(weight)[1] else editor.transpose(weight)
             if norm.shift:
                 shifts = (editor.reshape(row_sum(editor, _times_columns(editor, rows, x)), [-1]) for x in norm.shift)
-                biases = [editor.cast(_total(editor, [*shifts, *biases]), dtype)]
+                biases = [_total(editor, [*shifts, *biases])]
             rows = editor.cast(_times_columns(editor, rows, norm.term), dtype)
             # The sums are of the rounded weights, so that the mean cancels exactly.
             weight, sums = editor.transpose(rows), editor.reshape(row_sum(editor, editor.cast(rows, WIDE)), [-1])
