@@ -9,7 +9,7 @@ INSTALLED := $(VENV)/.installed
 # The tests of all that uses private parts of torch.
 FRONT_ENDS := $(wildcard $(foreach name,backend* features fuse gradients losses outputs recipes refusals discontinuities torch_private,tests/*/test_$(name).py tests/*/*/test_$(name).py))
 
-.PHONY: demo test test-cuda12 test-newest-torch lint sanitize install
+.PHONY: demo test test-cuda12 test-newest-torch lint fuzz sanitize install
 
 demo: $(INSTALLED)
 	$(BIN)/matweld demo
@@ -35,14 +35,15 @@ lint: $(INSTALLED)
 	$(BIN)/mypy -p matweld
 	$(BIN)/lint-imports
 
+# Without a GPU it runs in the simulator, which takes hours.
+fuzz: $(INSTALLED)
+	$(BIN)/python tests/fuzz.py --count 3000
+
 # Needs a GPU and the CUDA toolkit. cuda-bindings probes the driver for entry points, and those misses are no API errors.
 sanitize: $(INSTALLED)
 	for tool in memcheck synccheck; do \
 	  PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --report-api-errors no --target-processes all \
-	    --error-exitcode 1 --kernel-name kns=matweld $(BIN)/python -m pytest -q -n 7 -m gpu \
-	    tests/scheduler/test_schedules.py tests/scheduler/test_epilogues.py tests/lowering/test_tensors.py tests/fusion/test_fusions.py \
-	    tests/scheduler/test_small_m.py tests/api/test_fp8.py tests/scheduler/test_targets.py tests/api/test_nvfp4.py \
-	    -k 'not served and not any_batch and not real_sizes' || exit 1; \
+	    --error-exitcode 1 --kernel-name kns=matweld $(BIN)/python tests/fuzz.py --count 136 --small --no-guards || exit 1; \
 	done
 
 install: $(INSTALLED)

@@ -7,26 +7,17 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
+from fixed_traces import compiled
 from helpers import assert_as_good, differentiate, normal, widened
 from rotations import TABLE_WIDTHS, halves, rotate_half
-from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_leaves
 
 import matweld
 from matweld.codegen.target import SM_90A
-from matweld.frontends.aten.convert import to_graph
-from matweld.program import Compiler
-from matweld.request import Request
 
 
 def kinds(program):
     return [kernel.name.split("_")[1] for kernel in program.kernels]
-
-
-def compiled(function, inputs, **request):
-    """A trace at fixed sizes takes a fraction of the time that `fuse` does."""
-    graph = to_graph(make_fx(lambda *args: tree_leaves(function(*args)))(*inputs), inputs)
-    return Compiler(lambda _: graph, Request(**request)).program(inputs)
 
 
 def check(function, *inputs):

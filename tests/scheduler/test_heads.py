@@ -5,32 +5,19 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
+from fixed_traces import compiled, graph_of
 from helpers import SMALL_CARD, normal, widened
 from rotations import TABLE_WIDTHS, every_two, halves, pairs, partial, rotate_half
-from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_leaves
 
 import matweld
 from matweld import MatmulParams, ScheduleError
 from matweld.cli.accuracy import judge
-from matweld.frontends.aten.convert import to_graph
-from matweld.frontends.aten.decompositions import NORMS
 from matweld.fusion.heads import Choose, Shuffle
 from matweld.program import Compiler
 from matweld.request import Request
 
 K = 32
-
-
-def graph_of(function, inputs):
-    examples = [torch.empty_like(x, device="meta") for x in inputs]
-    return to_graph(make_fx(lambda *args: tuple(tree_leaves(function(*args))), NORMS)(*examples), examples)
-
-
-def compiled(function, inputs, **options):
-    """It traces at one size, which is many times quicker than `fuse`."""
-    graph = graph_of(function, inputs)
-    return Compiler(lambda _: graph, Request(**options)).program(inputs)
 
 
 def fused(function, inputs, **options):

@@ -5,6 +5,7 @@ import functools
 
 import pytest
 import torch
+from guards import Guards
 from helpers import assert_right, normal, workload
 from kinds import KINDS
 from other_cards import card_for
@@ -102,9 +103,15 @@ def test_partial_sums_stay_in_fp32(device):
 
 @pytest.mark.parametrize("k", [8, 40, 72])
 def test_no_part_is_empty(device, k):
-    program = matweld.fuse(lambda a, b: a @ b + 1, params=MatmulParams(**SMALL))
-    a, b = normal(device, 8, k), normal(device, k, 8)
-    assert_right(program(a, b), a.double() @ b.double() + 1, k)
+    """A bias that each part added, or an activation of a part, would show. Scratch memory starts as NaN."""
+
+    def function(a, b, bias):
+        return torch.nn.functional.gelu(a @ b + bias)
+
+    inputs = normal(device, 8, k), normal(device, k, 8), normal(device, 8)
+    with Guards().on(device):
+        result = matweld.fuse(function, params=MatmulParams(**SMALL))(*inputs)
+    assert_right(result, function(*(x.double() for x in inputs)), k)
 
 
 def test_the_bits_do_not_depend_on_which_ctas_run_first_or_together(monkeypatch):

@@ -190,6 +190,17 @@ def test_rotated_keys_are_cached_and_returned_whole(device):
     straight(function, *inputs, some_of(device, 8), allocations=1)
 
 
+def test_some_rotated_keys_are_cached_and_all_are_returned(device):
+    def function(cache, x, w, cos, sin, slots):
+        k = rotate_half(F.linear(x, w).view(-1, HEADS, HEAD), cos, sin)
+        cache[slots] = k[: len(slots)]
+        return k
+
+    tables = integers(device, 2, 8, 1, HEAD)
+    inputs = integers(device, SLOTS, HEADS, HEAD), integers(device, 8, 24), integers(device, HEADS * HEAD, 24), *tables
+    agree(function, matweld.fuse(function), *inputs, some_of(device, 5))
+
+
 def test_attention_reads_the_cache_between_two_writes(device):
     def function(cache, x, w, positions):
         _index_copy(cache, x, w, positions)
