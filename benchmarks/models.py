@@ -9,6 +9,7 @@ for the process in which the two take turns.
 import argparse
 import copy
 import functools
+import importlib
 import json
 import multiprocessing
 import os
@@ -19,7 +20,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch._inductor.config
 import torch.nn.functional as F
 import transformers
 from turns import BACKENDS, COMPILE_SECONDS, Row, peak_mib, profile, race, take_turns
@@ -101,7 +101,7 @@ def use_cache(root: Path, *key: str) -> None:
     """Inductor compiles in this process alone, since the other rows use the other cores."""
     names = "MATWELD_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"
     os.environ.update(dict.fromkeys(names, str(root.joinpath(*key))))
-    torch._inductor.config.compile_threads = 1
+    importlib.import_module("torch._inductor.config").compile_threads = 1  # not before the fork, which it could spoil
 
 
 def prepared(name: str, kind: str, profiles: bool, caches: Path) -> Callable[[], Row]:
