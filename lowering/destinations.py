@@ -3,9 +3,11 @@
 from dataclasses import dataclass
 
 from matweld.codegen.launch import TensorLayout
+from matweld.fusion.ir import Node
 from matweld.fusion.space import Space, Use, aligned
 from matweld.fusion.writes import Write
 from matweld.lowering.geometry import Placements, Strided
+from matweld.runtime.steps import Placement
 from matweld.scheduler.problem import SMALL_M
 
 
@@ -19,6 +21,12 @@ class Destination(TensorLayout):
     write: Write
     part: TensorLayout
     is_read: bool = False  # by the same kernel
+
+
+def destined(node: Node, placements: Placements) -> Placement | None:
+    """The part to list among a kernel's outputs, if the node is to be stored in one."""
+    own = placements[node].layout if node in placements else None
+    return Placement(node, own.part) if isinstance(own, Destination) else None
 
 
 def index_strides(write: Write, use: Use, space: Space, placements: Placements) -> list[Strided]:

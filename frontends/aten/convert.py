@@ -73,7 +73,7 @@ def to_graph(
                 values[node] = converter.call(node.target, args, kwargs, known)
             elif node.op == "output":
                 converter.graph.outputs += starmap(converter.output, zip_longest(_flat(args), orders))
-                converter.graph.outputs += writes.last
+                writes.finish()
             for added in converter.graph.nodes[count:]:
                 added.source_line = traced_line(node.meta.get("stack_trace"))
     return converter.graph

@@ -63,13 +63,32 @@ def _into(op: Any) -> Callable[..., torch.Tensor]:
     return write
 
 
-_REWRITES: dict[Any, Any] = NORMS | {
-    aten.matmul.out: _into(matmul),
-    aten.linear.out: _into(_linear),
-    aten.matmul.default: matmul,
-    aten.linear.default: _linear,
-    aten.log_sigmoid.default: lambda x: -aten.softplus(-x),  # ATen's own also returns a buffer for its gradient
-}
+def _each(op: Any) -> Callable[..., None]:
+    """A `_foreach` op in place, as one op for each tensor."""
+
+    def apply(tensors: list[torch.Tensor], others: Any, *args: Any, **kwargs: Any) -> None:
+        for x, other in zip(tensors, others if isinstance(others, list) else [others] * len(tensors), strict=True):
+            op(x, other, *args, **kwargs)
+
+    return apply
+
+
+_FOREACH = {
+    getattr(getattr(aten, f"_foreach_{name}"), overload): _each(getattr(aten, name))
+    for name in ("add_", "sub_", "mul_", "div_")
+    for overload in ("List", "Scalar")
+} | {aten._foreach_copy_.default: _each(aten.copy_)}
+_REWRITES: dict[Any, Any] = (
+    NORMS
+    | _FOREACH
+    | {
+        aten.matmul.out: _into(matmul),
+        aten.linear.out: _into(_linear),
+        aten.matmul.default: matmul,
+        aten.linear.default: _linear,
+        aten.log_sigmoid.default: lambda x: -aten.softplus(-x),  # ATen's own also returns a buffer for its gradient
+    }
+)
 
 
 class _KeepWhole(TorchFunctionMode):

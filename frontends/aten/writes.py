@@ -16,6 +16,7 @@ from matweld.frontends.aten.updates import INDEX_SCATTERS, input_copies, input_s
 from matweld.fusion import ir
 from matweld.fusion.errors import DefinitionError, InputError
 from matweld.fusion.grouped import INDEX_TYPES
+from matweld.fusion.rewrite.copier import users_of
 from matweld.fusion.writes import Indexing, Part, Write
 
 aten = torch.ops.aten
@@ -36,6 +37,7 @@ class _Chain:
     whole: torch.Tensor  # a meta tensor with the input's strides
     versions: list[ir.Node]
     within: list[list[Part]] = field(default_factory=list)
+    values: dict[ir.Node, ir.Node] = field(default_factory=dict)  # of the writes that fill their part
 
     def view(self, node: ir.Node) -> _View | None:
         ops: list[ir.Node] = []
@@ -51,6 +53,11 @@ class _Chain:
             if x.untyped_storage() is not self.whole.untyped_storage() or parts[-1].may_overlap:
                 return None
         return _View(self.versions.index(node), ops, parts)
+
+    def forwarded(self, node: ir.Node) -> ir.Node:
+        write = ir.viewed(node)
+        view = self.view(node) if write in self.values else None
+        return self.values[write] if view and view.parts[-1] == self.within[view.version - 1][-1] else node
 
     def is_latest(self, view: _View | None) -> bool:
         return view is not None and view.version == len(self.within)
@@ -80,9 +87,21 @@ class InputWrites:
                 )
             self.chains[given] = _Chain(whole, [node])
 
-    @property
-    def last(self) -> list[ir.Node]:
-        return [chain.versions[-1] for chain in self.chains.values() if chain.within]
+    def finish(self) -> None:
+        """Adds each input's last version to the outputs, and joins the writes of a chain such as `mul_().add_()`.
+
+        A pointwise op that reads the very part that was written takes the value itself, so it can follow that in a
+        kernel. A write is dropped if nothing then reads it before the next one fills the same part.
+        """
+        graph, chains = self.b.graph, [chain for chain in self.chains.values() if chain.within]
+        graph.outputs += (chain.versions[-1] for chain in chains)
+        for chain in chains:
+            for node in (x for x in graph.nodes if isinstance(x, ir.Pointwise | ir.Cast)):
+                node.args = tuple(map(chain.forwarded, node.args))
+        users = users_of(graph) if chains else {}
+        for write in (x for x in graph.nodes if isinstance(x, Write) and not x.indexing):
+            if isinstance(old := write.args[0], Write) and old.part == write.part and users[old] == [write]:
+                write.args = old.args[0], write.args[1]
 
     def convert(self, node: fx.Node, args: Any, kwargs: Any) -> ir.Node | None:
         """The value of one of `targets`, or None if it is to be converted as any other op."""
@@ -154,10 +173,10 @@ class InputWrites:
         """`part` is a view of some version, which says only where the value goes."""
         place, graph, old = chain.view(part), self.b.graph, chain.versions[-1]
         assert place is not None
-        if type(value) is ir.Cast and value.dtype is old.dtype and not value.is_scalar:
-            value = value.args[0]
-        args = old, graph.add(ir.Placed(old.dtype, (value,))), *indices
-        chain.versions.append(graph.add(Write(old.dtype, args, chain.whole.stride(), place.parts[-1], how)))
+        is_cast = type(value) is ir.Cast and value.dtype is old.dtype and not value.is_scalar
+        args = old, graph.add(ir.Placed(old.dtype, value.args if is_cast else (value,))), *indices
+        chain.versions.append(write := graph.add(Write(old.dtype, args, chain.whole.stride(), place.parts[-1], how)))
+        chain.values |= {write: value} if not how and value.dtype is old.dtype else {}
         chain.within.append(place.parts)
 
 
