@@ -14,9 +14,7 @@ from matweld.scheduler.elementwise.kernels import RUN, THREADS, words_in_run
 MAX_LANES = 512
 WORDS_IN_FLIGHT = 48  # registers that a thread loads before it computes
 MAX_ROWS_IN_FLIGHT = 4
-THREADS_PER_SM = 512  # that a pass with sums down the rows starts
-STEPS_AHEAD = 1
-LEAST_ROWS = 8  # in each partial result of such a sum
+LEAST_ROWS = 8  # in each partial result of a sum down the rows
 
 
 class Team(NamedTuple):
@@ -64,12 +62,16 @@ class Section:
     rows: int
     summed: int = 0  # the fewest heads that a team adds up, if a result is summed down the rows
     most_teams: int = 0  # that it then starts
-    ahead: int = 0  # it prefetches the heads of the step that comes so many later
 
     @property
     def resident(self) -> int:
         """The CTAs that share an SM's registers, of which ptxas would take more than a thread of two runs needs."""
         return MAX_LANES // self.team.threads if self.team.runs <= 2 else 1
+
+    @property
+    def prefetches(self) -> bool:
+        """Warps that meet at barriers all wait for memory at once, so they ask for their next heads ahead."""
+        return bool(self.summed) and self.team.lanes > 32
 
     def grid(self, outer: list[Any]) -> tuple[list[Any], Any]:
         """The teams along each outer axis of these sizes, and the CTAs that they fill. Sizes may be expressions."""
@@ -84,8 +86,8 @@ class Section:
     def summing(self, is_per_cta: bool, target: Target) -> "Section":
         """The same section with sums down the rows. Its teams fill the card once, and so leave few partial results."""
         summed = max(1, LEAST_ROWS // self.team.per_cta) if is_per_cta else LEAST_ROWS
-        teams = target.sm_count * THREADS_PER_SM // self.team.lanes
-        return replace(self, summed=summed, most_teams=teams, ahead=STEPS_AHEAD)
+        teams = target.sm_count * self.resident * self.team.per_cta
+        return replace(self, summed=summed, most_teams=teams)
 
 
 def rows_in_flight(team: Team, reads: list[Argument], walked: int) -> int:

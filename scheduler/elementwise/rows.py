@@ -130,9 +130,9 @@ class _SectionBuilder:
             loads.declare(varies=True)
             with code.unrolled("u", section.rows) as u:
                 loads.load(place(code.let("row", minimum(first + u, self.sizes[walked] - 1))), u, varies=True)
-            if section.ahead:
+            if section.prefetches:
                 with code.unrolled("u", section.rows) as u:
-                    later = code.let("later", first + stride * section.ahead + u)
+                    later = code.let("later", first + stride + u)
                     with code.when(later < self.sizes[walked]):
                         loads.prefetch(place(later))
             with code.unrolled("u", section.rows) as u:
