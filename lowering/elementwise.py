@@ -11,7 +11,7 @@ from matweld.fusion.ir import Arrange, Node, contiguous_strides, in_order
 from matweld.fusion.partition.regions import Region, StoredPart
 from matweld.fusion.partition.writer import Computation
 from matweld.fusion.space import RESULT_ROLES, Axes, Index, Space, memory_order
-from matweld.lowering.destinations import Destination
+from matweld.lowering.destinations import destined
 from matweld.lowering.geometry import Placements, Strided, dense, padded, runs
 from matweld.lowering.options import Options
 from matweld.runtime.kernel import ElementwiseKernel
@@ -28,8 +28,8 @@ def allocate(region: Region, placements: Placements) -> list[Placement]:
     """Places the region's outputs."""
     space, allocations = region.space, []
     for use in region.outputs:
-        if use.node in placements and isinstance(given := placements[use.node].layout, Destination):
-            allocations.append(Placement(use.node, given.part))
+        if given := destined(use.node, placements):
+            allocations.append(given)
             continue
         if isinstance(use.node, StoredPart):
             whole = _place_part(use.node, placements)

@@ -9,6 +9,7 @@ from matweld.fusion.formula import Formula, HeadSum, Permute, Read, Select
 from matweld.fusion.ir import Node, contiguous_strides, in_order
 from matweld.fusion.partition.regions import PartialSum, RowPass, RowRegion, SumsRegion
 from matweld.fusion.space import Index, size_of
+from matweld.lowering.destinations import destined
 from matweld.lowering.elementwise import ROW, allocate, copied, place, readable, row_access
 from matweld.lowering.finish import finishing_kernel
 from matweld.lowering.geometry import Placements, Strided, dense, runs
@@ -83,7 +84,8 @@ class _Section:
         self.outer = outer = tuple(x for x in space.factors_of("m") if x not in head)
         self.heads, width = size_of(outer), size_of(head)
         self.outputs = [
-            place(use.node, tuple(map(space.factors, use.axes)), space.factors(order), placements)
+            destined(use.node, placements)
+            or place(use.node, tuple(map(space.factors, use.axes)), space.factors(order), placements)
             for use, order in zip(region.outputs, region.orders, strict=True)
         ]
         reads = [self._fitted(x, steps) for x in readable(region.epilogue, space, placements, steps)]
