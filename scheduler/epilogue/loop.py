@@ -63,6 +63,8 @@ class Epilogue(KernelPart):
         def visit(span: Span, number: int, slab: Slab, within: Expr) -> None:
             own, size = [i for i, due in enumerate(passes.of_visitor) if due == number], plan.slab_columns // 2
             self.staging.begin_slab(slab)
+            for read in (term for term in passes.taken(number) if isinstance(term, Read)):
+                self.loads[read.index].before_load(slab)
             fragments = {term: self._taken(term, slab, accumulators) for term in passes.taken(number)}
             results = self._arrays([stores[i] for i in own])
             with code.unrolled("i", size) as i:

@@ -3,7 +3,7 @@
 Each warp stages and stores its own slabs, so the epilogue needs no barrier wider than a warp.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -34,7 +34,6 @@ class Staging(KernelPart):
         self.copied = {x: CopiedTensor(context, x) for x in plan.copied}
         self.tensors: dict[Argument, StagedTensor] = {**self.by_tma, **self.copied}
         self.tma_outputs = [x for x in plan.staged_outputs if x in self.by_tma]
-        self.prefetches: list[Callable[[], None]] = []  # the visitors' own loads, which go with `fetch_inputs`
 
     def initialise(self) -> None:
         if self.plan.staged_inputs:
@@ -48,11 +47,6 @@ class Staging(KernelPart):
 
     def fetch_inputs(self, part: WorkTile, condition: Expr = ALWAYS) -> None:
         code, inputs = self.code, [self.by_tma[x] for x in self.plan.staged_inputs]
-        if self.prefetches:
-            code.comment("Load the epilogue's tables now, so that they arrive during the main loop.")
-            with code.when(condition):
-                for prefetch in self.prefetches:
-                    prefetch()
         if not inputs:
             return
         code.comment("Fetch the epilogue's inputs, once the last tile's stores have left the staging buffers.")

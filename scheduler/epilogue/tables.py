@@ -5,7 +5,7 @@ import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
-from matweld.codegen.expr import Expr, Registers, ceil_div, lift
+from matweld.codegen.expr import Expr, ceil_div, lift
 from matweld.codegen.instructions import memory
 from matweld.codegen.instructions.mma import FRAGMENT_ROW
 from matweld.codegen.primitives import choose, minimum, shuffle_word
@@ -19,8 +19,10 @@ from matweld.scheduler.work import WorkTile
 if TYPE_CHECKING:
     from matweld.scheduler.plan.kernel import Plan
 
-WIDEST_LOAD = 2  # words, where a lane loads more than its own and trades the others
+WIDEST_LOAD = 4  # words, where a lane loads more than its own and trades the others
 SPARE_REGISTERS = 40  # that a thread needs beside its accumulators and its tables
+# In units of an ordinary load in an epilogue. Under ping-pong a load also takes L1 from the other warpgroup's MMAs.
+LOAD, PINGPONG_LOAD, TRADE = 0.5, 0.75, 0.03
 
 
 class Unit(NamedTuple):
@@ -105,23 +107,19 @@ def _is_tight(plan: "Plan") -> bool:
     return plan.warp_columns > plan.span_columns and _room(plan) < 2 * _kept_words(plan) + SPARE_REGISTERS // 2
 
 
-def _is_prefetched(plan: "Plan") -> bool:
-    """Stream-K needs the registers for the partial sums of other CTAs."""
-    words = _kept_words(plan)
-    fits = 0 < words <= plan.registers - plan.held_registers - SPARE_REGISTERS
-    return fits and not plan.tile_scheduler.shares_tiles
-
-
 @dataclass(unsafe_hash=True)
 class TableLoad(Visitor):
     """Column `c` of a head takes the tensor's column `columns[c]`.
 
     If there are enough registers, a thread keeps its part of a strip's rows for all heads of the warp tile, as the raw
-    words that it loaded, and loads the first strip's during the main loop. Otherwise it loads them slab by slab.
+    words that it loaded. Otherwise it loads them slab by slab. Loads during the main loop would be slower, since they
+    hold up the warp's MMAs.
     """
 
     columns: tuple[int, ...]
     per_head: bool  # whether the tensor differs between heads
+
+    issue_slots = 1
 
     def loads(self, plan: "Plan", slab: int) -> Loads:
         return loads_of(self.columns, self.arguments[0].access, self.per_head, plan.warp_columns, slab)
@@ -129,56 +127,37 @@ class TableLoad(Visitor):
     def _chosen(self, plan: "Plan") -> Loads:
         return self.loads(plan, 0 if _kept_words(plan) else plan.slab_columns)
 
-    def main_loop_registers(self, plan: "Plan") -> int:
-        return 2 * self.loads(plan, 0).words * _is_prefetched(plan)
-
     def registers(self, plan: "Plan") -> int:
         words = 2 * self._chosen(plan).words
-        return (
-            words * (not _is_prefetched(plan)) if _kept_words(plan) else words * plan.slab_columns // plan.warp_columns
-        )
+        return words if _kept_words(plan) else words * plan.slab_columns // plan.warp_columns
 
     def global_accesses(self, plan: "Plan") -> float:
-        """A trade counts as an eighth of a load, and so does a load that the main loop hides."""
         loads = self._chosen(plan)
-        exposed = 1 - _is_prefetched(plan) / plan.strips * 7 / 8
-        return len(loads.units) / loads.together * (exposed + (loads.together > 1) / 8) / (plan.warp_columns / 4)
+        each = (PINGPONG_LOAD if plan.pingpong else LOAD) / loads.together + TRADE * (loads.together.bit_length() - 1)
+        return len(loads.units) * each / (plan.warp_columns / 4)
 
     def before_main_loop(self, part: WorkTile) -> None:
-        plan = self.plan
         self.tensor, self.part = self.in_memory, part
-        self.own, self.is_kept = self._chosen(plan), bool(_kept_words(plan))
-        if _is_prefetched(plan):
-            self._declare(self.own.words)
-            self.code.remark("only so that ptxas knows these hold nothing yet, and lends them to other tiles")
-            self.code.fill(self.words, 0)
-            self.staging.prefetches.append(self._prefetch)
-
-    def _declare(self, words: int) -> None:
-        self.code.remark("of a thread's two rows")
-        self.words: Registers = self.code.registers(f"{self.name}_words", "u32", 2 * words)
-
-    def _prefetch(self) -> None:
-        self._fetch(self.part.m, lift(0))
+        self.own, self.is_kept = self._chosen(self.plan), bool(_kept_words(self.plan))
 
     def before_strip(self, strip: Expr) -> None:
+        if self.is_kept:
+            self._fetch(self.part.m + self.plan.strip_row(strip), lift(0), len(self.own.units))
+
+    def before_load(self, slab: Slab) -> None:
         if not self.is_kept:
-            return
-        if not (is_prefetched := _is_prefetched(self.plan)):
-            self._declare(self.own.words)
-        if not is_prefetched or self.plan.strips > 1:
-            with self.code.when(strip > 0 if is_prefetched else lift(True)):
-                self._fetch(self.part.m + self.plan.strip_row(strip), lift(0))
-        self._trade()
+            count = len(self.own.units) * self.plan.slab_columns // self.plan.warp_columns
+            self._fetch(slab.m, slab.first_column // self.plan.slab_columns * count, count)
 
     def load(self, slab: Slab) -> Fragment:
+        """A trade waits for the loads, so it comes only when those of all tables are on their way."""
         own, unit_of, first = self.own, self.own.unit_of, slab.first_column // 8
         if not self.is_kept:
-            slabs = self.plan.warp_columns // self.plan.slab_columns
-            self._declare(own.words // slabs)
-            self._fetch(slab.m, slab.first_column // self.plan.slab_columns * (len(own.units) // slabs))
-            self._trade()
-            unit_of, first = unit_of[: len(unit_of) // slabs], lift(0)
+            unit_of, first = unit_of[: self.plan.slab_columns // 4], lift(0)
+        if not self.is_traded and own.together > 1:
+            with self.code.when(first.equals(0)):
+                self._trade()
+        self.is_traded = True
         code, words, dtype = self.code, self.words, self.tensor.dtype
         values = code.registers(f"{self.name}_values", "float", self.plan.slab_columns // 2)
         zero = lift(0)
@@ -192,17 +171,18 @@ class TableLoad(Visitor):
                 code.assign(values[pair * 2 + odd], element(dtype, word ^ zero, place))
         return values.__getitem__
 
-    def _fetch(self, first_row: Expr, first_unit: Expr) -> None:
-        """Fills the words. Rows and heads past the edge repeat the last."""
+    def _fetch(self, first_row: Expr, first_unit: Expr, units: int) -> None:
+        """Loads so many units of both of a thread's rows. Rows and heads past the edge repeat the last."""
         code, lane, own, tensor, part = self.code, self.context.lane, self.own, self.tensor, self.part
-        count, words, step = own.together, self.words, 4 // tensor.dtype.itemsize
+        self.words = words = code.registers(f"{self.name}_words", "u32", 2 * units * own.unit_words)
+        self.is_traded, count, step = False, own.together, 4 // tensor.dtype.itemsize
         starts = [unit.columns for unit in own.units[::count]]
         if count > 1:  # a lane loads `count` neighbouring words of one unit
             starts = [tuple(x[0] + (q % count * 4 + q // count * count) * step for q in range(4)) for x in starts]
         with code.unrolled("half", 2) as half:
             row = code.let("row", minimum(first_row + FRAGMENT_ROW(lane, half * 2), part.m_end - 1))
             line = code.let("line", tensor.of_head(row, lift(0), part.batch))
-            with code.unrolled("i", words.size // 2 // own.unit_words // count) as i:
+            with code.unrolled("i", units // count) as i:
                 number, address = first_unit // count + i, line
                 if self.per_head:
                     heads = lookup([unit.head for unit in own.units[::count]], number)

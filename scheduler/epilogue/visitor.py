@@ -110,7 +110,10 @@ class Visitor:
         pass
 
     def before_strip(self, strip: Expr) -> None:
-        """It runs only in an epilogue that works on whole heads."""
+        """This and `before_load` run only in an epilogue that works on whole heads."""
+
+    def before_load(self, slab: Slab) -> None:
+        """Starts what `load` will wait for. It runs for all reads of a slab before any of them is loaded."""
 
     def load(self, slab: Slab) -> Fragment:
         """A thread's values of the formula's read, in one slab. Each pass over a head may ask for them."""

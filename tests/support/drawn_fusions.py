@@ -150,8 +150,8 @@ def _grouped_layer(*inputs):
 
 
 def experts(draw):
-    """A layer and its gradients. Some experts have no token."""
-    tokens, count, k = 1 + draw.size(40, 2000), 1 + draw.size(5, 32), draw.choice([2, 3])
+    """A layer and its gradients. Some experts have no token. With few tokens, errors are too noisy to compare."""
+    tokens, count, k = 24 + draw.size(40, 2000), 1 + draw.size(5, 32), draw.choice([2, 3])
     width, hidden = draw.note((draw.size(48, 768, 8), draw.size(48, 512, 8)), (tokens, count, k))
     ids = torch.tensor(draw.choices([-1, *draw.choices(range(count), k=count)], k=tokens * k), device=draw.device)
     shapes = (tokens, width), (tokens, k), (count, 2 * hidden, width), (count, width, hidden)
@@ -163,7 +163,7 @@ def experts(draw):
 
 
 def loss(draw):
-    function, rows, columns = draw.choice(losses.SPELLINGS), 2 + draw.size(40, 2000, 2), 100 + draw.size(300, 9000)
+    function, rows, columns = draw.choice(losses.SPELLINGS), 24 + draw.size(40, 2000, 2), 100 + draw.size(300, 9000)
     draw.note(function.__name__, draw.dtype, (rows, columns))
     inputs = losses.inputs_for(draw.device, draw.dtype, rows, columns, scale=draw.note(draw.choice([1, 1, 10])))
     losses.assert_accurate(fused(function), function, draw.guards.around(inputs))
@@ -188,18 +188,20 @@ def _projection(draw, x, width):
     """A function of `x` and of further inputs, which are given too: a projection to heads, and what may follow it."""
     (batch, length, k), heads = x.shape, draw.size(4, 16)
     rotation = draw.choice([None, *(each for each, share in TABLE_WIDTHS.items() if width * share % 2 == 0)])
-    is_normed, saves, is_dense = (draw.random() < 0.5 for _ in range(3))
+    adds, is_normed, saves, is_dense = (draw.random() < 0.5 for _ in range(4))
     table = draw.choice([1, batch]), 1, length, int(width * TABLE_WIDTHS.get(rotation, 1))
-    draw.note(f"{heads} heads of {width}, {rotation and rotation.__name__} by {table}, {is_normed=}, {saves=}")
+    draw.note(f"{heads} heads of {width}, {rotation and rotation.__name__} by {table}, {adds=}, {is_normed=}, {saves=}")
 
-    def function(x, w, gain, cos, sin):
-        y = product = F.linear(x, w).unflatten(-1, (-1, width)).transpose(1, 2)
+    def function(x, w, residual, gain, cos, sin):
+        y = F.linear(x, w) + residual if adds else F.linear(x, w)
+        y = product = y.unflatten(-1, (-1, width)).transpose(1, 2)
         y = norms.llama_norm(y, gain, None) if is_normed else y
         y = rotation(y, cos, sin) if rotation else y
         return y.contiguous() if is_dense else y, *[product, norms.wide(product).square().sum(-1)] * saves
 
     weight = draw.normal(heads * width, k, scale=k**-0.5)
-    return function, [weight, draw.normal(width), draw.normal(*table), draw.normal(*table)]
+    shapes = (batch, length, heads * width), (width,), table, table
+    return function, [weight, *(draw.normal(*shape) for shape in shapes)]
 
 
 def heads(draw, count=1):
@@ -209,7 +211,7 @@ def heads(draw, count=1):
     parts = [_projection(draw, x, width) for _ in range(count)]
 
     def function(x, *others):
-        return [own(x, *others[4 * i : 4 * i + 4]) for i, (own, _) in enumerate(parts)]
+        return [own(x, *others[5 * i : 5 * i + 5]) for i, (own, _) in enumerate(parts)]
 
     inputs = draw.guards.around([x, *(tensor for _, own in parts for tensor in own)])
     program = draw.scheduled(functools.partial(compiled, function, inputs))
