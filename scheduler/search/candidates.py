@@ -154,7 +154,9 @@ class _CostSearch:
                 tried.add(tiling)
                 ways = [self._smaller(x) for x in [self.complete(tiling, {})] if x]
                 if self._may_pipeline_inputs and not (tiling.pingpong or tiling.stream_k or tiling.split_k > 1):
-                    ways += filter(None, [self.complete(tiling, {"pipelined_inputs": True})])
+                    piped = self.complete(tiling, {"pipelined_inputs": True})
+                    # Boxes of 32 bytes a line load much more slowly than the cost model knows.
+                    ways += [piped] if piped and piped.plan.epilogue_swizzle > 32 else []
                 if ways:
                     found.append(min((self._reordered(x, "cluster") for x in ways), key=BY_TIME))
         ranked = sorted(found, key=BY_TIME)

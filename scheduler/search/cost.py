@@ -73,7 +73,7 @@ def predict(c: Counts, r: Rates) -> Estimate:
     limits = _step_limits(c, r)
     step = _slowest(r.step_sharpness, *limits.values()) + r.unspecialized * c.no_producer
     main_loop = r.tile + c.steps * step + r.grouped_store * c.grouped * c.store_dram_clocks
-    main_loop += (r.input_fetch + r.input_turn * c.pingpong) * c.input_dram_clocks
+    main_loop += (r.input_fetch + r.input_turn * c.pingpong + r.input_stage * c.missing_stages) * c.input_dram_clocks
     epilogue = r.value * c.values + r.maths * c.maths + r.direct * c.direct_accesses
     epilogue += r.shared_store * c.store_instructions + r.slab * c.slabs + r.input_step * c.input_steps
     epilogue += r.stored_line * c.store_lines + r.unaligned_line * c.store_lines_unaligned

@@ -17,6 +17,7 @@ from matweld.scheduler.search import occupancy
 FMAS_PER_CLOCK = 2048  # of one SM's tensor cores, on 16 bits
 PROLOGUE_CLOCKS = 0.68  # for each issue slot
 PROLOGUE_LATENCY = 200  # clocks from a warpgroup's last MMA to its first maths
+INPUT_STAGES = 4  # with fewer, a pipeline runs dry while the epilogue's inputs are fetched; ping-pong needs one more
 COLD_TOKENS = 512  # beyond this M, more and more CTAs find the weights in L2
 CLOCKS_PER_MICROSECOND = 1755  # under tensor-core load, until the power limit lowers it
 
@@ -77,6 +78,7 @@ class Counts(NamedTuple):
     store_lines_unaligned: float
     store_dram_clocks: float
     input_dram_clocks: float  # of the staged inputs
+    missing_stages: float  # of 128 bytes of K, among those that hide the fetch of staged inputs
     input_steps: float  # of the pipeline, which carry those
     grouped: float  # under grouped rasterization, a wave covers no whole rows of the output
     # Dividing K
@@ -153,6 +155,7 @@ def count(problem: Problem, plan: HopperPlan) -> Counts:
         **_epilogue_counts(problem, plan),
         store_dram_clocks=written * clocks_per_byte / waves,
         input_dram_clocks=read * clocks_per_byte / waves * bool(plan.staged_inputs or plan.pipelined_inputs),
+        missing_stages=max(0, INPUT_STAGES + plan.pingpong - plan.stages * plan.k_steps / 4),
         input_steps=plan.input_cells.steps if plan.pipelined_inputs else 0,
         grouped=min(plan.tile_group, rows) > 1 and waves > 1,
         exchanged=plan.accumulators * (plan.split_k - 1) * owner_warps(plan) / 4,

@@ -55,7 +55,8 @@ class Rates(NamedTuple):
     interference: float = 0.0468  # the share of a ping-pong epilogue that slows the other warpgroup
     turn: float = 1.47  # a factor on a ping-pong warpgroup's own main loop and epilogue
     input_fetch: float = 0.0289  # the share of the staged inputs' time in DRAM by which they hold up the main loop
-    input_turn: float = 0.189  # a further share under ping-pong
+    input_turn: float = 0.1  # a further share under ping-pong
+    input_stage: float = 0.2  # and a further share for each stage that the pipeline lacks to hide them
     input_step: float = 100.0  # clocks for each step of the pipeline that carries the epilogue's inputs
     grouped_store: float = 0.0573  # the share of the stores' time in DRAM that is lost when a wave covers no whole rows
 
