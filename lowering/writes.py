@@ -12,11 +12,11 @@ from functools import partial
 import torch
 
 from matweld.codegen.launch import TensorLayout
+from matweld.fusion.formula import Permute
 from matweld.fusion.grouped import check_index
 from matweld.fusion.ir import Alias, Foreign, Graph, Node, Placed, broadcast_shapes, contiguous_strides, viewed
-from matweld.fusion.partition.epilogue_heads import is_per_head
-from matweld.fusion.partition.regions import GemmRegion, Leftover, ReductionRegion, Region
-from matweld.fusion.space import Use
+from matweld.fusion.partition.regions import CombineRegion, GemmRegion, Leftover, Region, RowPass, RowRegion
+from matweld.fusion.space import RESULT_ROLES, Use
 from matweld.fusion.writes import Write
 from matweld.lowering.destinations import Destination, index_strides
 from matweld.lowering.geometry import Placements, Strided
@@ -40,6 +40,13 @@ def _reads(work: Work) -> Sequence[Node]:
     if isinstance(work, Region):
         return work.inputs
     return work.node.args[isinstance(work.node, Write) :] if 0 not in work.node.shape else ()
+
+
+def _outputs(run: list[Work]) -> Iterator[tuple[Region, Region, Use]]:
+    """Each output, after its work and its region. Those two differ for a section of a row pass."""
+    for work in (x for x in run if isinstance(x, Region)):
+        for region in work.sections if isinstance(work, RowPass) else [work]:
+            yield from ((work, region, use) for use in region.outputs)
 
 
 class _Writes:
@@ -139,16 +146,16 @@ class _Writes:
 
     def _lower(self, run: list[Work]) -> Iterator[list[Work]]:
         taken: dict[Write, list[Node]] = {}  # with the values that are then in the part
-        for region in (x for x in run if isinstance(x, Region)):
-            for use in sorted((x for x in region.outputs if x.node in self.writes), key=lambda x: x.node.position):
-                write = self.writes[use.node]
-                if reason := self._obstacle(write, use, region):
-                    self.reasons[write] = reason
-                    continue
-                self.steps += self._checks(write)
-                is_read = not set(self._stale(write)).isdisjoint(region.inputs)
-                self.placements[use.node] = Placement(use.node, replace(self._destination(write), is_read=is_read))
-                taken[write] = [use.node, *self._without_twin(write, use, region)]
+        for work, region, use in sorted(_outputs(run), key=lambda output: output[2].node.position):
+            if (write := self.writes.get(use.node)) is None:
+                continue
+            if reason := self._store_obstacle(write, use, region) or self._hazard(write, use, region, work):
+                self.reasons[write] = reason
+                continue
+            self.steps += self._checks(write)
+            is_read = not set(self._stale(write)).isdisjoint(region.inputs)
+            self.placements[use.node] = Placement(use.node, replace(self._destination(write), is_read=is_read))
+            taken[write] = [use.node, *self._without_twin(write, use, region)]
         first = len(self.steps)
         yield run
         self._have_run(run)
@@ -182,33 +189,43 @@ class _Writes:
             return []
         number, maths = region.outputs.index(twin), region.epilogue.maths
         del region.outputs[number]
+        if isinstance(region, RowRegion):
+            del region.orders[number]
         results = maths.results[:number] + maths.results[number + 1 :]
         region.epilogue = replace(region.epilogue, maths=replace(maths, results=results))
         return [twin.node]
 
-    def _obstacle(self, write: Write, use: Use, region: Region) -> str | None:
+    def _store_obstacle(self, write: Write, use: Use, region: Region) -> str | None:
         """Why the region's kernel cannot store the write's value in its place."""
-        base, part = self._part(write)
-        if type(region) not in (GemmRegion, ReductionRegion, Region):
-            return "the kernel that computes its value stores only tensors of its own"
-        if is_per_head(use.sub_axes, region.space):
-            return "the kernel has its value once for each head"
-        if write.indexing and (reason := self._index_obstacle(write, use, region)):
-            return reason
+        space = region.space
+        if isinstance(region, CombineRegion):
+            return "a combine stores only tensors of its own"
+        if set(space.factors(use.sub_axes)) != set(space.factors_of(*RESULT_ROLES)):
+            return "several of the kernel's threads compute each of its elements"
+        if isinstance(region, RowRegion) and not self._strided(write, use, region).fits([space.factors(space.head)]):
+            return "the columns of its heads are not evenly spaced"
+        return self._index_obstacle(write, use, region) if write.indexing else None
+
+    def _strided(self, write: Write, use: Use, region: Region) -> Strided:
+        return Strided.of(use, region.space, {use.node: Placement(use.node, self._destination(write))})
+
+    def _hazard(self, write: Write, use: Use, region: Region, work: Region) -> str | None:
+        """What would go wrong if the write happened now."""
+        part = self._part(write).layout
         earlier = write.args[0]
         while isinstance(earlier, Write) and earlier not in self.placements:
             if self.readers[earlier] or (earlier not in self.stored and overlap(part, self._part(earlier).layout)):
                 return f"it must follow {earlier.name}, which has not happened when its value is computed"
             earlier = earlier.args[0]
-        if stale := self._stale(write, region):
+        if stale := self._stale(write, work):
             return f"{stale[0].name}, which it overwrites, is still needed when its value is computed"
-        own = Strided.of(use, region.space, {use.node: Placement(base, self._destination(write))})
-        moves = write.indexing or region.epilogue.maths.head
-        for node in set(self._stale(write)).intersection(region.inputs):
+        own = self._strided(write, use, region)
+        moves = write.indexing or any(isinstance(term, Permute) for term in region.epilogue.maths.terms)
+        for node in set(self._stale(write)).intersection(work.inputs):
             uses = (x for x in region.epilogue.reads if x.node is node and not x.columns)
             reads = [Strided.of(x, region.space, self.placements) for x in uses]
             is_same = all((x.strides, x.offset) == (own.strides, part.offset) for x in reads)
-            if moves or not is_same or len(reads) < region.inputs.count(node):
+            if moves or not is_same or len(reads) < work.inputs.count(node):
                 return f"the kernel that computes its value reads {node.name}, which it overwrites, at other places"
         return None
 

@@ -90,8 +90,10 @@ def _plus(t, a, b):
 
 SPELLINGS = {
     "a chain": lambda t, a, b: t.mul_(2).add_(a @ b, alpha=3).relu_(),
-    "out, in some columns": lambda t, a, b: torch.matmul(a, b[:, :13], out=t[..., 3:16]),
+    "out, in some columns": lambda t, a, b: torch.matmul(a[0], b[:, :13], out=t[1, :, 3:16]),
     "addmm_, transposed": lambda t, a, b: t[0].T.addmm_(b.T, a[0].T, beta=2),
+    "a chain on a slice": lambda t, a, b: t[1, 4:].mul_(2).add_(a[0, 4:] @ b).relu_(),
+    "foreach": lambda t, a, b: torch._foreach_add_([t[0], t[1]], [a[0] @ b, a[1] @ b], alpha=2),
     "baddbmm_": lambda t, a, b: t.baddbmm_(a, b.expand(2, -1, -1)),
     "+= on a view": _plus,
     "a sum over rows": lambda t, a, b: t[0, 0].add_((a[0] @ b).sum(0)),
@@ -108,6 +110,17 @@ def test_a_kernel_stores_into_the_argument(device, name):
 def test_a_later_product_reads_the_sum_from_the_argument(device):
     inputs = integers(device, 16, 24), integers(device, 8, 16), integers(device, 8, 24)
     straight(lambda total, a, b: accumulate(total, a, b) @ b.T, *inputs, allocations=1)
+
+
+def test_a_row_pass_adds_to_the_residual_and_norms_in_place(device):
+    def function(x, residual, weight):
+        residual.add_(x)
+        x.copy_(F.rms_norm(residual, weight.shape, weight))
+
+    inputs = integers(device, 9, 64)[:, 8:48], integers(device, 9, 40), integers(device, 40)
+    ours, eager = ([copy_of(x) for x in inputs] for _ in range(2))
+    matweld.fuse(function, strict=True)(*ours), function(*eager)
+    torch.testing.assert_close([*map(memory_of, ours)], [*map(memory_of, eager)])
 
 
 def test_every_position_has_the_same_program(device):
