@@ -22,10 +22,12 @@ from drawn_fusions import KINDS, Draw
 from guards import GUARD, Guards
 
 from matweld import SimulationError
+from matweld.accuracy import Accuracy
 from matweld.program import observed
 from matweld.runtime.steps import GemmStep, KernelStep
 
 CASE_SECONDS = 300  # without any result for so long, a kernel is taken to hang
+NEAR_MISS = 2  # times the accuracy rule's bound
 FEATURES = "stream_k", "pingpong", "dynamic_tiles", "swap_ab"
 
 
@@ -54,19 +56,30 @@ def reached(program):
         yield from (word for word, holds in has.items() if holds)
 
 
-def attempt(options, seed):
+def is_near_miss(error):
+    """The rule compares with eager's error, which for a scalar or a gradient of low rank may be small by chance."""
+    match error:
+        case AssertionError(args=[(_, Accuracy() as verdict)]):
+            return verdict.error < NEAR_MISS * verdict.bound
+    return False
+
+
+def attempt(options, seed, trial=0):
     """The seed, its kind, what it reached, and None or the report of its failure."""
     kinds = [kind for kind in KINDS if not options.only or kind.__name__ in options.only]
     kind, words, draw = kinds[seed % len(kinds)], set(), None
     guards = Guards(0 if options.no_guards else GUARD)
     try:
-        draw = Draw(seed, options.device, guards, options.small or options.device == "cpu")
+        draw = Draw(seed, options.device, guards, options.small or options.device == "cpu", trial)
         watching = observed(lambda program, *_: words.update(reached(program)))
         with warnings.catch_warnings(action="ignore"), watching, guards.on(options.device):
             kind(draw)
     except Exception as error:
         if isinstance(error, SimulationError) and "too much for the simulator" in str(error):
             return seed, "too large to simulate", set(), None
+        if is_near_miss(error) and not trial:
+            *_, failure = attempt(options, seed, trial=1)
+            return seed, f"{kind.__name__} (near miss, run again on other values)", words, failure
         story = "; ".join(map(str, draw.story if draw else ()))
         return seed, kind.__name__, words, f"Seed {seed}, {kind.__name__}: {story}\n{traceback.format_exc(-3)}"
     return seed, kind.__name__, words, None

@@ -20,7 +20,7 @@ def beside(x):
     ("fault", "report"),
     [
         (lambda tensors: None, None),
-        (lambda tensors: tensors[-1].mul_(1.05), "DIFFERS FROM PyTorch"),
+        (lambda tensors: tensors[-1].mul_(1.05), "Accuracy(error=0.0"),
         (lambda tensors: beside(tensors[-1]).fill_(0), "a byte next to a tensor"),
         (lambda tensors: tensors[0].view(torch.int16)[0, 0, :1].bitwise_xor_(1), "input 0 was written"),
     ],

@@ -47,11 +47,14 @@ SCHEDULES = (
 
 
 class Draw(Random):
-    """The choices of one case. `story` says what they were, for the report of a failure."""
+    """The choices of one case. `story` says what they were, for the report of a failure.
 
-    def __init__(self, seed, device, guards, is_small):
+    Another `trial` has the same choices, and other values in its tensors.
+    """
+
+    def __init__(self, seed, device, guards, is_small, trial=0):
         super().__init__(seed)
-        torch.manual_seed(seed)
+        torch.manual_seed(2 * seed + trial)
         self.number, self.device, self.guards, self.is_small, self.story = seed, device, guards, is_small, []
         arch, sms, self.params = self.choice(ARCHS), self.choice([4, None]), dict(self.choice(SCHEDULES))
         if device == "cuda" and not runs_here(arch):
@@ -83,7 +86,7 @@ class Draw(Random):
 
 def assert_accurate(results, exact, eager, k):
     for index, three in enumerate(zip(*map(tree_leaves, (results, exact, eager)), strict=True)):
-        assert (verdict := judge(*(x.detach() for x in three), k)).ok, f"result {index} {verdict}"
+        assert (verdict := judge(*(x.detach() for x in three), k)).ok, (index, verdict)
 
 
 @functools.cache
