@@ -22,7 +22,7 @@ def fuse_softmaxes(editor: Editor, operands_of: Callable[[fx.Node], list[fx.Node
     if not candidates(editor.graph, *spellings.SPELLED):
         return
     editor.apply(*spellings.RULES)
-    for product in candidates(editor.graph):
+    for product in (x for x in candidates(editor.graph) if x.users):  # a head's fold erases its gradient's products
         with editor.editing(product):
             spellings.detach_sizes(editor, product)
         with editor.editing(product):
