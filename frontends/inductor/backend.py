@@ -15,7 +15,7 @@ from matweld.codegen.target import TARGETS, either
 from matweld.frontends.aten.idioms import restore_ops
 from matweld.frontends.aten.recompute import save_for_discontinuities
 from matweld.frontends.aten.rewrites import WHERE_IT_PAYS, rewrite_graph
-from matweld.frontends.aten.rewrites.saving import recompute_in_kernels
+from matweld.frontends.aten.rewrites.saving import recompute_in_kernels, save_before_writes
 from matweld.frontends.aten.scatters import merge_scatters
 from matweld.frontends.aten.versions import warn_if_untested
 from matweld.frontends.inductor import barriers, nodes, rounding
@@ -150,6 +150,7 @@ class _JointGraphPartitioner(CustomPartitionerFn):
         gm.graph = fx_graph_cse(gm.graph)  # a gradient may spell a value of the forward pass again
         if _has_products(gm.graph, self.devices):
             recompute_in_kernels(gm.graph)
+        save_before_writes(gm.graph)
         save_for_discontinuities(gm.graph, rounding.operands)
         return self.partition(gm, joint_inputs, **options)
 

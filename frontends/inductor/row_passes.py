@@ -27,7 +27,10 @@ def row_passes(graph: fx.Graph, pointwise: Collection[fx.Node]) -> Iterator[tupl
         if "along" in kinds and len(kinds) > 1:
             size = min(nodes.elements(x.all_input_nodes[0]) for x in ops if _kind(x) == "along")
             for op in ops[:]:  # tables, which only some of the whole ops read
-                if not any(x in ops or nodes.elements(x) >= size for x in nodes.sources(op)) and nodes.elements(op) < size:
+                if (
+                    not any(x in ops or nodes.elements(x) >= size for x in nodes.sources(op))
+                    and nodes.elements(op) < size
+                ):
                     ops.remove(op)
             for op in ops[::-1]:  # Inductor widens a result for its own code at no cost
                 is_wide = op in pointwise and nodes.elements(op) >= size and not nodes.is_half(op)

@@ -58,6 +58,24 @@ def recompute_in_kernels(joint: fx.Graph) -> None:
                     _recompute(op)
 
 
+def save_before_writes(joint: fx.Graph) -> None:
+    """The partitioner would save an input that the forward pass overwrites, and compute again from its new values."""
+    inputs = written(joint)
+    forward = forward_pass(joint) if inputs else set()
+    for old in [node for node in joint.nodes if inputs and is_tensor(node) and viewed(node) in inputs]:
+        others = (x for x in readers(old, lambda _: False) if x.op != "output" and x.target is not aten.copy_.default)
+        saved = [x for x in others if not is_view(x) or x.target is aten.clone.default]
+        if not forward.issuperset(saved):  # the forward pass reads the copy too, or it would be made in the backward
+            with joint.inserting_before(min(saved)), value(old).fake_mode:
+                copy = joint.call_function(aten.clone.default, (old,))
+                copy.meta["val"] = value(old).clone()
+            for reader in saved:
+                reader.replace_input_with(old, copy)
+            saved = [copy]
+        for node in saved:
+            node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+
+
 def _neighbours(node: fx.Node) -> list[fx.Node]:
     """The other operands of the node's users, such as the product to which it is added."""
     return [x for user in node.users for x in user.all_input_nodes]

@@ -7,6 +7,7 @@ import pytest
 import torch
 import transformers
 from compiled import compiled, fresh_backend, fused_ops
+from helpers import differentiate
 from norms import assert_accurate, inputs_for
 from torch.utils.checkpoint import checkpoint
 
@@ -67,3 +68,15 @@ def test_a_checkpoint_and_any_number_of_rows(device):
     for rows in (96, 40):
         assert_accurate(ours, block, inputs_for(device, rows=rows), trains=True)
     assert "rsqrt" in fused_ops("forward")[0]
+
+
+@pytest.mark.parametrize("read", [lambda x, state: x + state, lambda x, state: x * state.clone()], ids=["sum", "copy"])
+def test_a_gradient_sees_an_input_as_it_was_before_a_write(device, read):
+    def step(x, g, w, state):
+        y = torch.nn.functional.linear(norms.rms_norm(read(x, state), g, None), w).tanh()
+        state.add_(1)
+        return y
+
+    inputs = [inputs_for(device, rows=16)[i].requires_grad_() for i in (2, 3, 5)]
+    ours, eager = (differentiate(f, [*inputs, inputs[1].detach().clone()]) for f in (compiled(step), step))
+    assert all((a - b).norm() < 0.03 * b.norm() for a, b in zip(ours, eager, strict=True))
