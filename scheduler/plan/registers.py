@@ -15,7 +15,7 @@ def epilogue_registers(plan: Plan) -> int:
     if plan.copied:
         needed += slab // 2
     if signature.epilogue_issue_slots > 20:  # ptxas interleaves long maths over a whole slab
-        needed += slab * min(6, int(signature.epilogue_issue_slots) // 7)
+        needed += slab * min(6, int(signature.epilogue_issue_slots) // 7) + 12 * bool(plan.pipelined_inputs)
     return needed
 
 
