@@ -76,6 +76,7 @@ def predict(c: Counts, r: Rates) -> Estimate:
     main_loop += (r.input_fetch + r.input_turn * c.pingpong + r.input_stage * c.missing_stages) * c.input_dram_clocks
     epilogue = r.value * c.values + r.maths * c.maths + r.direct * c.direct_accesses
     epilogue += r.shared_store * c.store_instructions + r.slab * c.slabs + r.input_step * c.input_steps
+    epilogue += r.direct_float * c.direct_float_dram_clocks
     epilogue += r.stored_line * c.store_lines + r.unaligned_line * c.store_lines_unaligned
     # In ping-pong an epilogue runs under the other warpgroup's main loop, and otherwise under another CTA's, if any.
     in_turns = _slowest(r.step_sharpness, main_loop + r.interference * epilogue, r.turn * (main_loop + epilogue) / 2)

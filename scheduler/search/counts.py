@@ -73,6 +73,7 @@ class Counts(NamedTuple):
     maths: float
     store_instructions: float
     direct_accesses: float
+    direct_float_dram_clocks: float  # of the fp32 matrices that threads load themselves
     slabs: float
     store_lines: float
     store_lines_unaligned: float
@@ -153,6 +154,7 @@ def count(problem: Problem, plan: HopperPlan) -> Counts:
         stage_dram_clocks=operand_bytes * clocks_per_byte / (waves * steps),
         **_load_counts(problem, plan, rows, columns, waves),
         **_epilogue_counts(problem, plan),
+        direct_float_dram_clocks=_direct_float_bytes(problem, plan) * clocks_per_byte / waves,
         store_dram_clocks=written * clocks_per_byte / waves,
         input_dram_clocks=read * clocks_per_byte / waves * bool(plan.staged_inputs or plan.pipelined_inputs),
         missing_stages=max(0, INPUT_STAGES + plan.pingpong - plan.stages * plan.k_steps / 4),
@@ -253,6 +255,11 @@ def _operand_dram_bytes(problem: Problem, plan: HopperPlan, rows: float, columns
         for x, kept in ((a, a_kept), (b, b_kept))
     )
     return a_bytes * a_count * (1 + a_again) + b_bytes * b_count * (1 + b_again)
+
+
+def _direct_float_bytes(problem: Problem, plan: HopperPlan) -> int:
+    inputs = (x for x in plan.direct if x.role == "input" and x.access.tma and x.access.inner == 1)
+    return problem.batches * problem.m * problem.n * sum(4 for x in inputs if x.dtype.itemsize == 4)
 
 
 def _epilogue_counts(problem: Problem, plan: HopperPlan) -> dict[str, float]:

@@ -52,6 +52,7 @@ class Rates(NamedTuple):
     stored_line: float = 0.0764  # clocks for each line that TMA stores
     unaligned_line: float = 0.23  # clocks more, if it starts inside a sector
     direct: float = 71.3  # clocks for each load or store of global memory by a thread
+    direct_float: float = 15.0  # times its time in DRAM, for an fp32 input that threads load; from one timing
     interference: float = 0.0468  # the share of a ping-pong epilogue that slows the other warpgroup
     turn: float = 1.47  # a factor on a ping-pong warpgroup's own main loop and epilogue
     input_fetch: float = 0.0289  # the share of the staged inputs' time in DRAM by which they hold up the main loop
