@@ -87,6 +87,14 @@ def pytest_collection_finish():
     gc.set_threshold(20_000)
 
 
+@pytest.fixture(scope="module", autouse=True)
+def frozen_after_each_file():
+    """So do the modules that a test has imported, and what it has left in PyTorch's caches."""
+    yield
+    gc.collect()
+    gc.freeze()
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not is_available():
         pytest.skip("needs a GPU")

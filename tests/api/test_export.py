@@ -91,6 +91,20 @@ def test_parts_that_kernels_store_in_place_land_in_their_whole():
     assert torch.equal(simulated(interface_of(program), given)[0], torch.cat([x, y]) @ w.T)
 
 
+def test_an_exported_row_pass_serves_other_counts_of_rows():
+    def inputs(rows):
+        return [torch.randint(-2, 3, shape).float() for shape in ((rows, 64), (64,))]
+
+    def sums(ops, x, g):
+        centred = x - ops.sum(x, [1], True)
+        return centred * g, ops.sum(centred, [0])
+
+    definition, given = define(sums, *inputs(300)), inputs(70)
+    exported = simulated(interface_of(definition.compile(inputs(300), strict=True)), given)
+    centred = given[0] - given[0].sum(1, keepdim=True)
+    assert all(map(torch.equal, exported, [centred * given[1], centred.sum(0)]))
+
+
 def test_equal_sizes_are_told_apart_and_each_demand_is_the_kernels_own():
     own = interface_of(Case("bias", [(4096, 4096, 4096)]).program("meta"))
     assert conditions(own) == [
@@ -150,6 +164,7 @@ def test_a_number_made_from_a_size_follows_it_or_fixes_it(tmp_path):
     [lambda x, w: x @ w * (len(x) % 2 + 1), lambda x, w: x[: len(x) // 100 * 100] @ w, lambda x, w: x[1::2] @ w],
     ids=["remainder", "quotient", "step"],
 )
+@pytest.mark.thinned
 def test_a_size_that_the_function_rounds_is_fixed(function):
     own = interface_of(matweld.fuse(function).compile([meta(257, 64), meta(64, 96)]))
     assert [x.name for x in own.size_parameters] == ["N", "K"]

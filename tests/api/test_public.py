@@ -311,7 +311,7 @@ ACCESS = {
 SKIPPED = "instruction buffer line write reason"
 STEPS = {
     "gemm": "kernel fused notes source_line m n k batches layout predicted_microseconds estimate choices runners_up"
-    " passed_over groups cut",
+    " parts passed_over groups cut",
     "plain": "kernel fused notes source_line",
     "copy": "tensor reason kernel",
     "pytorch": "op reason source_line",

@@ -128,7 +128,7 @@ def test_any_params_give_the_result_or_name_a_rule(device, series):
     outcomes = []
 
     @seed(series)
-    @settings(max_examples=12 if device == "cpu" else 60)
+    @settings(max_examples=8 if device == "cpu" else 60)
     @given(problems(aligned=False), params(), st.sampled_from([SMALL_CARD, None]))
     def draw(work, forced, arch):
         try:

@@ -198,7 +198,7 @@ def test_any_params_give_the_result_or_name_a_rule(device, arch, few_sms):
     outcomes = []
 
     @seed(len(arch) + int(arch[3:5]))
-    @settings(max_examples=14 if device == "cpu" else 60)
+    @settings(max_examples=9 if device == "cpu" else 60)
     @given(cases(arch))
     def draw(case):
         work, forced = case

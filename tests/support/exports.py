@@ -136,6 +136,11 @@ def loss_inputs(x, m, n, k):
     return [rows := x(m, k), x(n, k), torch.randint(n, (m,), device=rows.device)]
 
 
+def normed(x, weight):
+    y = F.layer_norm(x, [768], weight)
+    return y, y.sum(0)
+
+
 def halves(x, w):
     return (x @ w.T).chunk(2, -1)
 
@@ -165,6 +170,7 @@ CASES = {
         lambda x, w: (x @ w.T).argmax(-1), lambda x, m, n: [x(m, 64), x(n, 64)], [(512, 4096), (77, 1000)]
     ),
     "views": Defined(views, lambda x, m: [x(m, 72), x(128, 72), 0.3], [(64,), (131,)]),
+    "row_pass": Traced(normed, lambda x, m: [x(m, 768), x(768)], [(512,), (131,)]),
     "invariant": Traced(halves, lambda x, m: [x(m, 72), x(128, 72)], [(64,), (131,)], dict(batch_invariant=True)),
 }
 

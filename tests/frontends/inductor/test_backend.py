@@ -85,8 +85,8 @@ def test_products_take_the_ops_after_them(backend, device, function, shapes, ker
 
 
 def of_halves(x, w, v):
-    first, second = F.linear(x, w).relu().chunk(2, -1)
-    return second * first.cumsum(0)
+    first, second = (y := F.linear(x, w).relu()).chunk(2, -1)
+    return second * first.cumsum(0), y
 
 
 def with_a_half_kept(x, w, v):
@@ -95,7 +95,7 @@ def with_a_half_kept(x, w, v):
 
 
 def far_apart(x, w, v):
-    first, between = F.linear(x, w), [F.linear(x, v[k:]) for k in range(1, 6)]
+    first, between = F.linear(x, w), [F.linear(x[k:], v) @ w for k in range(1, 4)]
     return first + F.linear(x, v), between
 
 
@@ -104,7 +104,7 @@ def far_apart(x, w, v):
     [
         (of_halves, ["mm relu"], "mul, because it takes a slice"),
         (with_a_half_kept, ["mm tanh mul"], ""),
-        (far_apart, [*["mm"] * 6, "mm add"], ""),
+        (far_apart, [*["mm"] * 7, "mm add"], ""),
         (lambda x, w, v: torch.addmm(F.linear(x, w).relu(), x, v.T), ["mm relu", "addmm"], ""),
         (lambda x, w, v: F.linear(x, w).relu() * v.argmax(1), ["mm relu"], "mul, because another of its inputs would"),
         (lambda x, w, v: F.linear(x, w).relu().sum(), ["mm relu"], "sum, because it runs neither along all of M"),
@@ -159,7 +159,7 @@ def test_sizes_that_depend_on_data():
     with fresh_backend(generates=False), torch._dynamo.config.patch(capture_scalar_outputs=True):
         inputs = *tensors("cpu", X, W), torch.tensor([8, M - 8])
         torch.testing.assert_close(compiled(function)(*inputs), function(*inputs))
-        assert fused_ops("inference") == ["mm relu"] * 2
+        assert fused_ops("inference") == ["mm relu mm relu cat"]
 
 
 def test_a_float_that_changes(backend, device):

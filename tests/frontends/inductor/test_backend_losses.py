@@ -20,6 +20,7 @@ def backend(device):
 
 
 @pytest.mark.parametrize("function", losses.SPELLINGS[1:], ids=lambda function: function.__name__)
+@pytest.mark.thinned
 def test_a_loss_and_its_gradients_take_three_products(device, function):
     inputs = inputs_for(device)
     inputs[2].requires_grad_(function in (losses.each_token, losses.capped_with_z_loss))

@@ -65,7 +65,7 @@ def test_layer_norm_is_folded_only_where_that_pays(device, monkeypatch):
 def test_a_checkpoint_and_any_number_of_rows(device):
     block = norms.gated(norms.rms_norm)
     ours = compiled(lambda *inputs: checkpoint(block, *inputs, use_reentrant=False), dynamic=True)
-    for rows in (96, 40):
+    for rows in (24, 40):
         assert_accurate(ours, block, inputs_for(device, rows=rows), trains=True)
     assert "rsqrt" in fused_ops("forward")[0]
 

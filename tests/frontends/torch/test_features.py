@@ -383,6 +383,7 @@ def test_a_dropped_function_leaves_nothing_behind(learns):
         kinds = "ShapeEnv", "Trace", "Program", "_DispatchCacheKey", "AllGuards", "QuickGuards"
         return sum(type(x).__name__ in kinds for x in gc.get_objects())
 
+    gc.collect(), gc.freeze()  # only what is made from here on is walked and counted
     sizes = itertools.count(8)
     before, names = count_after(2), set(globals())
     assert count_after(3) <= before and len(globals()) <= len(names)

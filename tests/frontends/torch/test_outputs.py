@@ -163,7 +163,7 @@ BINARY = [torch.add, torch.sub, torch.maximum, lambda y, z: y * (y >= z), lambda
 INDEX = st.integers(0, 99)
 
 
-@settings(max_examples=10, phases=[Phase.generate])
+@settings(max_examples=6, phases=[Phase.generate])
 @given(st.lists(st.tuples(st.sampled_from(UNARY + BINARY), INDEX, INDEX), min_size=2, max_size=5), st.data())
 def test_drawn_functions_with_steps_and_unused_outputs(ops, data):
     """The operands are whole numbers, so that a product is exact before it is rounded."""

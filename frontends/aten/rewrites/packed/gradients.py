@@ -39,15 +39,15 @@ _JOINS = aten.cat.default, aten.stack.default, aten.add.Tensor, aten.slice_scatt
 
 def distribute_gradients(editor: Editor, weights: Container[fx.Node] | None = None) -> bool:
     """Returns whether it changed anything. With `weights`, it takes only gradients that are multiplied by one."""
-    has_changed = False
-    for node in sorted(gradients(editor.graph), reverse=True):
+    has_changed, of_tangents = False, gradients(editor.graph)
+    for node in sorted(of_tangents, reverse=True):
         found = _parts(node) if node.users and node.target in _JOINS and is_sized(node) else None
         if not found or not 1 < len(found[1]) <= MAX_SUMMED:
             continue
         is_legal = all(is_sized(x) and value(x).dtype is value(node).dtype for x in found[1])
         if is_legal and (whole := _Concatenation(editor, node, *found)).can_go():
             operands = (viewed(x) for reader, _ in whole.chain.ends for x in reader.all_input_nodes)
-            if (weights is None or any(x in weights for x in operands)) and whole.should_go():
+            if (weights is None or any(x in weights for x in operands)) and whole.should_go(of_tangents):
                 with editor.editing(node):
                     whole.distribute()
                 has_changed = True
@@ -88,15 +88,20 @@ class _Concatenation:
         widths = (self.chain.width(x) * start for x in operands for start, _ in self.parts)
         return bool(operands) and (self.is_gate or all(x % ALIGNED == 0 for x in widths))
 
-    def should_go(self) -> bool:
-        """A gate's gradients gain only where vectors scale them, or where rows are summed. A rotation's look alike."""
-        if not self.is_gate:
-            return True
+    def should_go(self, of_tangents: set[fx.Node]) -> bool:
+        """A lone head's gradient is a concatenation too, after a rotation. It stays whole for the pass that makes it.
+
+        A gate's gradients gain only where vectors scale them, or where rows are summed.
+        """
         ends, axes = self.chain.ends, self.chain.axes
-        for node in {x for reader, operand in ends if reader.target in _MMS for x in self._path(operand)}:
-            others = (x for x in node.all_input_nodes if x not in axes and is_tensor(x))
-            if is_pointwise(node) and any(sum(size != 1 for size in sizes_of(x)[-2:]) > 1 for x in others):
-                return False
+        path = {x for reader, operand in ends if reader.target in _MMS for x in self._path(operand) if is_pointwise(x)}
+        others = {x for node in path for x in node.all_input_nodes if x not in axes and is_tensor(x)}
+        if not self.is_gate:
+            sources = set.intersection(*(_sources(part, of_tangents) for part in self.parts.values()))
+            is_one_head = any(is_sized(x) and sizes_of(x) == sizes_of(self.node) for x in sources)
+            return not is_one_head and others.isdisjoint(of_tangents)
+        if any(sum(size != 1 for size in sizes_of(x)[-2:]) > 1 for x in others):
+            return False
         sums_rows = any(x.target is aten.sum.dim_IntList and axes[operand] in _summed(x) for x, operand in ends)
         return sums_rows or any(is_pointwise(x) for x in axes if x is not self.node)
 
@@ -165,6 +170,16 @@ class _Concatenation:
 
     def _added(self, terms: list[fx.Node]) -> fx.Node:
         return functools.reduce(functools.partial(self.editor.call, aten.add.Tensor), terms)
+
+
+def _sources(node: fx.Node, of_tangents: set[fx.Node]) -> set[fx.Node]:
+    """The gradients of which the node is made by views, pointwise ops and concatenations."""
+    found, pending = set[fx.Node](), [node]
+    while pending:
+        if (x := pending.pop()) in of_tangents and x not in found:
+            found.add(x)
+            pending += x.all_input_nodes if is_pointwise(x) or is_view(x) or x.target in _JOINS else []
+    return found
 
 
 def _summed(node: fx.Node) -> list[int]:
