@@ -21,8 +21,9 @@ if TYPE_CHECKING:
 
 WIDEST_LOAD = 4  # words, where a lane loads more than its own and trades the others
 SPARE_REGISTERS = 40  # that a thread needs beside its accumulators and its tables
-# In units of an ordinary load in an epilogue. Under ping-pong a load also takes L1 from the other warpgroup's MMAs.
-LOAD, PINGPONG_LOAD, TRADE = 0.5, 0.75, 0.03
+# In units of an ordinary load in an epilogue. The cost model hides most of a ping-pong epilogue, but ping-pong was
+# measured to hide none of these loads, so there they count more.
+LOAD, PINGPONG_LOAD, TRADE = 0.5, 1.5, 0.03
 
 
 class Unit(NamedTuple):
