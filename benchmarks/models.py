@@ -2,17 +2,17 @@
 
 python benchmarks/models.py [--models gpt2,llama-1b] [--passes forward,training,short] [--profile] [--json FILE]
 
-Each backend first compiles each model in a process of its own, with empty caches. That is timed, and fills the caches
-for the process in which the two take turns.
+Each backend compiles each model in a process of its own, with empty caches, which is timed. The two then take turns.
 """
 
 import argparse
+import contextlib
 import copy
 import functools
 import importlib
 import json
-import multiprocessing
 import os
+import statistics
 import tempfile
 import time
 from collections.abc import Callable
@@ -22,11 +22,11 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 import transformers
-from turns import BACKENDS, COMPILE_SECONDS, Row, peak_mib, profile, race, take_turns
+from turns import BACKENDS, COMPILE_SECONDS, Row, Workers, peak_mib, profile, race
 
 import matweld
 
-TOKENS, SHORT, ROUNDS, CALLS = 8192, 16, 15, 5
+TOKENS, SHORT, TURNS, ROUNDS, CALLS = 8192, 16, 3, 3, 5
 PASSES = "forward", "training", "short"
 
 
@@ -91,57 +91,48 @@ def caller(model: Any, batch: Batch, kind: str, backend: str) -> Call:
 
 
 @torch.no_grad()
-def errors(model: torch.nn.Module, batch: Batch, calls: list[Call]) -> list[float]:
-    """Of each call and then of eager, relative to the norm of what the same weights give in float32."""
+def errors(model: torch.nn.Module, batch: Batch, call: Call) -> Row:
+    """Of the call and of eager, relative to the norm of what the same weights give in float32."""
     exact = copy.deepcopy(model).float()(**batch)[0]
-    return [((call() - exact).norm() / exact.norm()).item() for call in (*calls, lambda: model(**batch)[0])]
+    ours, eager = (((y - exact).norm() / exact.norm()).item() for y in (call(), model(**batch)[0]))
+    return {"relative_error": ours, "eager_error": eager} | ({} if ours < 1.2 * eager else {"error": "it is wrong"})
 
 
-def use_cache(root: Path, *key: str) -> None:
-    """Inductor compiles in this process alone, since the other rows use the other cores."""
+def prepared(name: str, kind: str, backend: str, caches: str) -> Callable[[str], Row]:
+    """Compiles the model, and returns the function that measures it."""
     names = "MATWELD_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"
-    os.environ.update(dict.fromkeys(names, str(root.joinpath(*key))))
+    os.environ.update(dict.fromkeys(names, tempfile.mkdtemp(dir=caches)))
     importlib.import_module("torch._inductor.config").compile_threads = 1  # not before the fork, which it could spoil
-
-
-def prepared(name: str, kind: str, profiles: bool, caches: Path) -> Callable[[], Row]:
-    """Compiles the model with both backends, and returns the function that measures it."""
     model, batch = build(name, kind)
-    calls = []
-    for backend in BACKENDS:
-        use_cache(caches, name, kind, backend)
-        calls.append(caller(model, batch, kind, backend))
-        for _ in range(3):
-            calls[-1]()
-        torch.cuda.empty_cache()
+    began, call, times = time.perf_counter(), caller(model, batch, kind, backend), []
+    call()
+    torch.cuda.synchronize()
+    cold = time.perf_counter() - began
+    print(f"{name} {kind}: {backend} compiled it in {cold:.1f} s", flush=True)
 
-    def measure() -> Row:
-        (ours, theirs), report = race(calls, ROUNDS, CALLS), matweld.backend_report()
-        row: Row = {"milliseconds": {"matweld": ours, "inductor": theirs}, "speed": theirs / ours}
-        line = f"{name} {kind}: matweld {ours:.3f} ms, Inductor {theirs:.3f} ms, {theirs / ours:.3f} times as fast"
-        line += f"; {len(report.programs)} ops, {len(report.unfused)} products left"
-        if kind != "short":
-            row["peak_mib"] = dict(zip(BACKENDS, map(peak_mib, calls), strict=True))
-            line += "; peak {:.1f} and {:.1f} MiB above the weights".format(*row["peak_mib"].values())
-        if kind != "training":
-            own, other, eager = errors(model, batch, calls)
-            line += f"; errors {own:.2e} and {other:.2e}, and eager's {eager:.2e}"
-            if not own < 1.2 * eager:
-                raise ArithmeticError(f"{line}: the result is wrong")
-        print(line, *([report, *map(profile, calls)] if profiles else []), sep="\n", flush=True)
-        return row
+    def measure(what: str) -> Row:
+        if what == "profile":
+            print(f"{name} {kind}, {backend}:", matweld.backend_report(), profile(call), sep="\n", flush=True)
+        elif what == "time":
+            call()
+            times.extend(race([call], ROUNDS, CALLS))
+            return {"milliseconds": statistics.median(times), "cold_seconds": cold, "peak_mib": peak_mib(call)}
+        return errors(model, batch, call) if what == "errors" and kind != "training" else {}
 
     return measure
 
 
-def cold(name: str, kind: str, backend: str, caches: Path) -> float:
-    """The seconds of a new process's first call."""
-    use_cache(caches, name, kind, backend)
-    model, batch = build(name, kind)
-    began = time.perf_counter()
-    caller(model, batch, kind, backend)()
-    torch.cuda.synchronize()
-    return time.perf_counter() - began
+def compared(workers: Workers, name: str, kind: str, profiles: bool) -> Row:
+    for what in ["time"] * TURNS + ["profile"] * profiles + ["errors"]:
+        ours, theirs = (workers.measure((name, kind, backend), what) for backend in BACKENDS)
+    row = {"name": name, "pass": kind, "matweld": ours, "inductor": theirs}
+    if error := ours.get("error") or theirs.get("error"):
+        print(f"{name} {kind} FAILED: {error}", flush=True)
+        return row | {"error": error}
+    speed = theirs["milliseconds"] / ours["milliseconds"]
+    pairs = (f"{key} {ours[key]:.5g} and {theirs[key]:.5g}" for key in ours if key not in ("card", "compile_seconds"))
+    print(f"{name} {kind}: {speed:.3f} times as fast on {ours['card']}; {'; '.join(pairs)}", flush=True)
+    return row | {"speed": speed}
 
 
 def main() -> None:
@@ -150,24 +141,19 @@ def main() -> None:
     parser.add_argument("--passes", default="training,forward")
     parser.add_argument("--profile", action="store_true", help="print the backend's report and each kernel's time")
     parser.add_argument("--json", type=Path, help="write the rows to this file, as they come")
+    parser.add_argument("--compile-seconds", type=float, default=COMPILE_SECONDS, help="drop rows that need longer")
     arguments, rows = parser.parse_args(), []
     pairs = [(name, kind) for kind in arguments.passes.split(",") for name in arguments.models.split(",")]
-    for name, kind in pairs:
-        if name not in MODELS or kind not in PASSES:
-            parser.error(f"the models are {', '.join(MODELS)}, and the passes {', '.join(PASSES)}")
+    if any(name not in MODELS or kind not in PASSES for name, kind in pairs):
+        parser.error(f"the models are {', '.join(MODELS)}, and the passes {', '.join(PASSES)}")
     print(f"torch {torch.__version__}, transformers {transformers.__version__}", flush=True)
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        caches, keys = Path(folder), [(*pair, backend) for pair in pairs for backend in BACKENDS]
-        with multiprocessing.get_context("fork").Pool(maxtasksperchild=1) as pool:
-            starts = {key: pool.apply_async(cold, (*key, caches)) for key in keys}
-            seconds = {pair: {x: starts[*pair, x].get(COMPILE_SECONDS) for x in BACKENDS} for pair in pairs}
-        for pair, own in seconds.items():
-            print(*pair, "cold: matweld {matweld:.1f} s, Inductor {inductor:.1f} s".format(**own), flush=True)
-        for row in take_turns({pair: functools.partial(prepared, *pair, arguments.profile, caches) for pair in pairs}):
-            rows.append(row | {"cold_seconds": seconds[row["name"], row["pass"]]})
-            if arguments.json:
-                arguments.json.write_text("[\n" + ",\n".join(map(json.dumps, rows)) + "\n]\n")
-    print("On", *{row["card"] for row in rows if "card" in row})
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as caches:
+        jobs = {(*pair, x): functools.partial(prepared, *pair, x, caches) for pair in pairs for x in BACKENDS}
+        with contextlib.closing(Workers(jobs, arguments.compile_seconds)) as workers:
+            for pair in pairs:
+                rows.append(compared(workers, *pair, arguments.profile))
+                if arguments.json:
+                    arguments.json.write_text("[\n" + ",\n".join(map(json.dumps, rows)) + "\n]\n")
     if any("error" in row for row in rows):
         raise SystemExit(1)
 

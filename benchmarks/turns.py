@@ -1,5 +1,7 @@
 """Runs benchmarks of compiled functions: all compile at once in processes of their own, and then measure in turn."""
 
+import contextlib
+import faulthandler
 import itertools
 import multiprocessing
 import statistics
@@ -14,42 +16,58 @@ import torch
 BACKENDS = "matweld", "inductor"
 COMPILE_SECONDS, MEASURE_SECONDS = 400, 60  # a process that takes longer is taken to hang
 Row = dict[str, Any]
-Job = Callable[[], Callable[[], Row]]  # compiles, and returns the function that measures
+Job = Callable[[], Callable[..., Row]]  # compiles, and returns the function that measures
+Key = tuple[str, ...]
 
 
-def take_turns(jobs: Mapping[tuple[str, str], Job], compile_seconds: float = COMPILE_SECONDS) -> Iterator[Row]:
-    """Yields a row for each name and pass. That of a job that fails has an "error". Call this before CUDA starts."""
-    context, started, deadline = multiprocessing.get_context("fork"), {}, time.monotonic() + compile_seconds
-    for key, job in jobs.items():
-        pipe, childs_pipe = context.Pipe()
-        started[key] = context.Process(target=_work, args=(job, childs_pipe)), pipe
-        started[key][0].start()
-        childs_pipe.close()
-    try:
-        rows = {key: _answer(*own, deadline - time.monotonic()) for key, own in started.items()}
-        for (name, kind), (process, pipe) in started.items():
-            row = {"name": name, "pass": kind} | rows[name, kind]
-            if "error" not in row:
-                pipe.send("measure")
-                row |= _answer(process, pipe, MEASURE_SECONDS)
-            if "error" in row:
-                print(f"{name} {kind} FAILED: {row['error']}", flush=True)
-            yield row
-    finally:
-        for process, _ in started.values():
+class Workers:
+    """A process for each job. `rows` has the first answer of each, with an "error" if it failed. Start before CUDA."""
+
+    def __init__(self, jobs: Mapping[Key, Job], compile_seconds: float) -> None:
+        context, deadline = multiprocessing.get_context("fork"), time.monotonic() + compile_seconds
+        self._started = {}
+        for key, job in jobs.items():
+            pipe, childs_pipe = context.Pipe()
+            process = context.Process(target=_work, args=(job, childs_pipe, compile_seconds))
+            self._started[key] = process, pipe
+            process.start()
+            childs_pipe.close()
+        self.rows = {key: _answer(*own, deadline + 2 - time.monotonic()) for key, own in self._started.items()}
+
+    def measure(self, key: Key, *arguments: Any) -> Row:
+        """Gives the job's row so far, with what its function returns for these arguments."""
+        if "error" not in self.rows[key]:
+            self._started[key][1].send(arguments)
+            self.rows[key] |= _answer(*self._started[key], MEASURE_SECONDS)
+        return self.rows[key]
+
+    def close(self) -> None:
+        for process, _ in self._started.values():
             process.kill()
 
 
-def _work(job: Job, pipe: Connection) -> None:
+def take_turns(jobs: Mapping[Key, Job], compile_seconds: float = COMPILE_SECONDS) -> Iterator[Row]:
+    """Yields a row for each name and pass."""
+    with contextlib.closing(Workers(jobs, compile_seconds)) as workers:
+        for name, kind in jobs:
+            row = {"name": name, "pass": kind} | workers.measure((name, kind))
+            if "error" in row:
+                print(f"{name} {kind} FAILED: {row['error']}", flush=True)
+            yield row
+
+
+def _work(job: Job, pipe: Connection, compile_seconds: float) -> None:
+    faulthandler.enable()
+    faulthandler.dump_traceback_later(compile_seconds)  # says where a job that is dropped has got to
     try:
         began, measure = time.monotonic(), job()
         torch.cuda.synchronize()
-        torch.cuda.empty_cache()
-        pipe.send({"card": torch.cuda.get_device_name(), "compile_seconds": time.monotonic() - began})
-        pipe.recv()
-        row = measure()
-        torch.cuda.empty_cache()
-        pipe.send(row)
+        faulthandler.cancel_dump_traceback_later()
+        row = {"card": torch.cuda.get_device_name(), "compile_seconds": time.monotonic() - began}
+        while True:
+            torch.cuda.empty_cache()
+            pipe.send(row)
+            row = measure(*pipe.recv())
     except Exception:
         pipe.send({"error": traceback.format_exc()})
 
