@@ -237,6 +237,7 @@ def with_a_constant_gradient(x, w, bias, target):
 @by_name(
     [soft_targets, returns_probabilities, own_choice, temperature_after_a_shift, two_shifts, with_a_constant_gradient]
 )
+@pytest.mark.thinned
 def test_other_uses_of_a_softmax_are_right(device, function, monkeypatch):
     assert_accurate(matweld.fuse(function), function, inputs_for(device, rows=use_small_chunks(monkeypatch, device)))
 
