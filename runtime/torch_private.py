@@ -73,6 +73,7 @@ _NAMES = {
     "torch._inductor.cudagraph_trees": "reset_cudagraph_trees",
     "torch._inductor.custom_graph_pass": "CustomPartitionerFn",
     "torch._inductor.decomposition": "select_decomp_table",
+    "torch._inductor.ir.ExternKernel": "extern_str=__str__ extern_repr=__repr__",
     "torch._inductor.lowering": "fallbacks lowerings make_pointwise register_lowering",
     "torch._inductor.pattern_matcher": (
         "CallFunctionVarArgs Match PatternMatcherPass register_graph_pattern stable_topological_sort"

@@ -40,6 +40,7 @@ from matweld.runtime.torch_private import (
     fx_graph_cse,
     inductor_config,
     min_cut_rematerialization_partition,
+    overridden,
     pw_cast_for_opmath,
     register_graph_pattern,
     reset_cudagraph_trees,
@@ -181,10 +182,22 @@ def _compile_part(
     GRAPHS.append(rewriter.report)
     # Our table and our hooks have done their work, and would keep the graph out of the cache.
     options.pop("get_decomp_fn", None)
-    with inductor_config.patch(hooks | (for_experts if rewriter.report.grouped else {})):
+    with (
+        inductor_config.patch(hooks | (for_experts if rewriter.report.grouped else {})),
+        overridden("extern_str", _by_name),
+        overridden("extern_repr", _by_name),
+    ):
         compiled = compile_fx_inner(module, inputs, **options)
     weakref.finalize(compiled, list.clear, [body.op_compiler() for body in rewriter.bodies])
     return compiled
+
+
+def _by_name(_: object, kernel: Any) -> str:
+    """Inductor describes the arguments of each op that is new to it, for its log.
+
+    An extern kernel's own text holds that of its inputs, so it grows exponentially along a model that is all kernels.
+    """
+    return f"{type(kernel).__name__}({kernel.name})"
 
 
 def _graphs(graph: fx.Graph) -> Iterator[fx.Graph]:

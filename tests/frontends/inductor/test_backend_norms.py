@@ -1,6 +1,7 @@
 """A decoder's blocks under the backend: what is left to Inductor, and how accurate the result is."""
 
 import copy
+from unittest import mock
 
 import norms
 import pytest
@@ -9,6 +10,7 @@ import transformers
 from compiled import compiled, fresh_backend, fused_ops
 from helpers import differentiate
 from norms import assert_accurate, inputs_for
+from torch._inductor.compile_fx import compile_fx_inner
 from torch.utils.checkpoint import checkpoint
 
 from matweld.accuracy import EAGER_MARGIN
@@ -80,3 +82,25 @@ def test_a_gradient_sees_an_input_as_it_was_before_a_write(device, read):
     inputs = [inputs_for(device, rows=16)[i].requires_grad_() for i in (2, 3, 5)]
     ours, eager = (differentiate(f, [*inputs, inputs[1].detach().clone()]) for f in (compiled(step), step))
     assert all((a - b).norm() < 0.03 * b.norm() for a, b in zip(ours, eager, strict=True))
+
+
+torch.library.define("matweld_tests::described", "(Tensor x) -> Tensor")
+torch.library.impl("matweld_tests::described", "CompositeExplicitAutograd", lambda x: x.clone())
+
+
+def test_inductor_describes_a_chain_of_kernels_in_few_words(device):
+    """It does so for a log whenever it meets a new op, and would print every path through the chain."""
+    described, lengths = torch.ops.matweld_tests.described.default, []
+    torch._inductor.lowering.register_lowering(described)(lambda x: lengths.append(len(str(x))) or x)
+
+    def chain(x, y, w):
+        for _ in range(12):
+            x, y = y, x @ w + y
+        return described(y)
+
+    with (
+        mock.patch.object(entry, "compile_fx_inner", compile_fx_inner),
+        torch._inductor.config.patch(fx_graph_cache=False),
+    ):
+        compiled(chain)(*(torch.zeros(16, 16, device=device).bfloat16() for _ in range(3)))
+    assert 0 < max(lengths) < 1000
