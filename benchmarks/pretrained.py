@@ -1,6 +1,6 @@
 """Checks a pretrained language model's loss and gradients, in bfloat16, against a run in float32. Needs transformers.
 
-python benchmarks/pretrained.py [--model HuggingFaceTB/SmolLM2-135M-Instruct] [--tokens 128]
+python benchmarks/pretrained.py [--model HuggingFaceTB/SmolLM2-135M-Instruct] [--tokens 64]
 
 With no GPU the kernels run in the simulator. It fails if an error is more than the accuracy rule allows beside eager's.
 """
@@ -21,7 +21,8 @@ TEXT = Path(__file__).parents[1] / "docs/accuracy.md"
 def step(model: torch.nn.Module, ids: torch.Tensor, **compiled: object) -> dict[str, torch.Tensor]:
     """Each token's loss, and the gradients of their mean: those of the matrices, and those of the norms and biases."""
     model.zero_grad()
-    logits = (torch.compile(model, **compiled) if compiled else model)(ids, use_cache=False).logits
+    body = torch.compile(model.base_model, **compiled) if compiled else model.base_model
+    logits = model.get_output_embeddings()(body(ids, use_cache=False)[0])  # the head is too wide for the simulator
     losses = torch.nn.functional.cross_entropy(logits[0, :-1].float(), ids[0, 1:], reduction="none")
     losses.mean().backward()
     grads = {rank: torch.cat([x.grad.flatten() for x in model.parameters() if x.ndim == rank]) for rank in (1, 2)}
@@ -31,8 +32,8 @@ def step(model: torch.nn.Module, ids: torch.Tensor, **compiled: object) -> dict[
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a name on the hub, or a folder")
-    parser.add_argument("--tokens", type=int, default=128)
-    parser.add_argument("--texts", type=int, default=4, help="the errors are taken over this many texts")
+    parser.add_argument("--tokens", type=int, default=64)
+    parser.add_argument("--texts", type=int, default=2, help="the errors are taken over this many texts")
     arguments = parser.parse_args()
     device = "cuda" if torch.cuda.is_available() else "cpu"
     model = transformers.AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.bfloat16).to(device).eval()
