@@ -19,9 +19,10 @@ ELEMENTS_PER_BYTE = 2  # a reduction's second kernel is taken to cost a byte of 
 
 
 class Cutter:
-    """Cuts the groups of one graph, in their order. `made` has the ops that kernels have taken."""
+    """Cuts the groups of one graph, in their order. `made` has the ops that kernels took, and none takes the `barred`."""
 
-    def __init__(self, partition: Partition) -> None:
+    def __init__(self, partition: Partition, barred: Collection[fx.Node] = ()) -> None:
+        self.barred = barred
         self.pointwise, self.gathers = partition.pointwise, partition.gathers
         self.home = {node: group for group in partition.groups for node in group.ops}
         self.made: set[fx.Node] = set()
@@ -38,7 +39,7 @@ class Cutter:
             readers = [x for x in nodes.readers(op) if x in ops or self.is_inductors(x, group)]
             flow.add_edge(op, (op, "read"), capacity=nodes.nbytes(op) * (1 if self._is_stored(op, group) else 2))
             flow.add_edges_from(((op, "read"), reader if reader in ops else REST) for reader in readers)
-            if op in refused:
+            if op in refused or op in self.barred:
                 flow.add_edge(op, REST)
             elif op in group.reductions and op not in self.pointwise:
                 flow.add_edge(op, REST, capacity=nodes.elements(op.all_input_nodes[0]) // ELEMENTS_PER_BYTE)

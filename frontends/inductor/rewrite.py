@@ -25,6 +25,9 @@ from matweld.runtime.torch_private import OperatorBase, stable_topological_sort
 from matweld.scheduler.search.joining import predicted_microseconds
 from matweld.tuning import tuned
 
+Reasons = dict[fx.Node, str]  # for ops that stay out of a kernel
+PASS_MICROSECONDS = 2  # of a further kernel, beside its traffic
+
 
 class GraphRewriter:
     def __init__(self, report: GraphReport, simulate: bool, settings: Settings) -> None:
@@ -118,20 +121,12 @@ class GraphRewriter:
         products = {product for product, why in refusals.items() if not why}
         partition = Partition(graph, products)
         self.pointwise = partition.pointwise
-        cutter, after = Cutter(partition), dict[OpCall, dict[fx.Node, str]]()
-        refusals.update({x: partition.reason(x) for x in products if x not in cutter.home})
-        for group in partition.groups:
-            call, refused = self._confirmed(group, cutter)
-            if call is None:
-                refusals.update(dict.fromkeys(group.products, refused[group.products[0]]))
-                continue
-            cutter.made.update(call.ops)
-            reasons = dict.fromkeys(cutter.gathers, "it gathers rows that other CTAs compute")
-            reasons |= dict.fromkeys(group.ops, "that would add to the traffic to memory") | refused
-            readers = dict.fromkeys(x for output in call.outputs for x in nodes.readers(output) if x not in call.ops)
-            after[call] = {x: reasons.get(x) or partition.reason(x) for x in readers if cutter.is_inductors(x, group)}
+        homes = {op for group in partition.groups for op in group.ops}
+        refusals.update({x: partition.reason(x) for x in products if x not in homes})
+        after, joined = self._families(graph, partition, refusals, {})
+        if slow := {op: why for _, call in joined for op, why in self._too_slow(call).items()}:
+            after, joined = self._families(graph, partition, refusals, slow)
         calls = []
-        joined = list(Siblings(graph, list(after)).joined(self._joined))
         writes = Writes(graph, [call for _, call in joined], partition.pointwise)
         for (family, _), call in zip(joined, writes.taken(self.untuned, self._flaws), strict=True):
             if self.settings.autotune:  # it lowered untuned, so an error now is the tuning file's, for the user to see
@@ -144,6 +139,23 @@ class GraphRewriter:
             calls.append(call)
         return calls
 
+    def _families(
+        self, graph: fx.Graph, partition: Partition, refusals: dict[fx.Node, str | None], slow: Reasons
+    ) -> tuple[dict[OpCall, Reasons], list[tuple[list[OpCall], OpCall]]]:
+        """Each group's call with the ops that it leaves, and the calls that siblings become, with no `slow` op."""
+        cutter, after = Cutter(partition, slow), dict[OpCall, Reasons]()
+        for group in partition.groups:
+            call, refused = self._confirmed(group, cutter)
+            if call is None:
+                refusals.update(dict.fromkeys(group.products, refused[group.products[0]]))
+                continue
+            cutter.made.update(call.ops)
+            reasons = dict.fromkeys(cutter.gathers, "it gathers rows that other CTAs compute")
+            reasons |= dict.fromkeys(group.ops, "that would add to the traffic to memory") | refused | slow
+            readers = dict.fromkeys(x for output in call.outputs for x in nodes.readers(output) if x not in call.ops)
+            after[call] = {x: reasons.get(x) or partition.reason(x) for x in readers if cutter.is_inductors(x, group)}
+        return after, list(Siblings(graph, list(after)).joined(self._joined))
+
     def _joined(self, family: list[OpCall], joins: list[fx.Node]) -> OpCall | None:
         """One call for these, if it saves a launch and the cost model agrees, or if it stores the `joins` in place."""
         ops = sorted([*(op for call in family for op in call.ops), *joins])
@@ -153,7 +165,7 @@ class GraphRewriter:
         apart, together = [x for call in family for x in self._program(call)._gemms], self._program(one)._gemms
         return one if joins or (len(together) < len(apart) and _time(together) <= _time(apart)) else None
 
-    def _confirmed(self, group: Group, cutter: Cutter) -> tuple[OpCall | None, dict[fx.Node, str]]:
+    def _confirmed(self, group: Group, cutter: Cutter) -> tuple[OpCall | None, Reasons]:
         """The call for the group's best cut, and the ops that its lowering refused.
 
         The partitioner sees neither strides nor the cut, so lowering may still object to some ops. The cut is then
@@ -174,7 +186,21 @@ class GraphRewriter:
             return call, refused
         return None, dict.fromkeys(group.products, next(iter(flaws.values())))
 
-    def _flaws(self, call: OpCall) -> dict[fx.Node, str]:
+    def _too_slow(self, call: OpCall) -> Reasons:
+        """The call's ops on heads, if the tiles that they need cost the GEMM more than a pass of their own would."""
+        gemms = self._program(call)._gemms
+        signatures = (gemm.kernel._schedule.problem.signature for gemm in gemms)
+        if not any(part.epilogue.head for own in signatures for part in own.parts or [own]):
+            return {}
+        bare, target = OpCall(call.products, self.untuned), gemms[0].kernel._schedule.plan.target
+        traffic = sum(map(nodes.nbytes, (*bare.outputs, *call.outputs)))
+        in_a_pass = PASS_MICROSECONDS + traffic / (1000 * target.dram_gb_per_s)
+        if self._flaws(bare) or _time(gemms) <= _time(self._program(bare)._gemms) + in_a_pass:
+            return {}
+        on_heads = (op for op in call.ops if op not in self.pointwise and op not in call.products)
+        return dict.fromkeys(on_heads, "its tiles would slow the GEMM by more than a pass takes")
+
+    def _flaws(self, call: OpCall) -> Reasons:
         """The ops that keep the call's program from being all generated code, each with its reason."""
         try:
             program = self._program(call)

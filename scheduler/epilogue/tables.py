@@ -158,7 +158,7 @@ class TableLoad(Visitor):
         if not self.is_traded and own.together > 1:
             with self.code.when(first.equals(0)):
                 self._trade()
-        self.is_traded = True
+        self.is_traded: bool = True
         code, words, dtype = self.code, self.words, self.tensor.dtype
         values = code.registers(f"{self.name}_values", "float", self.plan.slab_columns // 2)
         zero = lift(0)

@@ -10,6 +10,7 @@ import transformers
 from compiled import compiled, fresh_backend, fused_ops
 from helpers import differentiate
 from norms import assert_accurate, inputs_for
+from torch._functorch.aot_autograd import make_boxed_func
 from torch._inductor.compile_fx import compile_fx_inner
 from torch.utils.checkpoint import checkpoint
 
@@ -82,6 +83,20 @@ def test_a_gradient_sees_an_input_as_it_was_before_a_write(device, read):
     inputs = [inputs_for(device, rows=16)[i].requires_grad_() for i in (2, 3, 5)]
     ours, eager = (differentiate(f, [*inputs, inputs[1].detach().clone()]) for f in (compiled(step), step))
     assert all((a - b).norm() < 0.03 * b.norm() for a, b in zip(ours, eager, strict=True))
+
+
+@pytest.mark.parametrize(("rows", "is_fused"), [(8192, True), (16, False)])
+def test_a_rotation_stays_out_where_it_costs_more_than_its_pass(rows, is_fused):
+    """With few rows, only tiles narrower than a head would give most SMs some of the weight to read."""
+
+    def rotated(x, w, sin):
+        q = (x @ w.T).unflatten(-1, (-1, 256))
+        return q + torch.cat([-q[..., 128:], q[..., :128]], -1) * sin
+
+    inputs = [torch.empty(shape, dtype=torch.bfloat16) for shape in ((rows, 16384), (512, 16384), (rows, 1, 256))]
+    with mock.patch.object(entry, "compile_fx_inner", lambda *_, **__: make_boxed_func(lambda *_: inputs[:1])):
+        compiled(rotated)(*inputs)
+    assert ("cat" in fused_ops("inference")[0]) == is_fused
 
 
 torch.library.define("matweld_tests::described", "(Tensor x) -> Tensor")
