@@ -19,7 +19,7 @@ ELEMENTS_PER_BYTE = 2  # a reduction's second kernel is taken to cost a byte of 
 
 
 class Cutter:
-    """Cuts the groups of one graph, in their order. `made` has the ops that kernels took, and none takes the `barred`."""
+    """Cuts the groups of one graph, in order. `made` has the ops that kernels took. None takes the `barred`."""
 
     def __init__(self, partition: Partition, barred: Collection[fx.Node] = ()) -> None:
         self.barred = barred

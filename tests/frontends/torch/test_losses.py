@@ -267,3 +267,13 @@ def test_a_captured_step_follows_new_targets(rows):
     inputs[3].random_(20011)
     graph.replay()
     assert all(map(torch.equal, captured, step()))
+
+
+def test_a_pick_of_the_heads_own_gradient(device):
+    """The gradient of `scatter` is a gather, here from a product that the head's rewrite has erased."""
+
+    def scattered(x, w, bias, target):
+        return plain(torch.zeros_like(x).scatter(1, x.detach().argsort(1), x), w, bias, target)
+
+    program = matweld.fuse(scattered).compile(inputs_for(device))
+    assert any("softmax" in kernel.name for kernel in program.kernels)
