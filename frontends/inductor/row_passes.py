@@ -12,7 +12,7 @@ import networkx
 import torch
 from torch import fx
 
-from matweld.frontends.aten.rewrites.editor import argument
+from matweld.frontends.aten.rewrites.queries import argument
 from matweld.frontends.inductor import nodes
 
 aten = torch.ops.aten

@@ -6,8 +6,8 @@ import operator
 from torch import fx
 
 from matweld.frontends.aten.rewrites import indices
-from matweld.frontends.aten.rewrites.editor import (
-    Editor,
+from matweld.frontends.aten.rewrites.editor import Editor
+from matweld.frontends.aten.rewrites.queries import (
     Size,
     argument,
     aten,

@@ -7,9 +7,11 @@ from torch import fx
 from matweld.frontends.aten.graphs import example
 from matweld.frontends.aten.grouped_checks import grouped_mm
 from matweld.frontends.aten.rewrites import indices
-from matweld.frontends.aten.rewrites.editor import (
+from matweld.frontends.aten.rewrites.editor import Editor
+from matweld.frontends.aten.rewrites.gathers import gather
+from matweld.frontends.aten.rewrites.offsets import MAX_GROUPS, is_past_offsets, order_and_offsets
+from matweld.frontends.aten.rewrites.queries import (
     HALVES,
-    Editor,
     argument,
     aten,
     first,
@@ -24,8 +26,6 @@ from matweld.frontends.aten.rewrites.editor import (
     untransposed,
     value,
 )
-from matweld.frontends.aten.rewrites.gathers import gather
-from matweld.frontends.aten.rewrites.offsets import MAX_GROUPS, is_past_offsets, order_and_offsets
 
 GROUPED = aten._grouped_mm.default, grouped_mm
 ONES = 8  # the columns of ones that add up a group's rows: the 16 bytes that TMA needs of a pitch

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
-from matweld.frontends.aten.rewrites.editor import (
-    Editor,
+from matweld.frontends.aten.rewrites.editor import Editor
+from matweld.frontends.aten.rewrites.queries import (
     Size,
     argument,
     aten,

@@ -7,7 +7,8 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from matweld.frontends.aten.graphs import example
 from matweld.frontends.aten.rewrites import indices
-from matweld.frontends.aten.rewrites.editor import (
+from matweld.frontends.aten.rewrites.grouped import GROUPED, row_operands
+from matweld.frontends.aten.rewrites.queries import (
     aten,
     dependents,
     forward_pass,
@@ -22,7 +23,6 @@ from matweld.frontends.aten.rewrites.editor import (
     viewed,
     written,
 )
-from matweld.frontends.aten.rewrites.grouped import GROUPED, row_operands
 
 _PRODUCTS = *GROUPED, aten.mm.default, aten.addmm.default
 

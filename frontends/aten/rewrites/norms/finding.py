@@ -8,7 +8,8 @@ import torch
 from torch import fx
 
 from matweld.frontends.aten.graphs import biased_matmul, example, matmul
-from matweld.frontends.aten.rewrites.editor import (
+from matweld.frontends.aten.rewrites.norms.factors import Term, bare, is_row_reduction, keeps_values, squared, terms
+from matweld.frontends.aten.rewrites.queries import (
     HALVES,
     aten,
     first,
@@ -20,7 +21,6 @@ from matweld.frontends.aten.rewrites.editor import (
     shape,
     value,
 )
-from matweld.frontends.aten.rewrites.norms.factors import Term, bare, is_row_reduction, keeps_values, squared, terms
 
 PRODUCTS = aten.mm.default, aten.addmm.default, matmul, biased_matmul
 _SUMS = aten.sum.dim_IntList, aten.mean.dim

@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
-from matweld.frontends.aten.rewrites.editor import Editor, aten, is_tensor, is_view, readers, shape, untransposed, value
+from matweld.frontends.aten.rewrites.editor import Editor
 from matweld.frontends.aten.rewrites.norms.factors import Term
 from matweld.frontends.aten.rewrites.norms.finding import VARIANCES, Norm, Statistics, bias_of, operands
+from matweld.frontends.aten.rewrites.queries import aten, is_tensor, is_view, readers, shape, untransposed, value
 
 WIDE = torch.float32
 

@@ -12,9 +12,9 @@ from torch import fx
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
 from matweld.frontends.aten.graphs import example
-from matweld.frontends.aten.rewrites.editor import (
+from matweld.frontends.aten.rewrites.editor import Editor
+from matweld.frontends.aten.rewrites.queries import (
     PERMUTES,
-    Editor,
     argument,
     aten,
     dependents,

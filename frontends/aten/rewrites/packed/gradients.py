@@ -15,8 +15,9 @@ import torch
 from torch import fx
 
 from matweld.frontends.aten.graphs import example
-from matweld.frontends.aten.rewrites.editor import (
-    Editor,
+from matweld.frontends.aten.rewrites.editor import Editor
+from matweld.frontends.aten.rewrites.packed.chain import ALIGNED, Chain, Cut, is_sized, sizes_of, sliced
+from matweld.frontends.aten.rewrites.queries import (
     argument,
     aten,
     first,
@@ -29,7 +30,6 @@ from matweld.frontends.aten.rewrites.editor import (
     value,
     viewed,
 )
-from matweld.frontends.aten.rewrites.packed.chain import ALIGNED, Chain, Cut, is_sized, sizes_of, sliced
 from matweld.frontends.aten.scatters import MAX_DEPTH, _writes
 from matweld.fusion.partition.regions import MAX_SUMMED
 

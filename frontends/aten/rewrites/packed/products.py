@@ -9,8 +9,9 @@ from torch import fx
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
 from matweld.frontends.aten.graphs import biased_matmul, example, matmul
-from matweld.frontends.aten.rewrites.editor import (
-    Editor,
+from matweld.frontends.aten.rewrites.editor import Editor
+from matweld.frontends.aten.rewrites.packed.chain import ALIGNED, Chain, Cut, is_sized, sliced
+from matweld.frontends.aten.rewrites.queries import (
     argument,
     aten,
     first,
@@ -22,7 +23,6 @@ from matweld.frontends.aten.rewrites.editor import (
     value,
     viewed,
 )
-from matweld.frontends.aten.rewrites.packed.chain import ALIGNED, Chain, Cut, is_sized, sliced
 from matweld.fusion.partition.siblings import MAX_PARTS
 from matweld.runtime.torch_private import enable_python_dispatcher
 

@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import fx
 
-from matweld.frontends.aten.rewrites.editor import (
-    Editor,
+from matweld.frontends.aten.rewrites.editor import Editor
+from matweld.frontends.aten.rewrites.queries import (
     Size,
     aten,
     first,

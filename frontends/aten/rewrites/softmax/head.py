@@ -9,7 +9,7 @@ from torch import fx
 from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
 
 from matweld.frontends.aten.graphs import biased_matmul, matmul
-from matweld.frontends.aten.rewrites.editor import (
+from matweld.frontends.aten.rewrites.queries import (
     HALVES,
     PERMUTES,
     Size,

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
-from matweld.frontends.aten.rewrites.editor import (
+from matweld.frontends.aten.rewrites.editor import Editor
+from matweld.frontends.aten.rewrites.queries import (
     HALVES,
-    Editor,
     Size,
     aten,
     first,
