@@ -12,6 +12,7 @@ from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
 from matweld.frontends.aten.continuity import discontinuous_operands
+from matweld.frontends.aten.rewrites.queries import gradients
 from matweld.runtime.torch_private import must_recompute
 
 
@@ -23,11 +24,7 @@ def save_for_discontinuities(
     A checkpoint still recomputes a pointwise one of a single tensor, such as ReLU's mask, which is compared with no
     saved value.
     """
-    from_tangents: set[fx.Node] = set()
-    for node in joint.nodes:
-        is_tangent = node.op == "placeholder" and "tangents" in str(node.target)
-        if is_tangent or from_tangents.intersection(node.all_input_nodes):
-            from_tangents.add(node)
+    from_tangents = gradients(joint)
     forward = {node for node in joint.output_node().all_input_nodes if node not in from_tangents}
     exact: dict[fx.Node, bool] = {}  # the values that must keep their bits, and whether that overrides a checkpoint
 

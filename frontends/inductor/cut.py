@@ -91,15 +91,7 @@ class Cutter:
         return side
 
     def _upstream(self, roots: Iterable[fx.Node], inside: set[fx.Node]) -> set[fx.Node]:
-        found: set[fx.Node] = set()
-        pending = set(roots)
-        while pending:
-            pending.remove(op := max(pending))  # FX nodes compare by their order in the graph
-            is_free = op not in inside and op not in self.made and op in self.pointwise
-            if is_free and all(reader in inside or reader in found for reader in nodes.readers(op)):
-                found.add(op)
-                pending.update(nodes.sources(op))
-        return found
+        return nodes.feeders(roots, inside, lambda op: op in self.pointwise and op not in self.made)
 
     def _unpaid(
         self, ops: list[fx.Node], side: set[fx.Node], others: Iterable[fx.Node] = ()

@@ -82,13 +82,10 @@ class _GraphGrouping(Grouping):
     def __init__(
         self, source: fx.Graph, graph: ir.Graph, products: Collection[fx.Node], unsliced: Collection[str] = ()
     ) -> None:
-        self.writes_before: dict[str, int] = {}
-        self.products_before: dict[str, int] = {}
-        writes = count = 0
-        for op in source.nodes:
-            self.writes_before[op.name], self.products_before[op.name] = writes, count
-            writes += op.op == "call_function" and op.is_impure(impure_random=False)
-            count += op in products
+        self.writes_before = {op.name: count for op, count in nodes.counts_before(source, nodes.is_write).items()}
+        self.products_before = {
+            op.name: count for op, count in nodes.counts_before(source, products.__contains__).items()
+        }
         graph = rewritten(graph, {node: node.shape for node in graph.inputs}, unsliced)
         marked = {op.name for op in source.nodes if rounding.is_marked(op)}
         rounded = {node for node in graph.nodes if node.origin in marked and is_roundable(node)}

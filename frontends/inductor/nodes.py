@@ -1,9 +1,10 @@
 """What the backend asks of the nodes of Inductor's ATen graphs. Nothing here adds a guard on a size."""
 
+import itertools
 import math
 import operator
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -131,6 +132,26 @@ def is_fill(node: fx.Node) -> bool:
     if node.target not in (aten.full.default, aten.scalar_tensor.default) or node.meta["val"].dtype not in _WRITTEN:
         return False
     return all(type(arg.meta.get("val")) in (int, torch.SymInt) for arg in node.all_input_nodes)
+
+
+def is_write(node: fx.Node) -> bool:
+    return node.op == "call_function" and node.is_impure(impure_random=False)
+
+
+def counts_before(graph: fx.Graph, is_counted: Callable[[fx.Node], bool]) -> dict[fx.Node, int]:
+    """For each node, how many of those before it are counted."""
+    return dict(zip(graph.nodes, itertools.accumulate(map(is_counted, graph.nodes), initial=0), strict=False))
+
+
+def feeders(roots: Iterable[fx.Node], inside: Container[fx.Node], may_move: Callable[[fx.Node], bool]) -> set[fx.Node]:
+    """The ops from `roots` upstream that may move, and that only those `inside` and each other read."""
+    found, pending = set[fx.Node](), set(roots)
+    while pending:
+        pending.remove(op := max(pending))  # FX nodes compare by their order in the graph
+        if op not in inside and all(x in inside or x in found for x in readers(op)) and may_move(op):
+            found.add(op)
+            pending.update(sources(op))
+    return found
 
 
 def is_generated(node: fx.Node) -> bool:

@@ -76,11 +76,8 @@ class GraphRewriter:
         calls = []
         for ops, feeders in list(row_passes(graph, self.pointwise)):
             call = OpCall(ops, self.untuned, feeders)
-            is_cuda = call.outputs[0].meta["val"].is_cuda
-            if (is_cuda or self.simulates) and (program := self._one_pass(call)):
-                layers, fused = tuple(map(nodes.layer, ops[:1])), tuple(map(nodes.name, call.computed))
-                self.report.taken.append(FusedCall(call.body.name, layers, fused, (), program))
-                compile_ahead(program.kernels if is_cuda else [])
+            if (call.device.type == "cuda" or self.simulates) and self._is_one_pass(call):
+                self._note(call, ops[:1], ())
                 self.bodies.add(call.body)
                 calls.append(call)
         for call in sorted(calls, key=lambda call: call.ops[-1], reverse=True):
@@ -90,13 +87,19 @@ class GraphRewriter:
             graph.eliminate_dead_code()
         return calls
 
-    def _one_pass(self, call: OpCall) -> Program | None:
+    def _is_one_pass(self, call: OpCall) -> bool:
         try:
             program = self._program(call)
         except MatweldError:
-            return None
-        is_whole = not program._left and not any(isinstance(step, CopyStep) for step in program._steps)
-        return program if is_whole else None
+            return False
+        return not program._left and not any(isinstance(step, CopyStep) for step in program._steps)
+
+    def _note(self, call: OpCall, named: list[fx.Node], left: tuple[UnfusedOp, ...]) -> None:
+        """Reports the call under the layers of the `named` ops, and starts to compile its kernels."""
+        layers, fused = tuple(map(nodes.layer, named)), tuple(map(nodes.name, call.computed))
+        self.report.taken.append(FusedCall(call.body.name, layers, fused, left, program := self._program(call)))
+        if call.device.type == "cuda":
+            compile_ahead([*program.copy_kernels, *program.kernels])
 
     def _refusal(self, product: fx.Node) -> str | None:
         """Why a product is not even shown to the partitioner."""
@@ -132,10 +135,7 @@ class GraphRewriter:
             if self.settings.autotune:  # it lowered untuned, so an error now is the tuning file's, for the user to see
                 call = call.under(self.settings)
             left = tuple(_unfused(x, why) for own in family for x, why in after[own].items() if x not in call.ops)
-            layers, fused = tuple(map(nodes.layer, call.products)), tuple(map(nodes.name, call.computed))
-            self.report.taken.append(FusedCall(call.body.name, layers, fused, left, program := self._program(call)))
-            if call.device.type == "cuda":
-                compile_ahead([*program.copy_kernels, *program.kernels])
+            self._note(call, call.products, left)
             calls.append(call)
         return calls
 

@@ -21,7 +21,7 @@ _AXES = {aten.sum.dim_IntList: 1, aten.cat.default: 1, aten.slice_scatter.defaul
 
 def row_passes(graph: fx.Graph, pointwise: Collection[fx.Node]) -> Iterator[tuple[list[fx.Node], set[fx.Node]]]:
     """Yields the ops of each pass, and those that it computes for them. Every kernel's op is in the graph already."""
-    writes = [x for x in graph.nodes if x.op == "call_function" and x.is_impure(impure_random=False)]
+    writes = list(filter(nodes.is_write, graph.nodes))
     for ops in _connected(graph, pointwise):
         kinds = set(filter(None, map(_kind, ops)))
         if "along" in kinds and len(kinds) > 1:
@@ -71,14 +71,11 @@ def _kind(node: fx.Node) -> str | None:
 
 def _feeders(ops: list[fx.Node], pointwise: Collection[fx.Node], size: int) -> set[fx.Node]:
     """The pointwise ops before these that nothing else needs. A table that many rows share is computed ahead."""
-    inside, found = set(ops), set[fx.Node]()
-    pending = {x for op in ops for x in nodes.sources(op)} - inside
-    while pending:
-        pending.remove(op := max(pending))
-        readers = list(nodes.readers(op))
-        if op in pointwise and all(x in inside or x in found for x in readers):
-            is_table = nodes.elements(op) < min(size, *(nodes.elements(x) for x in readers))
-            if not is_table or (op.target is nodes.CAST and not nodes.is_generated(nodes.sources(op)[0])):
-                found.add(op)
-                pending.update(x for x in nodes.sources(op) if x not in inside)
-    return found
+
+    def may_move(op: fx.Node) -> bool:
+        if op not in pointwise:
+            return False
+        is_table = nodes.elements(op) < min(size, *map(nodes.elements, nodes.readers(op)))
+        return not is_table or (op.target is nodes.CAST and not nodes.is_generated(nodes.sources(op)[0]))
+
+    return nodes.feeders((x for op in ops for x in nodes.sources(op)), set(ops), may_move)

@@ -1,6 +1,5 @@
 """Finds the calls whose products share an operand, and so may become one op with one launch."""
 
-import itertools
 from collections.abc import Callable, Iterator
 
 import torch
@@ -17,12 +16,8 @@ class Siblings:
 
     def __init__(self, graph: fx.Graph, calls: list[OpCall]) -> None:
         self.calls, self.home = calls, {op: call for call in calls for op in call.ops}
-        ops = list(graph.nodes)
-        writes = (op.op == "call_function" and op.is_impure(impure_random=False) for op in ops)
-        self.writes_before = dict(zip(ops, itertools.accumulate(writes), strict=True))
-        self.products_before = dict(
-            zip(ops, itertools.accumulate(op.target in nodes.PRODUCTS for op in ops), strict=True)
-        )
+        self.writes_before = nodes.counts_before(graph, nodes.is_write)
+        self.products_before = nodes.counts_before(graph, lambda op: op.target in nodes.PRODUCTS)
 
     def joined(
         self, join: Callable[[list[OpCall], list[fx.Node]], OpCall | None]

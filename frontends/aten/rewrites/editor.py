@@ -6,7 +6,7 @@ The ops that it adds are valid both for `fuse` and after Inductor's decompositio
 import contextlib
 import functools
 import operator
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -204,6 +204,9 @@ class Editor:
     def full(self, sizes: Sequence[Size], number: float, dtype: torch.dtype) -> fx.Node:
         device = value(self._anchor).device
         return self.add(aten.full.default, list(map(self.size, sizes)), number, dtype=dtype, device=device)
+
+    def total(self, terms: Iterable[fx.Node]) -> fx.Node:
+        return functools.reduce(functools.partial(self.call, aten.add.Tensor), terms)
 
     def masked(self, keeps: fx.Node, node: fx.Node) -> fx.Node:
         """The node where `keeps` holds, and zero elsewhere."""

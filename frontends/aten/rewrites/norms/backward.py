@@ -4,7 +4,6 @@ That gradient `dy` is `dz @ W.T`, and the norm's needs sums of `dy` along whole 
 `sum(dy * y)` is `sum(dz * (y @ W))`, and `sum(dy * g)` is `sum(dz * (g @ W))`. So they come from where `dz` is made.
 """
 
-import functools
 import operator
 from collections.abc import Iterator
 from typing import Any
@@ -103,7 +102,7 @@ class Gradient:
                     inverse = editor.call(aten.div.Tensor, editor.call(aten.div.Tensor, scale, size), size)
                     total = editor.call(aten.mul.Tensor, total, inverse)
                 parts.append(row_product(editor, term.rows, total))
-            editor.replace(node, functools.reduce(functools.partial(editor.call, aten.add.Tensor), parts))
+            editor.replace(node, editor.total(parts))
         self._recompute_operand(editor)
 
     def _sum(self, editor: Editor, term: Term, folded: dict[fx.Node, Folded]) -> fx.Node:
@@ -120,7 +119,7 @@ class Gradient:
                     product = editor.call(aten.add.Tensor, earlier, editor.reshape(product, shape(earlier)))
                 by_width[width] = product
         sums = (row_sum(editor, x) for x in by_width.values())
-        return functools.reduce(functools.partial(editor.call, aten.add.Tensor), sums)
+        return editor.total(sums)
 
     def _recompute_operand(self, editor: Editor) -> None:
         """The weight gradients read the norm's result. The kernel that reads `x` for its gradient stores that too."""

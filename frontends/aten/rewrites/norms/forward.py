@@ -1,6 +1,5 @@
 """Moves a norm's scale, and its mean, from the operand of its products to their results."""
 
-import functools
 import operator
 from typing import Any, NamedTuple
 
@@ -53,7 +52,7 @@ def fold(editor: Editor, norm: Norm) -> dict[fx.Node, Folded]:
             rows = untransposed(weight)[0] if untransposed(weight)[1] else editor.transpose(weight)
             if norm.shift:
                 shifts = (editor.reshape(row_sum(editor, _times_columns(editor, rows, x)), [-1]) for x in norm.shift)
-                biases = [_total(editor, [*shifts, *biases])]
+                biases = [editor.total([*shifts, *biases])]
             rows = editor.cast(_times_columns(editor, rows, norm.term), dtype)
             # The sums are of the rounded weights, so that the mean cancels exactly.
             weight, sums = editor.transpose(rows), editor.reshape(row_sum(editor, editor.cast(rows, WIDE)), [-1])
@@ -61,7 +60,7 @@ def fold(editor: Editor, norm: Norm) -> dict[fx.Node, Folded]:
         if sums:
             mean = editor.reshape(_mean(editor, editor.cast(norm.x, WIDE)), [-1, 1])
             z = editor.call(aten.sub.Tensor, z, editor.call(aten.mul.Tensor, mean, sums))
-        result = editor.cast(_total(editor, [editor.call(aten.mul.Tensor, z, scale), *biases]), dtype)
+        result = editor.cast(editor.total([editor.call(aten.mul.Tensor, z, scale), *biases]), dtype)
         # The caller may write to an output, so what is saved is then a tensor of its own, by another spelling.
         is_output = any(reader.op == "output" for reader in readers(product, is_view))
         unbiased = editor.cast(editor.call(aten.mul.Tensor, *((scale, z) if is_output else (z, scale))), dtype)
@@ -97,7 +96,3 @@ def _times_columns(editor: Editor, x: fx.Node, term: Term) -> fx.Node:
     for column in term.columns:
         x = editor.call(aten.mul.Tensor, editor.cast(x, WIDE), editor.reshape(column, [-1]))
     return x
-
-
-def _total(editor: Editor, parts: list[fx.Node]) -> fx.Node:
-    return functools.reduce(functools.partial(editor.call, aten.add.Tensor), parts)

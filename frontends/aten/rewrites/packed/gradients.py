@@ -4,7 +4,6 @@
 Two equal parts that one epilogue computes, as a gate's are, stay one operand, which that epilogue stores in place.
 """
 
-import functools
 import itertools
 import operator
 from collections.abc import Container
@@ -155,7 +154,7 @@ class _Concatenation:
         for cut, part in zip(self.parts, parts, strict=True):
             own = sliced(editor, other, side - 2, cut) if is_summed else other
             terms.append(editor.call(product.target, *((own, part) if side else (part, own)), *product.args[2:]))
-        return self._added(terms) if is_summed else editor.call(aten.cat.default, terms, side)
+        return self.editor.total(terms) if is_summed else editor.call(aten.cat.default, terms, side)
 
     def _sum(self, node: fx.Node, axis: int, parts: list[fx.Node]) -> fx.Node:
         summed, keeps = _summed(node), argument(node, 2, "keepdim", False)
@@ -165,11 +164,8 @@ class _Concatenation:
         wide = torch.promote_types(value(node).dtype, torch.float32)
         terms = [self.editor.cast(part, wide) for part in parts]
         if self.is_gate:  # one epilogue has both, so it reduces once
-            return self.editor.call(aten.sum.dim_IntList, self._added(terms), summed, keeps)
-        return self._added([self.editor.call(aten.sum.dim_IntList, term, summed, keeps) for term in terms])
-
-    def _added(self, terms: list[fx.Node]) -> fx.Node:
-        return functools.reduce(functools.partial(self.editor.call, aten.add.Tensor), terms)
+            return self.editor.call(aten.sum.dim_IntList, self.editor.total(terms), summed, keeps)
+        return self.editor.total([self.editor.call(aten.sum.dim_IntList, term, summed, keeps) for term in terms])
 
 
 def _sources(node: fx.Node, of_tangents: set[fx.Node]) -> set[fx.Node]:
