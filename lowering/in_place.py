@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from matweld.codegen.launch import ALIGNMENT, TensorLayout
 from matweld.fusion.grouped import Concat
-from matweld.fusion.ir import Accumulate, Graph, Node, contiguous_strides
+from matweld.fusion.ir import Accumulate, Foreign, Graph, Node, contiguous_strides
 from matweld.lowering.geometry import Placements
 from matweld.runtime.steps import EmptyStep, GemmStep, KernelStep, Placement, Step, TorchStep
 
@@ -16,7 +16,9 @@ Makers = dict[Node, tuple[KernelStep, Placement]]  # the kernel that allocates e
 
 def store_in_place(steps: list[Step], placements: Placements, graph: Graph) -> list[Step]:
     makers = {x.base: (step, x) for step in steps if isinstance(step, KernelStep) for x in step.outputs}
-    returned = {placements[node].base for node in graph.outputs}
+    # A view that PyTorch takes has no placement in its operand, and the caller may get it.
+    viewed = (node.args[0] for node in graph.ops() if isinstance(node, Foreign) and node.is_view)
+    returned = {placements[node].base for node in (*graph.outputs, *viewed) if node in placements}
     readers = Counter(node for step in steps for node in set(step.takes))
     for node, (maker, own) in makers.items():
         old = node.args[0] if isinstance(node, Accumulate) else None

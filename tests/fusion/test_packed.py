@@ -84,6 +84,15 @@ def test_a_part_that_ends_within_16_bytes_spares_its_neighbour(device, card):
     assert program.unfused == []
 
 
+def test_a_view_of_a_part_shares_no_memory_with_the_concatenation(device):
+    def function(x, w):
+        y = x @ w
+        return torch.cat([y, w @ x]), y.view(torch.int16)
+
+    whole, bits = matweld.fuse(function)(integers(device, 8, 8), integers(device, 8, 8))
+    assert whole.untyped_storage() is not bits.untyped_storage()
+
+
 def test_a_concatenation_that_parts_the_rows_is_left_to_pytorch(device):
     inputs = integers(device, 2, 5, 8), integers(device, 8, 8)
     program = check(lambda x, w: torch.cat([y := x @ w, -y], 1), *inputs)
