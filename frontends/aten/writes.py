@@ -16,7 +16,7 @@ from matweld.frontends.aten.updates import INDEX_SCATTERS, input_copies, input_s
 from matweld.fusion import ir
 from matweld.fusion.errors import DefinitionError, InputError
 from matweld.fusion.grouped import INDEX_TYPES
-from matweld.fusion.rewrite.copier import users_of
+from matweld.fusion.users import users_of
 from matweld.fusion.writes import Indexing, Part, Write
 
 aten = torch.ops.aten

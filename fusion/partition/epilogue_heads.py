@@ -9,8 +9,8 @@ import math
 from matweld.fusion.heads import Choose, Shuffle
 from matweld.fusion.ir import Cast, Node, Pointwise, Sum
 from matweld.fusion.partition.regions import MAX_BATCH_AXES, GemmRegion
-from matweld.fusion.rewrite.copier import Users, followers
 from matweld.fusion.space import Index, Space, is_transparent, size_of
+from matweld.fusion.users import Users, followers
 
 HEAD_UNIT = 8  # the columns that the four lanes of a row share
 WIDEST_HEAD = 256  # a warp tile holds no more

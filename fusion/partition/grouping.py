@@ -36,7 +36,6 @@ from matweld.fusion.partition.regions import (
     Region,
 )
 from matweld.fusion.partition.writer import MAX_FUSED, obstacle
-from matweld.fusion.rewrite.copier import followers, readers, users_of
 from matweld.fusion.softmax import ArgExtreme, ColumnPick, Exponentials, ExpSum
 from matweld.fusion.space import (
     Axes,
@@ -51,6 +50,7 @@ from matweld.fusion.space import (
     regrouped,
     size_of,
 )
+from matweld.fusion.users import followers, readers, users_of
 
 MAX_REDUCTIONS = 4
 MAX_BLOCK_OPS = 2

@@ -6,8 +6,8 @@ from matweld.fusion.dtypes import HALF_TYPES, SCALED_TYPES, DataType
 from matweld.fusion.ir import Cast, Node, Pointwise
 from matweld.fusion.partition import epilogue_heads as heads
 from matweld.fusion.partition.regions import MAX_SUMMED, GemmRegion
-from matweld.fusion.rewrite.copier import Users
 from matweld.fusion.space import RESULT_ROLES, is_transparent, size_of
+from matweld.fusion.users import Users
 
 
 def are_alike(*regions: GemmRegion) -> bool:

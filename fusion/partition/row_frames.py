@@ -9,8 +9,8 @@ from matweld.fusion.dtypes import FLOAT_TYPES
 from matweld.fusion.heads import MAX_ROW, Choose, Shuffle
 from matweld.fusion.ir import Accumulate, Arrange, Node, Reshape, Stored, Sum, View
 from matweld.fusion.partition.writer import MAX_FUSED, obstacle
-from matweld.fusion.rewrite.copier import Users
 from matweld.fusion.space import Axes, Index, Space, SubAxis, Use, arguments, memory_order, regrouped
+from matweld.fusion.users import Users
 
 MAX_HEADS = 1 << 29  # of a pass, whose threads count them in 32 bits
 LEAST_PIECE = 32  # columns of the pieces into which a row is cut, where only sums run along it

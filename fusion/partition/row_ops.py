@@ -11,8 +11,8 @@ from matweld.fusion.partition.row_frames import (
     is_transposing_copy,
     size,
 )
-from matweld.fusion.rewrite.copier import Users, followers, readers
 from matweld.fusion.space import is_transparent
+from matweld.fusion.users import Users, followers, readers
 
 
 class RowOps:

@@ -13,7 +13,8 @@ from matweld.fusion.dtypes import FLOAT_TYPES, KERNEL_TYPES
 from matweld.fusion.grouped import Concat
 from matweld.fusion.heads import MAX_HEAD, Choose, Shuffle, SliceScatter
 from matweld.fusion.ir import DYNAMIC, Alias, Arrange, Cast, Graph, Node, Pointwise, Reshape, Shape, Slice, Stored, View
-from matweld.fusion.rewrite.copier import Copier, users_of
+from matweld.fusion.rewrite.copier import Copier
+from matweld.fusion.users import users_of
 
 MAX_DEPTH = 48  # of the ops between a concatenation and the values that it is made of
 

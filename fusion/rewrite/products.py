@@ -28,9 +28,10 @@ from matweld.fusion.ir import (
 )
 from matweld.fusion.partition.siblings import MAX_PARTS
 from matweld.fusion.pointwise import POINTWISE
-from matweld.fusion.rewrite.copier import Copier, users_of
+from matweld.fusion.rewrite.copier import Copier
 from matweld.fusion.scaled import ScaledMatmul, blocks
 from matweld.fusion.space import is_transparent
+from matweld.fusion.users import users_of
 
 PART_ALIGNMENT = 8  # columns, at multiples of which a slice of a 16-bit weight needs no copy
 MAX_CUT_DEPTH = 16  # ops of a weight's prologue, or of an epilogue's other input, that a slice passes

@@ -8,8 +8,9 @@ from matweld.fusion.dtypes import HALF_TYPES, DataType
 from matweld.fusion.grouped import Gather
 from matweld.fusion.ir import Cast, Constant, Foreign, Graph, Matmul, Node, Pointwise, SizeConstant, Slice, View, viewed
 from matweld.fusion.pointwise import POINTWISE
-from matweld.fusion.rewrite.copier import Copier, users_of
+from matweld.fusion.rewrite.copier import Copier
 from matweld.fusion.rounding import rounded_values
+from matweld.fusion.users import users_of
 
 
 def _is_zero(node: Node) -> bool:
