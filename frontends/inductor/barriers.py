@@ -10,6 +10,7 @@ import torch
 from torch import fx
 from torch.types import py_sym_types
 
+from matweld.frontends.aten.rewrites.editor import IS_ROUNDED
 from matweld.frontends.inductor import nodes, rounding
 from matweld.fusion.dtypes import data_type
 from matweld.runtime.torch_private import inductor_ops, make_pointwise, register_lowering, tree_leaves
@@ -49,7 +50,8 @@ def insert(graph: fx.Graph) -> None:
             _promote(reader)
         for arg in reader.all_input_nodes:
             source = nodes.source(arg)
-            if rounding.is_marked(source) and nodes.is_half(arg) and _packet(source) not in _MOVES:
+            is_rounded = rounding.is_marked(source) or IS_ROUNDED in source.meta
+            if is_rounded and nodes.is_half(arg) and _packet(source) not in _MOVES:
                 reader.replace_input_with(arg, inserted(reader, _ROUNDED, arg))
 
 

@@ -5,6 +5,8 @@ from unittest import mock
 
 import torch
 from torch._functorch.aot_autograd import make_boxed_func
+from torch._inductor.decomposition import select_decomp_table
+from torch._inductor.lowering import lowerings
 
 import matweld
 from matweld.frontends.inductor import report
@@ -12,7 +14,7 @@ from matweld.frontends.inductor.backend import _WHOLE
 
 
 def _interpreted(module, inputs, **options):
-    decomposed = {node.target for node in module.graph.nodes} & {*_WHOLE}
+    decomposed = {node.target for node in module.graph.nodes} & {*_WHOLE, *select_decomp_table().keys() - lowerings}
     assert not decomposed, "Inductor has no lowering for these"
     return make_boxed_func(module.forward)
 

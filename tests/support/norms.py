@@ -55,6 +55,13 @@ def gated(norm):
     return block
 
 
+def projected(norm):
+    def block(a, out, residual, g, b, gate, *_):
+        return [F.linear(norm(F.linear(a, out) + residual, g, b), gate)]
+
+    return block
+
+
 def biased(norm):
     def block(a, out, residual, g, b, gate, up, down):
         x = F.linear(a, out) + residual
@@ -82,9 +89,16 @@ def inputs_for(device, dtype=torch.bfloat16, rows=ROWS, width=WIDTH):
 
 
 def with_massive_channels(inputs):
-    """Every eighth channel is in the tens of thousands. Their weights are small, as in pretrained models."""
-    inputs[2][..., ::8] *= 20_000
-    inputs[3][::8] *= 0.002
+    """Two channels in the tens of thousands. Their weights are small, as in pretrained models."""
+    inputs[2][..., 5:7] *= 20_000
+    inputs[3][5], inputs[3][6], inputs[3][9] = 0.002, 0.003, 6
+    return inputs
+
+
+def with_dominant_channel(inputs):
+    """Eager normalises this channel to the root of the width, with no error."""
+    inputs[2][..., 5] = inputs[2][..., 5] * 3000 + 30_000
+    inputs[3][5] = 1.3
     return inputs
 
 

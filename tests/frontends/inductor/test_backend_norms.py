@@ -65,6 +65,16 @@ def test_layer_norm_is_folded_only_where_that_pays(device, monkeypatch):
     assert left_to_inductor("var_mean", "rsqrt") == 0
 
 
+def test_inductors_code_sees_the_rounding_of_a_dominant_channel(device):
+    """No product makes the stream, so Inductor takes the sums, and would compute them from unrounded values."""
+
+    def block(a, out, x, g, b, gate, *_):
+        return [torch.nn.functional.linear(norms.llama_norm(x, g, b), gate)]
+
+    with mock.patch.object(entry, "compile_fx_inner", compile_fx_inner):
+        assert_accurate(compiled(block), block, norms.with_dominant_channel(inputs_for(device)))
+
+
 def test_a_checkpoint_and_any_number_of_rows(device):
     block = norms.gated(norms.rms_norm)
     ours = compiled(lambda *inputs: checkpoint(block, *inputs, use_reentrant=False), dynamic=True)

@@ -61,12 +61,29 @@ def test_a_real_residual_stream_keeps_the_accuracy_rule(device, norm):
         assert_accurate(fused, block, norms.with_wide_mean(inputs_for(device, rows=256)))
 
 
+def test_a_dominant_channel_keeps_it_too(device):
+    block = norms.projected(norms.llama_norm)
+    fused = matweld.fuse(block)
+    assert_accurate(fused, block, norms.with_dominant_channel(inputs_for(device)))
+    for scale in (0, 1e-24, 1e25):  # the squares vanish or overflow
+        a, out, residual, *others = inputs_for(device)
+        assert_accurate(fused, block, [a * scale, out, residual * scale, *others])
+
+
+def test_layer_norm_of_a_constant_row_is_its_bias(device):
+    a, out, residual, g, b, gate, *_ = inputs_for(device, width=96)
+    constant = (residual[..., :1] * 3000).repeat(1, 1, 96)
+    (z,) = matweld.fuse(norms.projected(norms.layer_norm))(a, out * 0, constant, g, b, gate)
+    torch.testing.assert_close(z, F.linear(b, gate).expand_as(z))
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("norm", "change"),
     [
         *((norm, change) for norm in BOTH for change in (norms.with_massive_channels, norms.with_large_mean)),
         (norms.layer_norm, norms.with_wide_mean),
+        (norms.llama_norm, norms.with_dominant_channel),
     ],
 )
 def test_and_so_do_its_gradients(norm, change):

@@ -15,7 +15,7 @@ from matweld.frontends.aten.graphs import example
 from matweld.frontends.aten.rewrites.editor import Editor
 from matweld.frontends.aten.rewrites.norms.factors import Term, addends, bare, is_row_reduction, keeps_values, terms
 from matweld.frontends.aten.rewrites.norms.finding import Norm, Statistics, operands
-from matweld.frontends.aten.rewrites.norms.forward import WIDE, Folded, row_product, row_sum
+from matweld.frontends.aten.rewrites.norms.forward import TINY, WIDE, Folded, row_product, row_sum
 from matweld.frontends.aten.rewrites.queries import (
     argument,
     aten,
@@ -34,7 +34,6 @@ from matweld.frontends.aten.rewrites.queries import (
 
 # Passes over memory, for each column. The norm's own two passes cost the first, beyond what its folded form does.
 SAVED_PASSES, PASSES_TO_SAVE, PASSES_TO_SUM = 5, 1.5, 2
-TINY = 1e-30  # below any scale but zero, and its reciprocal times a sum is still finite
 
 
 class Gradient:

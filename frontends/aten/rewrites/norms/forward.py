@@ -6,12 +6,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
-from matweld.frontends.aten.rewrites.editor import Editor
+from matweld.frontends.aten.rewrites.editor import IS_ROUNDED, Editor
 from matweld.frontends.aten.rewrites.norms.factors import Term
 from matweld.frontends.aten.rewrites.norms.finding import VARIANCES, Norm, Statistics, bias_of, operands
 from matweld.frontends.aten.rewrites.queries import aten, is_tensor, is_view, readers, shape, untransposed, value
 
 WIDE = torch.float32
+TINY = 1e-30  # below any scale but zero, and its reciprocal times a sum is still finite
+VARIANCE_NOISE = 2**-20  # the most that float32 leaves in a one-pass variance, over the squared mean
 
 
 class Folded(NamedTuple):
@@ -42,7 +44,14 @@ def row_sum(editor: Editor, x: fx.Node) -> fx.Node:
 def fold(editor: Editor, norm: Norm) -> dict[fx.Node, Folded]:
     """RMSNorm's weight goes into the activations, and LayerNorm's into the products' weights."""
     dtype, scale = value(norm.products[0]).dtype, row_product(editor, norm.term.rows)
-    x = norm.x if norm.is_centred else editor.cast(_times_columns(editor, norm.x, norm.term), dtype)
+    x, mean = norm.x, None
+    if norm.is_centred:
+        mean, _, varies = _moments(editor, x)
+        mean, scale = editor.reshape(mean, [-1, 1]), row_product(editor, [(varies, 1)], scale)
+    else:
+        x = editor.cast(wide := _times_columns(editor, x, norm.term), dtype)
+        if x is not wide:
+            scale = editor.call(aten.mul.Tensor, scale, _gain(editor, x, wide))
     x = editor.reshape(x, [-1, shape(x)[-1]])
     folded = {}
     for product in norm.products:
@@ -58,7 +67,6 @@ def fold(editor: Editor, norm: Norm) -> dict[fx.Node, Folded]:
             weight, sums = editor.transpose(rows), editor.reshape(row_sum(editor, editor.cast(rows, WIDE)), [-1])
         z = editor.call(aten.mm.dtype, x, weight, WIDE)
         if sums:
-            mean = editor.reshape(_mean(editor, editor.cast(norm.x, WIDE)), [-1, 1])
             z = editor.call(aten.sub.Tensor, z, editor.call(aten.mul.Tensor, mean, sums))
         result = editor.cast(editor.total([editor.call(aten.mul.Tensor, z, scale), *biases]), dtype)
         # The caller may write to an output, so what is saved is then a tensor of its own, by another spelling.
@@ -68,12 +76,20 @@ def fold(editor: Editor, norm: Norm) -> dict[fx.Node, Folded]:
     return folded
 
 
+def _gain(editor: Editor, rounded: fx.Node, wide: fx.Node) -> fx.Node:
+    """For each row, the factor that brings `rounded` nearest to `wide`, by least squares.
+
+    Where one channel dominates a row, eager normalises it to a constant, and so has next to no error. The factor
+    undoes that channel's rounding. Sums that overflow or vanish give 1.
+    """
+    rounded.meta[IS_ROUNDED] = True
+    sums = (row_sum(editor, editor.call(aten.mul.Tensor, x, wide)) for x in (wide, rounded))
+    return editor.call(aten.div.Tensor, *(_clamp(editor, x, TINY, 1 / TINY) for x in sums))
+
+
 def reduce_in_one_pass(editor: Editor, x: fx.Node, statistics: Statistics) -> None:
     """Replaces the statistics of a centred `x` by sums that its epilogue can take, of `x` and of its squares."""
-    wide, width = editor.cast(x, WIDE), shape(x)[-1]
-    mean, squares = _mean(editor, wide), _mean(editor, editor.call(aten.mul.Tensor, wide, wide))
-    variance = editor.call(aten.sub.Tensor, squares, editor.call(aten.mul.Tensor, mean, mean))
-    variance = editor.call(aten.clamp_min.default, variance, 0.0)
+    (mean, variance, _), width = _moments(editor, x), shape(x)[-1]
     for old in [node for node in statistics.of(x) if node in statistics.means and node.users]:
         editor.replace(old, mean)
     for old in statistics.spreads.pop(x, ()):
@@ -88,8 +104,22 @@ def reduce_in_one_pass(editor: Editor, x: fx.Node, statistics: Statistics) -> No
             editor.replace(result, new)
 
 
-def _mean(editor: Editor, x: fx.Node) -> fx.Node:
-    return editor.call(aten.mean.dim, x, [-1], True)
+def _moments(editor: Editor, x: fx.Node) -> tuple[fx.Node, fx.Node, fx.Node]:
+    """Each row's mean and variance, and a factor that is 0 for a constant row and rises to 1.
+
+    The variance of a constant row, and its product less the mean's, are rounding errors, which the scale would magnify.
+    """
+    call, wide = editor.call, editor.cast(x, WIDE)
+    mean, squares = (call(aten.mean.dim, y, [-1], True) for y in (wide, call(aten.mul.Tensor, wide, wide)))
+    variance = call(aten.sub.Tensor, squares, squared_mean := call(aten.mul.Tensor, mean, mean))
+    noise = call(aten.add.Tensor, call(aten.mul.Tensor, squared_mean, VARIANCE_NOISE), TINY)
+    ratio = call(aten.div.Tensor, call(aten.add.Tensor, variance, 2 * TINY), noise)
+    varies = _clamp(editor, call(aten.sub.Tensor, ratio, 1.0), 0.0, 1.0)
+    return mean, call(aten.mul.Tensor, variance, varies), varies
+
+
+def _clamp(editor: Editor, x: fx.Node, least: float, most: float) -> fx.Node:
+    return editor.call(aten.clamp_max.default, editor.call(aten.clamp_min.default, x, least), most)
 
 
 def _times_columns(editor: Editor, x: fx.Node, term: Term) -> fx.Node:
