@@ -9,7 +9,6 @@ import contextlib
 import csv
 import functools
 import itertools
-import json
 import multiprocessing
 import os
 import statistics
@@ -20,7 +19,7 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from turns import BACKENDS, COMPILE_SECONDS, Row, peak_mib, profile, race, take_turns
+from turns import BACKENDS, COMPILE_SECONDS, Row, peak_mib, profile, race, save, take_turns
 
 import matweld
 
@@ -206,7 +205,7 @@ def main() -> None:
     parser.add_argument("--only", help="the names of some rows")
     parser.add_argument("--passes", default="forward,training")
     parser.add_argument("--profile", action="store_true", help="print the backend's report and each kernel's time")
-    parser.add_argument("--json", type=Path, help="write the rows to this file, as they come")
+    parser.add_argument("--json", type=Path, help="put the rows into this file, as they come")
     parser.add_argument("--compile-seconds", type=float, default=COMPILE_SECONDS, help="drop rows that need longer")
     arguments = parser.parse_args()
     layers, kinds = read_layers(arguments.layers), arguments.passes.split(",")
@@ -222,7 +221,7 @@ def main() -> None:
     for row in take_turns(jobs, arguments.compile_seconds):
         rows.append(row)
         if arguments.json:
-            arguments.json.write_text("[\n" + ",\n".join(map(json.dumps, rows)) + "\n]\n")
+            save(row, arguments.json)
     timed = [x for x in rows if "error" not in x and layers[x["name"]].tokens > DECODE_TOKENS]
     for group, kind in itertools.product(("loss", "experts"), kinds):
         if own := [x for x in timed if x["pass"] == kind and layers[x["name"]].group == group]:

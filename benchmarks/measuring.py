@@ -1,6 +1,7 @@
 """What the benchmark's scripts share: the rows, the workers, checked contenders, their times, and Markdown tables."""
 
 import gc
+import json
 import multiprocessing
 import multiprocessing.pool
 import os
@@ -49,6 +50,10 @@ def times(*contenders: tuple[Callable[..., Any], Sequence[torch.Tensor]], races:
         time.sleep(REST)
         results.append(race(replays))
     return list(map(statistics.median, zip(*results, strict=True)))
+
+
+def read(name: str) -> Any:
+    return json.loads((HERE / "results" / f"{name}.json").read_text())
 
 
 def schedule(params: dict[str, Any]) -> str:

@@ -10,7 +10,6 @@ import contextlib
 import copy
 import functools
 import importlib
-import json
 import os
 import statistics
 import tempfile
@@ -22,7 +21,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 import transformers
-from turns import BACKENDS, COMPILE_SECONDS, Row, Workers, peak_mib, profile, race
+from turns import BACKENDS, COMPILE_SECONDS, Row, Workers, peak_mib, profile, race, save
 
 import matweld
 
@@ -140,7 +139,7 @@ def main() -> None:
     parser.add_argument("--models", default=",".join(MODELS))
     parser.add_argument("--passes", default="training,forward")
     parser.add_argument("--profile", action="store_true", help="print the backend's report and each kernel's time")
-    parser.add_argument("--json", type=Path, help="write the rows to this file, as they come")
+    parser.add_argument("--json", type=Path, help="put the rows into this file, as they come")
     parser.add_argument("--compile-seconds", type=float, default=COMPILE_SECONDS, help="drop rows that need longer")
     arguments, rows = parser.parse_args(), []
     pairs = [(name, kind) for kind in arguments.passes.split(",") for name in arguments.models.split(",")]
@@ -153,7 +152,7 @@ def main() -> None:
             for pair in pairs:
                 rows.append(compared(workers, *pair, arguments.profile))
                 if arguments.json:
-                    arguments.json.write_text("[\n" + ",\n".join(map(json.dumps, rows)) + "\n]\n")
+                    save(rows[-1], arguments.json)
     if any("error" in row for row in rows):
         raise SystemExit(1)
 

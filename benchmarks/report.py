@@ -1,203 +1,76 @@
-"""Rewrites the marked tables of docs/benchmarks.md, and its chart, from what run.sh left in results/. Needs no GPU."""
+"""Rewrites the marked tables of the README and docs/benchmarks.md, and the chart, from results/. Needs no GPU."""
 
-import csv
-import json
 import re
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from pathlib import Path
 from statistics import geometric_mean
-from typing import Any
 
-from matplotlib.figure import Figure
-from measuring import HERE, ROWS, schedule, table
+import model_tables
+import row_tables
+from measuring import HERE, read, table
+from model_tables import Row, card, layer_rows, model_rows
+from row_tables import Result
 
-from matweld.cli.workloads import Workload
-
-PAGE = HERE.parent / "docs/benchmarks.md"
-SIZES, SPEED = "M x N x K", "Speed over it"
-WIN, LOSS = "#2a6fb0", "#d0482e"
-
-
-@dataclass(frozen=True)
-class Result:
-    work: Workload
-    bench: dict[str, Any]
-    limited: dict[str, Any]  # empty if it was not run at the power limit
-    peers: dict[str, Any]
-    stated: dict[str, str]
-
-    @property
-    def sizes(self) -> str:
-        return (f"{self.work.batch} of " if self.work.batch else "") + f"{self.work.m}x{self.work.n}x{self.work.k}"
-
-    @property
-    def speed(self) -> float:
-        return self.bench["speedup"]
-
-    @property
-    def schedule(self) -> str:
-        return schedule(self.bench["kernels"][0]["params"])
-
-    def over_stated(self, peer: str) -> float:
-        return float(self.stated[peer]) / self.bench["microseconds"]
-
-    def over_best_peer(self) -> float:
-        return min(self.over_stated("max_autotune"), *self.peers["speeds"].values())
-
-    def over_compilers(self) -> list[str]:
-        return [f"{self.peers['speeds'][peer]:.2f}" for peer in ("eager", "torch.compile")]
+README, PAGE = HERE.parent / "README.md", HERE.parent / "docs/benchmarks.md"
+COMPILE = "`torch.compile`"
+Classes = dict[str, list[Result]]
 
 
-def read(name: str) -> dict[str, Any]:
-    return json.loads((HERE / "results" / f"{name}.json").read_text())
+def headlines(classes: Classes) -> Iterator[list[str]]:
+    def line(what: str, peer: str, speeds: list[float], rows: list[Row]) -> list[str]:
+        cards = ", ".join(sorted(set(map(card, rows))))
+        return [what.format(len(speeds)), peer, cards, f"{geometric_mean(speeds):.2f}", f"{min(speeds):.2f}"]
 
+    def compiled(what: str, rows: list[Row]) -> list[str]:
+        return line(what, COMPILE, [row["speed"] for row in rows], rows)
 
-def results() -> dict[str, list[Result]]:
-    """By class. It fails if a row of workloads.csv has no result."""
-    bench, limited = ({f"{x['group']}/{x['name']}": x for x in read(name)["rows"]} for name in ("rows", "power_limit"))
-    peers, card = read("peers")["rows"], read("rows")["card"]
-    with (HERE / "peers.csv").open() as file:
-        stated = {f"{x['group']}/{x['name']}": x for x in csv.DictReader(file) if x["card"] in card.split()}
-    found: dict[str, list[Result]] = {}
-    for label, work in ROWS.items():
-        result = Result(work, bench[label], *(source.get(label, {}) for source in (limited, peers, stated)))
-        found.setdefault(class_of(work), []).append(result)
-    return found
+    def single(what: str, peer: str, name: str, speed: Callable[[Result], float] = lambda x: x.speed) -> list[str]:
+        speeds = [speed(x) for own, rows in classes.items() if own.startswith(name) for x in rows]
+        return line(what, peer, speeds, [read("rows")])
 
-
-def class_of(work: Workload) -> str:
-    if work.group == "fp8":
-        return "FP8, M " + ("up to 64" if work.m <= 64 else "172 and 448" if work.m < 4096 else "4096")
-    if work.group == "plain":
-        return "Odd N" if work.n % 2 else "Plain GEMMs"
-    if work.m <= 128:
-        return "Small M"
-    return {"fused": "Epilogues", "dual": "Dual GEMMs"}.get(work.group, "Other fusions")
-
-
-def ratio(speed: float) -> str:
-    return f"{speed:.3f}"
-
-
-def timed(row: dict[str, Any]) -> list[object]:
-    return [row["microseconds"], row["peer_microseconds"], ratio(row["speedup"])]
-
-
-def mean(rows: list[Result], speed: Callable[[Result], float]) -> str:
-    return ratio(geometric_mean(map(speed, rows)))
-
-
-def summary(classes: dict[str, list[Result]]) -> str:
-    def line(name: str, rows: list[Result]) -> list[object]:
-        speeds = [row.speed for row in rows]
-        return [name, len(rows), *map(ratio, (geometric_mean(speeds), min(speeds), max(speeds)))]
-
-    return table(["Speed over the bare GEMM's", "Rows", "Mean", "Worst", "Best"], map(line, classes, classes.values()))
-
-
-def plain(classes: dict[str, list[Result]]) -> str:
-    rows = classes["Plain GEMMs"] + classes["Odd N"]
-    lines = ([x.work.name, x.sizes, x.work.layout, x.schedule, *timed(x.bench)] for x in rows)
-    return table(["Row", SIZES, "Layout", "Contender", "matweld", "cuBLAS", SPEED], lines, 4)
-
-
-def power_limit(classes: dict[str, list[Result]]) -> str:
-    rows = [x for own in classes.values() for x in own if x.limited]
-    lines = [[x.work.name, *timed(x.limited)] for x in rows]
-    return table(
-        ["Row", "matweld", "cuBLAS", SPEED], [*lines, ["Mean", "", "", mean(rows, lambda x: x.limited["speedup"])]]
+    yield compiled("{} whole models, forward", model_rows("forward"))
+    yield compiled("{} whole models, training", model_rows("training"))
+    for what, group in ("{} expert layers", "experts"), ("{} language models' heads with cross-entropy", "loss"):
+        yield compiled(f"{what}, forward", layer_rows(group, "forward"))
+        yield compiled("The same, with backward", layer_rows(group, "training"))
+    rows = read("nvfuser")
+    yield line(
+        "{} problems of nvFuser's matmul benchmark", "cuBLAS", [x["cublas"] / x["microseconds"] for x in rows], rows
     )
+    yield single("{} plain GEMMs, 1024 to 14336 a side", "cuBLAS", "Plain")
+    yield single("{} epilogues", "The bare cuBLAS GEMM", "Epilogues")
+    yield single(
+        "The same", f"The best of eager, {COMPILE}, cuBLASLt and max-autotune", "Epilogues", Result.over_best_peer
+    )
+    yield single("{} SwiGLUs", "One bare cuBLAS GEMM over both weights", "Dual")
+    yield single(
+        "{} prologues, reductions, LoRAs and batched matmuls",
+        COMPILE,
+        "Other",
+        lambda x: x.peers["speeds"]["torch.compile"],
+    )
+    yield single("{} small-M (decode) GEMMs in bf16, with an M of 1 to 128", "cuBLAS", "Small")
+    yield single("{} FP8 GEMMs with block scales, with an M of 1 to 4096", "cuBLASLt", "FP8")
 
 
-def epilogues(classes: dict[str, list[Result]]) -> str:
-    rows = classes["Epilogues"]
-    lines = [
-        [x.work.name, x.sizes, f"`{x.work.op}`", *timed(x.bench), *x.over_compilers(), f"{x.over_best_peer():.2f}"]
-        for x in rows
-    ]
-    last = ["Mean", *[""] * 4, mean(rows, lambda x: x.speed), "", "", mean(rows, Result.over_best_peer)]
-    headings = ["Row", SIZES, "Fusion", "matweld", "Bare GEMM", SPEED, "Over eager", "Over `torch.compile`"]
-    return table([*headings, "Over the best peer"], [*lines, last], 3)
-
-
-def duals(classes: dict[str, list[Result]]) -> str:
-    lines = ([x.work.name, x.sizes, *timed(x.bench), *x.over_compilers()] for x in classes["Dual GEMMs"])
-    return table(["Row", SIZES, "matweld", "Bare GEMM", SPEED, "Over eager", "Over `torch.compile`"], lines, 2)
-
-
-def others(classes: dict[str, list[Result]]) -> str:
-    def line(x: Result) -> list[object]:
-        memory = x.peers["kernels"], f"{x.peers['scratch']:.1%}"
-        return [x.work.name, x.sizes, f"`{x.work.op}`", *memory, *timed(x.bench), *x.over_compilers()]
-
-    headings = ["Row", SIZES, "Fusion", "Kernels", "Scratch", "matweld", "Bare GEMM", SPEED]
-    return table([*headings, "Over eager", "Over `torch.compile`"], map(line, classes["Other fusions"]), 3)
-
-
-def small_m(classes: dict[str, list[Result]]) -> str:
-    peak = read("peers")["bandwidth"]
-
-    def line(x: Result) -> list[object]:
-        moved = sum(tensor.nbytes for tensor in x.work.inputs("meta")) + 2 * x.work.m * x.work.n
-        return [x.work.name, x.sizes, x.schedule, *timed(x.bench), f"{moved / x.bench['microseconds'] / peak:.0%}"]
-
-    headings = ["Row", SIZES, "Contender", "matweld", "cuBLAS", SPEED, f"Share of {peak / 1e6:.2f} TB/s"]
-    return table(headings, map(line, classes["Small M"]), 3)
-
-
-def fp8(classes: dict[str, list[Result]]) -> str:
-    def over_deepgemm(x: Result) -> float:
-        return x.over_stated("deepgemm")
-
-    lines = []
-    for name, rows in classes.items():
-        if name.startswith("FP8"):
-            ordered = sorted(rows, key=lambda x: x.work.m)
-            lines += [[x.sizes, x.schedule, *timed(x.bench), ratio(over_deepgemm(x))] for x in ordered]
-            means = (f"**{mean(rows, speed)}**" for speed in (lambda x: x.speed, over_deepgemm))
-            lines.append([f"**Mean{name.removeprefix('FP8')}**", "", "", "", *means])
-    return table([SIZES, "Contender", "matweld", "cuBLASLt", SPEED, "Over DeepGEMM, stated"], lines, 2)
-
-
-def host(_: dict[str, list[Result]]) -> str:
-    times = read("peers")["host"]
-    return table([f"`{name}`" for name in times], [[f"{time:.1f}" for time in times.values()]], 0)
-
-
-TABLES = summary, plain, power_limit, epilogues, duals, others, small_m, fp8, host
-
-
-def page() -> str:
+def filled(path: Path, tables: dict[str, str]) -> str:
     """A table stands under a comment that names it."""
-    classes, text = results(), PAGE.read_text()
-    for make in TABLES:
-        marker = f"<!-- {make.__name__} -->\n"
-        before, after = text.split(marker)
-        text = before + marker + make(classes) + re.sub(r"\A(\|.*\n)*", "", after)
+    text = path.read_text()
+    for name, rows in tables.items():
+        before, after = text.split(marker := f"<!-- {name} -->\n")
+        text = before + marker + rows + re.sub(r"\A(\|.*\n)*", "", after)
     return text
 
 
-def chart(classes: dict[str, list[Result]]) -> Figure:
-    figure = Figure((9, 4.6), layout="constrained")
-    axes = figure.subplots()
-    for y, rows in enumerate(classes.values()):
-        speeds = [row.speed for row in rows]
-        heights = [y + 0.1 * ((i + 1) % 3 - 1) for i in range(len(rows))]
-        axes.scatter(speeds, heights, 22, [WIN if speed >= 1 else LOSS for speed in speeds], alpha=0.8, linewidths=0)
-        axes.vlines(geometric_mean(speeds), y - 0.3, y + 0.3, "black")
-    axes.set_xscale("log")
-    ticks = [0.6, 0.8, 1, 1.25, 1.5, 2, 3, 4, 6]
-    axes.set_xticks(ticks, [f"{tick:g}" for tick in ticks])
-    axes.minorticks_off()
-    axes.set_yticks(range(len(classes)), list(classes))
-    axes.invert_yaxis()
-    axes.axvline(1, color="grey", linewidth=1, zorder=0)
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.set_xlabel("Speed over the bare cuBLAS GEMM's, which has no epilogue")
-    axes.set_title(f"{read('rows')['card']}: a dot for each row, red where it is slower; a bar at the mean", size=11)
-    return figure
+def pages() -> dict[Path, str]:
+    classes = row_tables.results()
+    tables = {make.__name__: make(classes) for make in row_tables.TABLES}
+    tables |= {make.__name__: make() for make in model_tables.TABLES}
+    figures = table(["What", "Speed over", "Card", "Geometric mean", "Worst"], headlines(classes), 3)
+    return {PAGE: filled(PAGE, tables), README: filled(README, {"headlines": figures})}
 
 
 if __name__ == "__main__":
-    PAGE.write_text(page())
-    chart(results()).savefig(PAGE.with_suffix(".png"), dpi=110)
+    for path, text in pages().items():
+        path.write_text(text)
+    row_tables.chart(row_tables.results()).savefig(PAGE.with_suffix(".png"), dpi=110)

@@ -3,12 +3,14 @@
 import contextlib
 import faulthandler
 import itertools
+import json
 import multiprocessing
 import statistics
 import time
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -54,6 +56,12 @@ def take_turns(jobs: Mapping[Key, Job], compile_seconds: float = COMPILE_SECONDS
             if "error" in row:
                 print(f"{name} {kind} FAILED: {row['error']}", flush=True)
             yield row
+
+
+def save(row: Row, path: Path) -> None:
+    """The row takes the place of the file's row of that name and pass, so a benchmark can run in parts."""
+    rows = {(x["name"], x["pass"]): x for x in (*(json.loads(path.read_text()) if path.exists() else ()), row)}
+    path.write_text("[\n" + ",\n".join(map(json.dumps, rows.values())) + "\n]\n")
 
 
 def _work(job: Job, pipe: Connection, compile_seconds: float) -> None:
