@@ -12,7 +12,7 @@ from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
 from matweld.frontends.aten.continuity import discontinuous_operands
-from matweld.frontends.aten.rewrites.queries import gradients
+from matweld.frontends.aten.queries import gradients
 from matweld.runtime.torch_private import must_recompute
 
 

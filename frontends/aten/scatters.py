@@ -6,13 +6,12 @@ gradients interleaved, and that needs neither the zeros nor the sum.
 
 from typing import Any, NamedTuple
 
-import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
+from matweld.frontends.aten.queries import aten, same, shape, value
 from matweld.frontends.aten.updates import input_scatters
 
-aten = torch.ops.aten
 _SLICES = aten.slice_scatter.default, aten.slice_backward.default
 _SELECTS = aten.select_scatter.default, aten.select_backward.default
 _ZEROS = aten.zeros.default, aten.zeros_like.default, aten.new_zeros.default
@@ -35,7 +34,7 @@ def merge_scatters(graph: fx.Graph) -> None:
     in_place = input_scatters(graph)
     for node in reversed(graph.nodes):
         if node.users and node not in in_place and node.target in (*_SLICES, *_SELECTS, aten.add.Tensor):
-            writes, _ = _writes(node, MAX_DEPTH)
+            writes = last_writes(node)
             with graph.inserting_before(node):
                 joined = _joined(node, writes) if len(writes) > 1 else None
             if joined:
@@ -44,8 +43,8 @@ def merge_scatters(graph: fx.Graph) -> None:
                 _erase_unused(node)
 
 
-def _value(x: Any) -> Any:
-    return x.meta["val"] if isinstance(x, fx.Node) else x
+def last_writes(node: fx.Node) -> list[_Write]:
+    return _writes(node, MAX_DEPTH)[0]
 
 
 def _writes(node: Any, depth: int) -> tuple[list[_Write], bool]:
@@ -54,42 +53,37 @@ def _writes(node: Any, depth: int) -> tuple[list[_Write], bool]:
     if op is aten.add.Tensor and depth and not node.kwargs and len(node.args) == 2:
         terms = [_writes(x, depth - 1) for x in node.args]
         if all(writes and on_zeros for writes, on_zeros in terms):
-            is_alike = all(_has_shape(x, _value(node).shape) for x in node.args)
+            is_alike = all(same(shape(x), shape(node)) for x in node.args)
             return (terms[0][0] + terms[1][0], True) if is_alike else ([], False)
-    if op in _WHOLE and depth and _has_shape(source := node.args[_WHOLE[op]], _value(node).shape):
-        return _writes(source, depth - 1) if _value(source).dtype is _value(node).dtype else ([], False)
+    if op in _WHOLE and depth and same(shape(source := node.args[_WHOLE[op]]), shape(node)):
+        return _writes(source, depth - 1) if value(source).dtype is value(node).dtype else ([], False)
     if op not in (*_SLICES, *_SELECTS) or not depth or node.kwargs:
         return [], op in _ZEROS or (op is aten.full.default and node.args[1] == 0)
     defaults: list[Any] = [0, None, None, 1]
-    dim, start, _, step = [*map(_value, node.args[2:]), *defaults[len(node.args) - 2 :]]
-    axis, start = dim % _value(node).ndim, 0 if start is None else start
+    dim, start, _, step = [*map(value, node.args[2:]), *defaults[len(node.args) - 2 :]]
+    axis, start = dim % value(node).ndim, 0 if start is None else start
     if guard_or_false(start < 0):
-        start = start + _value(node).shape[axis]
+        start = start + value(node).shape[axis]
     if op in (aten.slice_backward.default, aten.select_backward.default):
         return [_Write(node.args[0], axis, start, step)], True
     earlier, on_zeros = _writes(node.args[0], depth - 1)
     return [*earlier, _Write(node.args[1], axis, start, step)], on_zeros
 
 
-def _has_shape(node: fx.Node, shape: Any) -> bool:
-    own = _value(node).shape
-    return len(own) == len(shape) and all(guard_or_false(x == y) for x, y in zip(own, shape, strict=True))
-
-
 def _joined(node: fx.Node, writes: list[_Write]) -> fx.Node | None:
     """Returns the node's value as a concatenation, if the writes are equal parts that fill it."""
-    whole, (first, axis, _, step), count = _value(node), writes[0], len(writes)
-    is_selected, is_interleaved = _value(first).ndim < whole.ndim, guard_or_false(step == count)
-    size = 1 if is_selected else _value(first).shape[axis]
-    shape = (*whole.shape[:axis], *(() if is_selected else (size,)), *whole.shape[axis + 1 :])
-    if any(x.axis != axis or _value(x.source).dtype is not whole.dtype for x in writes) or not whole.is_contiguous():
+    whole, (first, axis, _, step), count = value(node), writes[0], len(writes)
+    is_selected, is_interleaved = value(first).ndim < whole.ndim, guard_or_false(step == count)
+    size = 1 if is_selected else value(first).shape[axis]
+    part = (*whole.shape[:axis], *(() if is_selected else (size,)), *whole.shape[axis + 1 :])
+    if any(x.axis != axis or value(x.source).dtype is not whole.dtype for x in writes) or not whole.is_contiguous():
         return None
     parts = []
     for number in range(count):
         start, step = (number, count) if is_interleaved else (number * size, 1)
         parts += [x.source for x in writes if guard_or_false(x.step == step) and guard_or_false(x.start == start)][:1]
     is_filled = len(parts) == count and guard_or_false(size * count == whole.shape[axis])
-    if not is_filled or not guard_or_false(whole.numel() > 0) or not all(_has_shape(x, shape) for x in parts):
+    if not is_filled or not guard_or_false(whole.numel() > 0) or not all(same(shape(x), part) for x in parts):
         return None
     if not is_selected and not is_interleaved:
         return _call(aten.cat.default, node, parts, axis)
@@ -97,16 +91,16 @@ def _joined(node: fx.Node, writes: list[_Write]) -> fx.Node | None:
     stacked = _call(aten.cat.default, node, [_call(aten.unsqueeze.default, node, x, new_axis) for x in parts], new_axis)
     if is_selected:
         return stacked
-    sizes = [n if isinstance(n, int) else _call(aten.sym_size.int, node, first, i) for i, n in enumerate(shape)]
+    sizes = [n if isinstance(n, int) else _call(aten.sym_size.int, node, first, i) for i, n in enumerate(part)]
     return _call(aten.reshape.default, node, stacked, [-1 if i == axis else n for i, n in enumerate(sizes)])
 
 
 def _call(op: Any, like: fx.Node, *args: Any) -> fx.Node:
     """Adds a node with its fake value. It belongs to the same pass and source line as `like`."""
     node = like.graph.call_function(op, args)
-    with _value(like).fake_mode:
-        value = op(*fx.map_arg(args, _value))
-    node.meta = {name: x for name, x in like.meta.items() if name != "tensor_meta"} | {"val": value}
+    with value(like).fake_mode:
+        result = op(*fx.map_arg(args, value))
+    node.meta = {name: x for name, x in like.meta.items() if name != "tensor_meta"} | {"val": result}
     return node
 
 

@@ -10,6 +10,7 @@ import torch
 from torch import fx
 from torch.types import py_sym_types
 
+from matweld.frontends.aten.queries import CAST, HALVES
 from matweld.frontends.aten.rewrites.editor import IS_ROUNDED
 from matweld.frontends.inductor import nodes, rounding
 from matweld.fusion.dtypes import data_type
@@ -58,15 +59,13 @@ def insert(graph: fx.Graph) -> None:
 def _promote(comparison: fx.Node) -> None:
     """Rounds a number, or a wider tensor of rank 0, to the operands' common dtype, in which eager compares them."""
     values: Any = fx.map_arg(comparison.args, lambda x: x.meta["val"])
-    if any(isinstance(x, py_sym_types) for x in values) or (dtype := torch.result_type(*values)) not in nodes.HALVES:
+    if any(isinstance(x, py_sym_types) for x in values) or (dtype := torch.result_type(*values)) not in HALVES:
         return
     for position, arg in enumerate(comparison.args):
         if not isinstance(arg, fx.Node):
             comparison.update_arg(position, data_type(dtype).rounded(values[position]))
         elif values[position].dtype is not dtype:
-            comparison.update_arg(
-                position, inserted(comparison, _ROUNDED, inserted(comparison, nodes.CAST, arg, dtype))
-            )
+            comparison.update_arg(position, inserted(comparison, _ROUNDED, inserted(comparison, CAST, arg, dtype)))
 
 
 def inserted(before: fx.Node, op: Any, *args: Any, **kwargs: Any) -> fx.Node:

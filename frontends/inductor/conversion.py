@@ -13,6 +13,7 @@ from torch import fx
 from matweld.frontends.aten import rules
 from matweld.frontends.aten.builder import Derived, Traced
 from matweld.frontends.aten.convert import Converter
+from matweld.frontends.aten.queries import is_tensor
 from matweld.frontends.inductor import nodes
 from matweld.fusion import ir
 from matweld.fusion.dtypes import READ_TYPES, DataType
@@ -54,7 +55,7 @@ class Conversion:
             return True
         if not _fits_the_ir(node) or not any(node.target in table for table in _RULE_TABLES):
             return False
-        tensors = (x for x in node.all_input_nodes if nodes.is_tensor(x) and not nodes.is_fill(x))
+        tensors = (x for x in node.all_input_nodes if is_tensor(x) and not nodes.is_fill(x))
         return all(x.meta["val"].device == node.meta["val"].device for x in tensors)
 
     def _convert(self, node: fx.Node) -> bool:
@@ -73,7 +74,7 @@ class Conversion:
                 value.node = self.graph.add(ir.unsqueezed(value.node, ()))
             own = [x for x in self.graph.nodes[first:] if not x.is_scalar]
             read = {arg for x in own for arg in x.args if not arg.is_scalar}
-            inputs = (self._values[x] for x in node.all_input_nodes if nodes.is_tensor(x))
+            inputs = (self._values[x] for x in node.all_input_nodes if is_tensor(x))
             loses_input = any(x.node not in read and not x.fill for x in inputs)  # as `copy` does its destination
             if node not in self._products and (loses_input or any(x.is_product for x in own)):
                 return False
@@ -96,4 +97,4 @@ class Conversion:
 
 
 def _fits_the_ir(node: fx.Node) -> bool:
-    return nodes.is_tensor(node) and node.meta["val"].layout is torch.strided and node.meta["val"].dtype in _DTYPES
+    return is_tensor(node) and node.meta["val"].layout is torch.strided and node.meta["val"].dtype in _DTYPES

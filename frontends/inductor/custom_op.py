@@ -16,6 +16,7 @@ from matweld.frontends.aten.builder import memory_order
 from matweld.frontends.aten.convert import to_graph
 from matweld.frontends.aten.graphs import relax_views
 from matweld.frontends.aten.grouped_checks import grouped_mm
+from matweld.frontends.aten.queries import is_tensor
 from matweld.frontends.aten.rules.scaled import put_stand_in
 from matweld.frontends.aten.subgraphs import subgraph_of
 from matweld.frontends.inductor import nodes, rounding
@@ -146,7 +147,7 @@ class OpCall:
     def _body(self, settings: Settings) -> Body:
         module = fx.GraphModule({}, self._graph)
         orders = tuple(memory_order(nodes.example(output)) for output in self.outputs)
-        sizes = tuple(position for position, x in enumerate(self.inputs) if not nodes.is_tensor(x))
+        sizes = tuple(position for position, x in enumerate(self.inputs) if not is_tensor(x))
         rounded = tuple(position for position, output in enumerate(self.outputs) if rounding.is_marked(output))
         formals = (f"{'SymInt' if position in sizes else 'Tensor'} x{position}" for position in range(len(self.inputs)))
         results = "Tensor" if len(orders) == 1 else f"({', '.join(['Tensor'] * len(orders))})"

@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterable
 import networkx
 from torch import fx
 
+from matweld.frontends.aten.queries import CAST
 from matweld.frontends.inductor import nodes
 from matweld.frontends.inductor.groups import Group, Partition
 
@@ -85,7 +86,7 @@ class Cutter:
         finishing = {op for op in ops if op in group.reductions and op in self.pointwise}
         for_finish = self._upstream((x for op in finishing for x in nodes.sources(op)), finishing)
         for op in sorted(self._upstream(roots, {*ops}) - operands):
-            is_worth = nodes.elements(op) >= size or op.target is nodes.CAST or op in for_finish
+            is_worth = nodes.elements(op) >= size or op.target is CAST or op in for_finish
             if is_worth and not self._unpaid([op], side, ops)[op]:
                 side.add(op)
         return side

@@ -14,11 +14,10 @@ from torch.fx.node import map_aggregate
 from matweld.frontends.aten import graphs as tracing
 from matweld.frontends.aten import rules
 from matweld.frontends.aten.grouped_checks import grouped_mm
+from matweld.frontends.aten.queries import CAST, HALVES, aten, is_tensor
 from matweld.frontends.aten.subgraphs import subgraph_of
-from matweld.fusion.dtypes import HALF_TYPES, KERNEL_TYPES
+from matweld.fusion.dtypes import KERNEL_TYPES
 from matweld.runtime.torch_private import HigherOrderOperator, OpOverload, fallbacks, lowerings, overload_name_of
-
-aten, prims = torch.ops.aten, torch.ops.prims
 
 GROUPED = (
     aten._grouped_mm.default,
@@ -32,8 +31,6 @@ PRODUCTS: dict[Any, int] = {  # with the position of the first of their two oper
     **dict.fromkeys(GROUPED, 0),
     **dict.fromkeys((aten.addmm.default, aten.addmm.dtype, aten.baddbmm.default, aten.baddbmm.dtype), 1),
 }
-CAST = prims.convert_element_type.default
-HALVES = {kind.value for kind in HALF_TYPES}
 SUMS = aten.sum.default, aten.sum.dim_IntList
 # A word of an op's name that makes it a product, as in `_weight_int4pack_mm` or `sparse_sampled_addmm`.
 _PRODUCT_WORD = re.compile(r"(b?add|sspadd|h?sp?|ge)?b?m[mv]|v?dot|matmul|(q|tri)?linear")
@@ -44,10 +41,6 @@ _WRITTEN = {kind.value for kind in KERNEL_TYPES}
 def example(node: fx.Node) -> Any:
     """The node's value as meta tensors or an int, at the sizes of the call that is being compiled."""
     return map_aggregate(node.meta["val"], tracing.example)
-
-
-def is_tensor(node: fx.Node) -> bool:
-    return isinstance(node.meta.get("val"), torch.Tensor)
 
 
 def is_half(node: fx.Node) -> bool:

@@ -12,6 +12,7 @@ from torch import fx
 from torch.types import py_sym_types
 
 from matweld.frontends.aten.continuity import discontinuous_operands, is_continuous
+from matweld.frontends.aten.queries import CAST
 from matweld.frontends.inductor import nodes
 from matweld.fusion.pointwise import POINTWISE
 from matweld.runtime.torch_private import OpOverload
@@ -44,12 +45,10 @@ def mark(graph: fx.Graph, rounds_all: bool) -> None:
         is_from_half = nodes.is_half(node) or any(map(is_marked, node.all_input_nodes))
         if rounds_all or node in found or (node in to_edge and is_from_half):
             _mark(node)
-    for cast in graph.find_nodes(op="call_function", target=nodes.CAST):
+    for cast in graph.find_nodes(op="call_function", target=CAST):
         source = cast.all_input_nodes[0]
         is_round_trip = (
-            is_marked(cast)
-            and nodes.is_half(cast)
-            and any(user.target in (nodes.CAST, _HIDDEN_CAST) for user in cast.users)
+            is_marked(cast) and nodes.is_half(cast) and any(user.target in (CAST, _HIDDEN_CAST) for user in cast.users)
         )
         if is_round_trip or (cast in to_forward_discontinuity and nodes.is_half(source)):
             cast.target, cast.args, cast.kwargs = _HIDDEN_CAST, (source,), {"dtype": cast.meta["val"].dtype}
@@ -58,7 +57,7 @@ def mark(graph: fx.Graph, rounds_all: bool) -> None:
 def restore_casts(graph: fx.Graph) -> None:
     for cast in graph.find_nodes(op="call_function", target=_HIDDEN_CAST):
         if cast.kwargs.keys() == {"dtype"}:
-            cast.target, cast.args, cast.kwargs = nodes.CAST, (cast.args[0], cast.kwargs["dtype"]), {}
+            cast.target, cast.args, cast.kwargs = CAST, (cast.args[0], cast.kwargs["dtype"]), {}
 
 
 def is_marked(node: fx.Node) -> bool:
@@ -80,7 +79,7 @@ def _mark(node: fx.Node) -> None:
 def _is_inner(node: fx.Node) -> bool:
     """Whether the node is part of a continuous op that Inductor has decomposed, such as the test for zero in `elu`."""
     whole = nodes.original(node)
-    return whole is not node.target and node.target not in (nodes.CAST, _HIDDEN_CAST) and is_continuous(whole, None)
+    return whole is not node.target and node.target not in (CAST, _HIDDEN_CAST) and is_continuous(whole, None)
 
 
 def _is_continuous_foreach(op: Any) -> bool:
@@ -96,7 +95,7 @@ def _has_edge(node: fx.Node) -> bool:
 
 
 def _is_elementwise(node: fx.Node) -> bool:
-    return nodes.is_view(node) or node.target is nodes.CAST or torch.Tag.pointwise in getattr(node.target, "tags", ())
+    return nodes.is_view(node) or node.target is CAST or torch.Tag.pointwise in getattr(node.target, "tags", ())
 
 
 def _upstream(

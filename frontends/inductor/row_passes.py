@@ -12,7 +12,7 @@ import networkx
 import torch
 from torch import fx
 
-from matweld.frontends.aten.rewrites.queries import argument
+from matweld.frontends.aten.queries import CAST, argument, is_tensor
 from matweld.frontends.inductor import nodes
 
 aten = torch.ops.aten
@@ -47,7 +47,7 @@ def _connected(graph: fx.Graph, pointwise: Collection[fx.Node]) -> Iterator[list
     joins: dict[fx.Node | None, networkx.Graph] = defaultdict(networkx.Graph)
     members = {node for node in graph.nodes if node in pointwise or _kind(node)}
     for node in graph.nodes:
-        is_op = nodes.is_tensor(node) or isinstance(node.meta.get("val"), tuple | list)
+        is_op = is_tensor(node) or isinstance(node.meta.get("val"), tuple | list)
         waits = node in members or nodes.is_view(node) or nodes.is_fill(node) or node.target is operator.getitem
         latest = max(filter(None, map(turns.get, node.all_input_nodes)), default=None)
         turns[node] = turn = node if is_op and not waits else latest
@@ -76,6 +76,6 @@ def _feeders(ops: list[fx.Node], pointwise: Collection[fx.Node], size: int) -> s
         if op not in pointwise:
             return False
         is_table = nodes.elements(op) < min(size, *map(nodes.elements, nodes.readers(op)))
-        return not is_table or (op.target is nodes.CAST and not nodes.is_generated(nodes.sources(op)[0]))
+        return not is_table or (op.target is CAST and not nodes.is_generated(nodes.sources(op)[0]))
 
     return nodes.feeders((x for op in ops for x in nodes.sources(op)), set(ops), may_move)

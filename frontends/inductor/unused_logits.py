@@ -13,7 +13,7 @@ import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import free_symbols
 
-from matweld.frontends.aten.rewrites.queries import is_tangent, is_tensor, value
+from matweld.frontends.aten.queries import is_tangent, is_tensor, value
 from matweld.frontends.aten.subgraphs import subgraph_of
 from matweld.runtime.tensors import unallocated_like
 from matweld.runtime.torch_private import (

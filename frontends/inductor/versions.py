@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
+from matweld.frontends.aten.queries import CAST, is_tensor
 from matweld.frontends.aten.updates import (
     INDEX_SCATTERS,
     SCATTERS,
@@ -24,7 +25,7 @@ from matweld.runtime.torch_private import TracingContext, auto_functionalized_v2
 
 aten = torch.ops.aten
 _SLICE_OF = dict(zip(SLICE_SCATTERS, (aten.slice.Tensor, aten.select.int), strict=True))
-_DROPPED = aten.clone.default, aten.copy.default, nodes.CAST  # by Inductor, if they change nothing
+_DROPPED = aten.clone.default, aten.copy.default, CAST  # by Inductor, if they change nothing
 
 torch.library.define("matweld::held", "(Tensor x) -> Tensor", tags=[torch.Tag.needs_fixed_stride_order])
 torch.library.impl("matweld::held", "CompositeExplicitAutograd", lambda x: x.clone())
@@ -78,7 +79,7 @@ def without_copies(node: fx.Node) -> fx.Node:
     """The value that Inductor may put in the node's place, behind its views."""
     while node.target in _DROPPED or node.target is operator.getitem or getattr(node.target, "is_view", False):
         source = node.args[node.target is aten.copy.default]
-        if not isinstance(source, fx.Node) or (node.target is nodes.CAST and not _is_alike(node, source)):
+        if not isinstance(source, fx.Node) or (node.target is CAST and not _is_alike(node, source)):
             break
         node = source
     return node
@@ -134,5 +135,5 @@ def _reads_update(value: fx.Node, given: fx.Node, known: dict[fx.Node, Version])
             return True
         if node not in seen and (nodes.is_view(node) or nodes.is_generated(node)):
             seen.add(node)
-            pending += filter(nodes.is_tensor, node.all_input_nodes)
+            pending += filter(is_tensor, node.all_input_nodes)
     return False

@@ -1,8 +1,8 @@
 """Rewrites of an ATen graph that bring gathers, scatters, grouped products, losses and norms into kernels' forms.
 
-`queries` reads a graph and `editor` changes it. `indices` proves facts about integer tensors, and `gathers` moves a
-gather through other ops. The rules are in `routing`, `decode`, `grouped`, `row_scale`, `offsets`, `softmax`, `packed`
-and `norms`. `saving` tells AOTAutograd's partitioner what to compute again.
+`editor` changes a graph. `matmuls` knows its dense products, `indices` proves facts about integer tensors, and
+`gathers` moves a gather through other ops. The rules are in `routing`, `decode`, `grouped`, `row_scale`, `offsets`,
+`softmax`, `packed` and `norms`. `saving` tells AOTAutograd's partitioner what to compute again.
 """
 
 from collections.abc import Callable

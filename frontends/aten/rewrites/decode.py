@@ -8,11 +8,7 @@ from torch import fx
 
 from matweld.frontends.aten.graphs import example, matmul
 from matweld.frontends.aten.grouped_checks import grouped_mm
-from matweld.frontends.aten.rewrites import indices
-from matweld.frontends.aten.rewrites.editor import Editor
-from matweld.frontends.aten.rewrites.gathers import gather
-from matweld.frontends.aten.rewrites.offsets import MAX_GROUPS, order_and_offsets
-from matweld.frontends.aten.rewrites.queries import (
+from matweld.frontends.aten.queries import (
     HALVES,
     PERMUTES,
     Size,
@@ -26,6 +22,10 @@ from matweld.frontends.aten.rewrites.queries import (
     shape,
     value,
 )
+from matweld.frontends.aten.rewrites import indices
+from matweld.frontends.aten.rewrites.editor import Editor
+from matweld.frontends.aten.rewrites.gathers import gather
+from matweld.frontends.aten.rewrites.offsets import MAX_GROUPS, order_and_offsets
 
 _MAY_COPY = aten.clone.default, aten.reshape.default
 

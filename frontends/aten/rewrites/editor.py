@@ -14,7 +14,7 @@ from torch import fx
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from matweld.frontends.aten.graphs import example
-from matweld.frontends.aten.rewrites.queries import (
+from matweld.frontends.aten.queries import (
     CAST,
     Size,
     aten,

@@ -5,9 +5,7 @@ import operator
 
 from torch import fx
 
-from matweld.frontends.aten.rewrites import indices
-from matweld.frontends.aten.rewrites.editor import Editor
-from matweld.frontends.aten.rewrites.queries import (
+from matweld.frontends.aten.queries import (
     Size,
     argument,
     aten,
@@ -24,6 +22,8 @@ from matweld.frontends.aten.rewrites.queries import (
     unreshaped,
     value,
 )
+from matweld.frontends.aten.rewrites import indices
+from matweld.frontends.aten.rewrites.editor import Editor
 
 MAX_DEPTH = 32  # the pointwise ops in a row that a gather passes
 _SPLITS = aten.split.Tensor, aten.split_with_sizes.default

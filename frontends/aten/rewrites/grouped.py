@@ -6,11 +6,7 @@ from torch import fx
 
 from matweld.frontends.aten.graphs import example
 from matweld.frontends.aten.grouped_checks import grouped_mm
-from matweld.frontends.aten.rewrites import indices
-from matweld.frontends.aten.rewrites.editor import Editor
-from matweld.frontends.aten.rewrites.gathers import gather
-from matweld.frontends.aten.rewrites.offsets import MAX_GROUPS, is_past_offsets, order_and_offsets
-from matweld.frontends.aten.rewrites.queries import (
+from matweld.frontends.aten.queries import (
     HALVES,
     argument,
     aten,
@@ -26,6 +22,10 @@ from matweld.frontends.aten.rewrites.queries import (
     untransposed,
     value,
 )
+from matweld.frontends.aten.rewrites import indices
+from matweld.frontends.aten.rewrites.editor import Editor
+from matweld.frontends.aten.rewrites.gathers import gather
+from matweld.frontends.aten.rewrites.offsets import MAX_GROUPS, is_past_offsets, order_and_offsets
 
 GROUPED = aten._grouped_mm.default, grouped_mm
 ONES = 8  # the columns of ones that add up a group's rows: the 16 bytes that TMA needs of a pitch

@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
-from matweld.frontends.aten.rewrites.editor import Editor
-from matweld.frontends.aten.rewrites.queries import (
+from matweld.frontends.aten.queries import (
     Size,
     argument,
     aten,
@@ -24,6 +23,7 @@ from matweld.frontends.aten.rewrites.queries import (
     unreshaped,
     value,
 )
+from matweld.frontends.aten.rewrites.editor import Editor
 
 INDEX_TYPES = torch.int64, torch.int32
 SORTS = aten.sort.default, aten.sort.stable

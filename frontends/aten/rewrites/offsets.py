@@ -5,10 +5,10 @@ import operator
 import torch
 from torch import fx
 
+from matweld.frontends.aten.queries import Size, argument, aten, first, is_cast, shape, unreshaped, value
 from matweld.frontends.aten.rewrites import indices
 from matweld.frontends.aten.rewrites.editor import Editor
 from matweld.frontends.aten.rewrites.gathers import gather
-from matweld.frontends.aten.rewrites.queries import Size, argument, aten, first, is_cast, shape, unreshaped, value
 
 MAX_GROUPS = 1024  # a larger table has more rows than a batch reads, and a grouped product visits every group
 

@@ -7,10 +7,10 @@ import torch
 from torch import fx
 
 from matweld.frontends.aten.graphs import example
+from matweld.frontends.aten.queries import argument, aten, first, is_zero, same, shape, unreshaped, value
 from matweld.frontends.aten.rewrites import indices
 from matweld.frontends.aten.rewrites.editor import Editor
 from matweld.frontends.aten.rewrites.gathers import RowGather, gather
-from matweld.frontends.aten.rewrites.queries import argument, aten, first, is_zero, same, shape, unreshaped, value
 
 FEW_KEYS = 4096  # PyTorch sorts up to this many in one CTA
 _COMPARISONS = {

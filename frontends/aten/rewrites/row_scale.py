@@ -13,11 +13,7 @@ import torch
 from torch import fx
 
 from matweld.frontends.aten.graphs import example
-from matweld.frontends.aten.rewrites import indices
-from matweld.frontends.aten.rewrites.editor import Editor
-from matweld.frontends.aten.rewrites.gathers import RowGather, gather
-from matweld.frontends.aten.rewrites.grouped import as_row_mask, offsets_of, row_operands, with_row_operands
-from matweld.frontends.aten.rewrites.queries import (
+from matweld.frontends.aten.queries import (
     argument,
     aten,
     exact_values,
@@ -35,6 +31,10 @@ from matweld.frontends.aten.rewrites.queries import (
     untransposed,
     value,
 )
+from matweld.frontends.aten.rewrites import indices
+from matweld.frontends.aten.rewrites.editor import Editor
+from matweld.frontends.aten.rewrites.gathers import RowGather, gather
+from matweld.frontends.aten.rewrites.grouped import as_row_mask, offsets_of, row_operands, with_row_operands
 
 
 class RowScaleMover:

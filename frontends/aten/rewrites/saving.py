@@ -6,9 +6,7 @@ from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
 from matweld.frontends.aten.graphs import example
-from matweld.frontends.aten.rewrites import indices
-from matweld.frontends.aten.rewrites.grouped import GROUPED, row_operands
-from matweld.frontends.aten.rewrites.queries import (
+from matweld.frontends.aten.queries import (
     aten,
     dependents,
     forward_pass,
@@ -23,6 +21,8 @@ from matweld.frontends.aten.rewrites.queries import (
     viewed,
     written,
 )
+from matweld.frontends.aten.rewrites import indices
+from matweld.frontends.aten.rewrites.grouped import GROUPED, row_operands
 
 _PRODUCTS = *GROUPED, aten.mm.default, aten.addmm.default
 

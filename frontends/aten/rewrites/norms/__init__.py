@@ -10,11 +10,7 @@ from collections.abc import Callable
 from torch import fx
 
 from matweld.frontends.aten.graphs import example
-from matweld.frontends.aten.rewrites.editor import Editor
-from matweld.frontends.aten.rewrites.norms.backward import Gradient
-from matweld.frontends.aten.rewrites.norms.finding import Norm, Statistics, find_norms, operands
-from matweld.frontends.aten.rewrites.norms.forward import Folded, fold, reduce_in_one_pass
-from matweld.frontends.aten.rewrites.queries import (
+from matweld.frontends.aten.queries import (
     aten,
     dependents,
     exact_values,
@@ -27,6 +23,11 @@ from matweld.frontends.aten.rewrites.queries import (
     value,
     written,
 )
+from matweld.frontends.aten.rewrites.editor import Editor
+from matweld.frontends.aten.rewrites.matmuls import operands
+from matweld.frontends.aten.rewrites.norms.backward import Gradient
+from matweld.frontends.aten.rewrites.norms.finding import Norm, Statistics, find_norms
+from matweld.frontends.aten.rewrites.norms.forward import Folded, fold, reduce_in_one_pass
 
 
 def fold_norms(editor: Editor, operands_of: Callable[[fx.Node], list[fx.Node]], least_saving: int) -> None:

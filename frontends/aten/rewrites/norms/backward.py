@@ -12,11 +12,7 @@ from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
 from matweld.frontends.aten.graphs import example
-from matweld.frontends.aten.rewrites.editor import Editor
-from matweld.frontends.aten.rewrites.norms.factors import Term, addends, bare, is_row_reduction, keeps_values, terms
-from matweld.frontends.aten.rewrites.norms.finding import Norm, Statistics, operands
-from matweld.frontends.aten.rewrites.norms.forward import TINY, WIDE, Folded, row_product, row_sum
-from matweld.frontends.aten.rewrites.queries import (
+from matweld.frontends.aten.queries import (
     argument,
     aten,
     first,
@@ -31,6 +27,11 @@ from matweld.frontends.aten.rewrites.queries import (
     value,
     viewed,
 )
+from matweld.frontends.aten.rewrites.editor import Editor
+from matweld.frontends.aten.rewrites.matmuls import operands
+from matweld.frontends.aten.rewrites.norms.factors import Term, addends, bare, is_row_reduction, keeps_values, terms
+from matweld.frontends.aten.rewrites.norms.finding import Norm, Statistics
+from matweld.frontends.aten.rewrites.norms.forward import TINY, WIDE, Folded, row_product, row_sum
 
 # Passes over memory, for each column. The norm's own two passes cost the first, beyond what its folded form does.
 SAVED_PASSES, PASSES_TO_SAVE, PASSES_TO_SUM = 5, 1.5, 2

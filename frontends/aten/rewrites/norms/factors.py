@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from matweld.frontends.aten.rewrites.queries import (
+from matweld.frontends.aten.queries import (
     argument,
     aten,
     first,

@@ -2,14 +2,12 @@
 
 import operator
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 from torch import fx
 
-from matweld.frontends.aten.graphs import biased_matmul, example, matmul
-from matweld.frontends.aten.rewrites.norms.factors import Term, bare, is_row_reduction, keeps_values, squared, terms
-from matweld.frontends.aten.rewrites.queries import (
+from matweld.frontends.aten.graphs import example
+from matweld.frontends.aten.queries import (
     HALVES,
     aten,
     first,
@@ -21,19 +19,11 @@ from matweld.frontends.aten.rewrites.queries import (
     shape,
     value,
 )
+from matweld.frontends.aten.rewrites.matmuls import MATMULS, bias_of, operands
+from matweld.frontends.aten.rewrites.norms.factors import Term, bare, is_row_reduction, keeps_values, squared, terms
 
-PRODUCTS = aten.mm.default, aten.addmm.default, matmul, biased_matmul
 _SUMS = aten.sum.dim_IntList, aten.mean.dim
 VARIANCES = aten.var.correction, aten.var_mean.correction
-
-
-def operands(product: fx.Node) -> list[fx.Node]:
-    return list[Any](product.args)[product.target is aten.addmm.default :][:2]
-
-
-def bias_of(product: fx.Node) -> fx.Node | None:
-    args = list[Any](product.args)
-    return args[0 if product.target is aten.addmm.default else 2] if len(args) > 2 else None
 
 
 @dataclass(eq=False)
@@ -119,7 +109,7 @@ def find_norms(forward: list[fx.Node], statistics: Statistics) -> list[Norm]:
 
 def _is_plain(node: fx.Node) -> bool:
     """Only bfloat16 has the range for values that are not normalised yet."""
-    if node.target not in PRODUCTS or node.kwargs or value(node).dtype is not torch.bfloat16:
+    if node.target not in MATMULS or node.kwargs or value(node).dtype is not torch.bfloat16:
         return False
     (a, b), bias = map(value, operands(node)), bias_of(node)
     is_whole = all(x.dtype is torch.bfloat16 and example(x.numel()) > 0 for x in (a, b))
@@ -138,7 +128,7 @@ def _is_rounded_product(x: fx.Node) -> bool:
     """Whether `x` is a product's result in 16 bits, whose rounding has already lost the digits that a mean cancels."""
     pending, seen = [x], {x}
     while value(x).dtype is torch.bfloat16 and pending:
-        if (node := pending.pop()).target in PRODUCTS and value(node).dtype in HALVES:
+        if (node := pending.pop()).target in MATMULS and value(node).dtype in HALVES:
             return True
         if is_pointwise(node) or keeps_values(node):
             found = {arg for arg in node.all_input_nodes if is_tensor(arg)} - seen

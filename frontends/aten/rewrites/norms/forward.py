@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
+from matweld.frontends.aten.queries import aten, is_tensor, is_view, readers, shape, untransposed, value
 from matweld.frontends.aten.rewrites.editor import IS_ROUNDED, Editor
+from matweld.frontends.aten.rewrites.matmuls import bias_of, operands
 from matweld.frontends.aten.rewrites.norms.factors import Term
-from matweld.frontends.aten.rewrites.norms.finding import VARIANCES, Norm, Statistics, bias_of, operands
-from matweld.frontends.aten.rewrites.queries import aten, is_tensor, is_view, readers, shape, untransposed, value
+from matweld.frontends.aten.rewrites.norms.finding import VARIANCES, Norm, Statistics
 
 WIDE = torch.float32
 TINY = 1e-30  # below any scale but zero, and its reciprocal times a sum is still finite

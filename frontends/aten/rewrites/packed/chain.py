@@ -6,17 +6,15 @@ It judges by the sizes of the call that is being traced. Only a chain that is ta
 import math
 from collections.abc import Callable, Container
 from fractions import Fraction
-from typing import Any
 
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
 from matweld.frontends.aten.graphs import example
-from matweld.frontends.aten.rewrites.editor import Editor
-from matweld.frontends.aten.rewrites.queries import (
+from matweld.frontends.aten.queries import (
     PERMUTES,
-    argument,
     aten,
+    axis_order,
     dependents,
     first,
     is_pointwise,
@@ -26,6 +24,7 @@ from matweld.frontends.aten.rewrites.queries import (
     shape,
     value,
 )
+from matweld.frontends.aten.rewrites.editor import Editor
 
 Cut = tuple[Fraction, Fraction]  # where a part begins and ends, as shares of the axis, which a reshape does not change
 ALIGNED = 8  # elements, at multiples of which a part of a 16-bit operand can start without a copy
@@ -40,21 +39,12 @@ def is_sized(node: fx.Node) -> bool:
     return is_tensor(node) and not has_free_unbacked_symbols(value(node)) and 0 not in sizes_of(node)
 
 
-def _order(permute: fx.Node) -> list[int]:
-    """The operand's axis for each of the result's."""
-    rank = value(permute).ndim
-    if permute.target is aten.permute.default:
-        return [axis % rank for axis in argument(permute, 1, "dims")]
-    one, other = (axis % rank for axis in list[Any](permute.args[1:]) or (0, -1))
-    return [other if axis == one else one if axis == other else axis for axis in range(rank)]
-
-
 def axis_after(node: fx.Node, operand: fx.Node, axis: int) -> int | None:
     """The node's axis that begins with this one of its operand, if the node only moves or maps the elements."""
     if not is_sized(node):
         return None
     if node.target in PERMUTES:
-        return _order(node).index(axis)
+        return axis_order(node).index(axis)
     sizes, own = sizes_of(operand), sizes_of(node)
     if is_pointwise(node):
         return axis + len(own) - len(sizes) if math.prod(own) == math.prod(sizes) else None
@@ -134,7 +124,7 @@ def _repeated(editor: Editor, node: fx.Node, axis: int, cut: Cut, parts: dict[fx
     if is_pointwise(node):
         from_end = axis - value(node).ndim
         return editor.repeat(node, lambda x: parts.get(x) or sliced(editor, x, from_end, cut))
-    operand = parts.get(first(node)) or sliced(editor, first(node), _order(node)[axis] - value(node).ndim, cut)
+    operand = parts.get(first(node)) or sliced(editor, first(node), axis_order(node)[axis] - value(node).ndim, cut)
     if node.target in PERMUTES or node.target is aten.clone.default:
         return editor.repeat(node, lambda _: operand)
     sizes = [*shape(node)[:axis], int((cut[1] - cut[0]) * sizes_of(node)[axis]), *shape(node)[axis + 1 :]]

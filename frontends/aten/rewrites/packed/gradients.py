@@ -14,9 +14,7 @@ import torch
 from torch import fx
 
 from matweld.frontends.aten.graphs import example
-from matweld.frontends.aten.rewrites.editor import Editor
-from matweld.frontends.aten.rewrites.packed.chain import ALIGNED, Chain, Cut, is_sized, sizes_of, sliced
-from matweld.frontends.aten.rewrites.queries import (
+from matweld.frontends.aten.queries import (
     argument,
     aten,
     first,
@@ -29,7 +27,9 @@ from matweld.frontends.aten.rewrites.queries import (
     value,
     viewed,
 )
-from matweld.frontends.aten.scatters import MAX_DEPTH, _writes
+from matweld.frontends.aten.rewrites.editor import Editor
+from matweld.frontends.aten.rewrites.packed.chain import ALIGNED, Chain, Cut, is_sized, sizes_of, sliced
+from matweld.frontends.aten.scatters import last_writes
 from matweld.fusion.partition.regions import MAX_SUMMED
 
 _MMS = aten.mm.default, aten.mm.dtype
@@ -57,7 +57,7 @@ def _parts(node: fx.Node) -> tuple[int, list[fx.Node]] | None:
     """The axis along which the node is a concatenation, and the parts. Slices leave a sum of writes into zeros."""
     if node.target in (aten.cat.default, aten.stack.default):
         return argument(node, 1, "dim", 0) % value(node).ndim, argument(node, 0, "tensors")
-    writes = _writes(node, MAX_DEPTH)[0]
+    writes = last_writes(node)
     if len({x.axis for x in writes}) != 1 or any(example(x.step) != 1 or not is_sized(x.source) for x in writes):
         return None
     axis, writes = writes[0].axis, sorted(writes, key=lambda x: example(x.start))

@@ -3,15 +3,12 @@
 import itertools
 from fractions import Fraction
 from functools import partial
-from typing import Any
 
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
-from matweld.frontends.aten.graphs import biased_matmul, example, matmul
-from matweld.frontends.aten.rewrites.editor import Editor
-from matweld.frontends.aten.rewrites.packed.chain import ALIGNED, Chain, Cut, is_sized, sliced
-from matweld.frontends.aten.rewrites.queries import (
+from matweld.frontends.aten.graphs import example
+from matweld.frontends.aten.queries import (
     argument,
     aten,
     first,
@@ -23,13 +20,12 @@ from matweld.frontends.aten.rewrites.queries import (
     value,
     viewed,
 )
+from matweld.frontends.aten.rewrites.editor import Editor
+from matweld.frontends.aten.rewrites.matmuls import BATCHED, MATMULS, first_operand, operands
+from matweld.frontends.aten.rewrites.packed.chain import ALIGNED, Chain, Cut, is_sized, sliced
 from matweld.fusion.partition.siblings import MAX_PARTS
 from matweld.runtime.torch_private import enable_python_dispatcher
 
-PRODUCTS: dict[Any, int] = {  # with the position of the first of their two operands
-    **dict.fromkeys((aten.mm.default, aten.mm.dtype, matmul, biased_matmul), 0),
-    **dict.fromkeys((aten.addmm.default, aten.addmm.dtype), 1),
-}
 # With the position of their argument `dim`
 _SPLITS = {aten.split.Tensor: 2, aten.split_with_sizes.default: 2, aten.unsafe_split.Tensor: 2, aten.unbind.int: 1}
 _JOINS = aten.cat.default, aten.stack.default
@@ -38,13 +34,13 @@ _JOINS = aten.cat.default, aten.stack.default
 def split_products(editor: Editor) -> set[fx.Node]:
     """Returns the weights of the products that it has split."""
     weights, of_tangents = set(), gradients(editor.graph)
-    pending = [node for node in editor.graph.nodes if node.target in PRODUCTS and node not in of_tangents]
-    pending = [x for x in pending if is_sized(x) and value(_weight(x)).ndim > 1]
+    pending = [node for node in editor.graph.nodes if node.target in MATMULS and node not in of_tangents]
+    pending = [x for x in pending if is_sized(x) and value(operands(x)[1]).ndim > 1]
     while pending:
         product = pending.pop()
         chain = Chain(editor, product, value(product).ndim - 1, (*_SPLITS, aten.slice.Tensor, aten.select.int))
         if (cuts := _cuts(chain)) and _pays(cuts, of_tangents):
-            weights.add(viewed(_weight(product)))
+            weights.add(viewed(operands(product)[1]))
             chain.guard()
             for bound in (value(x) for reader, _ in chain.ends for x in reader.all_input_nodes[1:]):
                 same([bound], [example(bound)])
@@ -55,10 +51,6 @@ def split_products(editor: Editor) -> set[fx.Node]:
                 pending += {chain.part(product, cut, of_root): None for _, cut in cuts.values()}
                 chain.release_sizes()
     return weights
-
-
-def _weight(product: fx.Node) -> Any:
-    return product.args[PRODUCTS[product.target] + 1]
 
 
 def _cuts(chain: Chain) -> dict[fx.Node, tuple[fx.Node, Cut]]:
@@ -111,12 +103,12 @@ def _pays(cuts: dict[fx.Node, tuple[fx.Node, Cut]], of_tangents: set[fx.Node]) -
 
 def _is_epilogue_work(node: fx.Node) -> bool:
     is_built_in = getattr(node.target, "namespace", None) in ("aten", "prims") and node.target is not aten.sym_size.int
-    return is_built_in and "attention" not in str(node.target) and node.target not in (*PRODUCTS, aten.bmm.default)
+    return is_built_in and "attention" not in str(node.target) and node.target not in (*MATMULS, *BATCHED)
 
 
 def _part_of_product(editor: Editor, product: fx.Node, cut: Cut) -> fx.Node:
     args = [
-        sliced(editor, x, -1, cut) if isinstance(x, fx.Node) and position != PRODUCTS[product.target] else x
+        sliced(editor, x, -1, cut) if isinstance(x, fx.Node) and position != first_operand(product) else x
         for position, x in enumerate(product.args)
     ]
     part = editor.call(product.target, *args, **product.kwargs)

@@ -5,8 +5,7 @@ from typing import Any
 
 from torch import fx
 
-from matweld.frontends.aten.rewrites.editor import Editor
-from matweld.frontends.aten.rewrites.queries import (
+from matweld.frontends.aten.queries import (
     Size,
     aten,
     first,
@@ -18,6 +17,7 @@ from matweld.frontends.aten.rewrites.queries import (
     shape,
     value,
 )
+from matweld.frontends.aten.rewrites.editor import Editor
 from matweld.frontends.aten.rewrites.softmax.head import (
     SOFTMAX_GRADIENTS,
     SOFTMAXES,

@@ -8,8 +8,8 @@ import torch
 from torch import fx
 
 from matweld.frontends.aten.graphs import relax_views
+from matweld.frontends.aten.queries import Size, dependents, gradients, is_tensor, shape, value
 from matweld.frontends.aten.rewrites.editor import Editor
-from matweld.frontends.aten.rewrites.queries import Size, dependents, gradients, is_tensor, shape, value
 from matweld.frontends.aten.rewrites.softmax.head import PRODUCTS, alike
 from matweld.frontends.aten.rules import softmax as ops
 from matweld.frontends.aten.subgraphs import Subgraph, call_subgraph

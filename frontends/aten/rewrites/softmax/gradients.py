@@ -13,7 +13,7 @@ import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
-from matweld.frontends.aten.rewrites.queries import CAST, aten, shape, value
+from matweld.frontends.aten.queries import CAST, aten, shape, value
 from matweld.frontends.aten.rewrites.softmax.algebra import Algebra
 from matweld.frontends.aten.rewrites.softmax.folding import Fold
 from matweld.frontends.aten.rewrites.softmax.head import (

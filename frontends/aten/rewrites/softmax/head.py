@@ -8,13 +8,13 @@ import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
 
-from matweld.frontends.aten.graphs import biased_matmul, matmul
-from matweld.frontends.aten.rewrites.queries import (
+from matweld.frontends.aten.queries import (
     HALVES,
     PERMUTES,
     Size,
     argument,
     aten,
+    axis_order,
     dependents,
     first,
     gradients,
@@ -27,10 +27,11 @@ from matweld.frontends.aten.rewrites.queries import (
     shape,
     value,
 )
+from matweld.frontends.aten.rewrites.matmuls import BATCHED, MATMULS, operands
 from matweld.runtime.steps import allows_tf32
 
 MATRIX_PRODUCTS = aten.mm.default, aten.mm.dtype, aten.addmm.default
-PRODUCTS = *MATRIX_PRODUCTS, aten.bmm.default, aten.baddbmm.default, matmul, biased_matmul
+PRODUCTS = {*MATMULS, *BATCHED} - {aten.addmm.dtype}
 SOFTMAXES = aten._softmax.default, aten._log_softmax.default
 SOFTMAX_GRADIENTS = aten._softmax_backward_data.default, aten._log_softmax_backward_data.default
 SUMS = aten.sum.dim_IntList, aten.sum.default, aten.mean.dim, aten.mean.default
@@ -94,7 +95,7 @@ def moved(node: fx.Node, place: Place, is_upward: bool) -> Place | None:
     assert source is not None
     old, new = (shape(node), shape(source)) if is_upward else (shape(source), shape(node))
     if node.target in PERMUTES:
-        order = _order(node)
+        order = axis_order(node)
         axis = order[place.axis] if is_upward else order.index(place.axis)
         rows = [x for i, x in enumerate(order) if i != (place.axis if is_upward else axis)]
         return place._replace(axis=axis) if rows == sorted(rows) else None
@@ -122,15 +123,6 @@ def moved(node: fx.Node, place: Place, is_upward: bool) -> Place | None:
 _SLICE_ARGUMENTS = ("dim", 0), ("start", None), ("end", None), ("step", 1)
 
 
-def _order(permute: fx.Node) -> list[int]:
-    rank, dims = value(permute).ndim, list[Any](permute.args[1:])
-    if permute.target is aten.permute.default:
-        return [dim % rank for dim in dims[0]]
-    order, (one, other) = list(range(rank)), dims or (0, -1)
-    order[one], order[other] = order[other], order[one]
-    return order
-
-
 def axes_of(node: fx.Node) -> list[int]:
     """The axes of its first operand that a reduction, a softmax, a gather or a scatter runs along."""
     rank = value(first(node)).ndim
@@ -144,7 +136,7 @@ def product_before(node: fx.Node) -> fx.Node | None:
     while pending:
         pending.remove(node := max(pending))  # FX nodes compare by their order in the graph
         if node.target in PRODUCTS:
-            weights = value(node.all_input_nodes[1 if node.target is biased_matmul else -1])
+            weights = value(operands(node)[1])
             is_taken = weights.dtype in HALVES or (weights.dtype is torch.float32 and allows_tf32())
             return node if is_taken and weights.ndim > 1 and not alike(shape(node)[-1:], [1]) else None
         if source := source_of(node):

@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
-from matweld.frontends.aten.rewrites.editor import Editor
-from matweld.frontends.aten.rewrites.queries import (
+from matweld.frontends.aten.queries import (
     HALVES,
     Size,
     aten,
@@ -22,6 +21,7 @@ from matweld.frontends.aten.rewrites.queries import (
     unreshaped,
     value,
 )
+from matweld.frontends.aten.rewrites.editor import Editor
 from matweld.frontends.aten.rewrites.softmax.head import (
     Head,
     Place,

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import fx
 
+from matweld.frontends.aten.queries import aten, dependents, first, shape, unreshaped, value
 from matweld.frontends.aten.rewrites.editor import Editor
-from matweld.frontends.aten.rewrites.queries import aten, dependents, first, shape, unreshaped, value
 from matweld.frontends.aten.rewrites.softmax.head import Head, alike, axes_of, product_before
 from matweld.frontends.aten.rules.softmax import EXACT_COLUMNS
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from torch import fx
 
 from matweld.frontends.aten.continuity import OF_INTEGERS
-from matweld.frontends.aten.rewrites.queries import aten, value
+from matweld.frontends.aten.queries import aten, value
 from matweld.frontends.aten.rewrites.softmax.head import Unsupported
 from matweld.frontends.aten.rewrites.softmax.rows import Factor, Index, Rows
 from matweld.frontends.aten.rules import softmax as ops

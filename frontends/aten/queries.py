@@ -1,4 +1,4 @@
-"""What the rewrites ask of the nodes of an ATen graph, which hold fake values."""
+"""What the front ends ask of the nodes of an ATen graph, which hold fake values."""
 
 import operator
 from collections.abc import Callable, Iterable, Sequence
@@ -114,13 +114,18 @@ def untransposed(node: fx.Node) -> tuple[fx.Node, bool]:
             return node, is_transposed
 
 
+def axis_order(permute: fx.Node) -> list[int]:
+    """The operand's axis for each of the result's, for one of `PERMUTES`."""
+    rank = value(permute).ndim
+    if permute.target is aten.permute.default:
+        return [axis % rank for axis in argument(permute, 1, "dims")]
+    one, other = (axis % max(rank, 1) for axis in list[Any](permute.args[1:]) or (0, -1))
+    return [other if axis == one else one if axis == other else axis for axis in range(rank)]
+
+
 def _is_transpose(node: fx.Node) -> bool:
-    if node.target not in PERMUTES or value(node).ndim < 2:
-        return False
-    rank, dims = value(node).ndim, list[Any](node.args[1:])
-    if node.target is aten.permute.default:
-        return [dim % rank for dim in dims[0]] == [*range(rank - 2), rank - 1, rank - 2]
-    return node.target is aten.t.default or {dim % rank for dim in dims} == {rank - 2, rank - 1}
+    rank = value(node).ndim if node.target in PERMUTES else 0
+    return rank > 1 and axis_order(node) == [*range(rank - 2), rank - 1, rank - 2]
 
 
 def readers(node: fx.Node, passes: Callable[[fx.Node], bool] = is_reshape) -> list[fx.Node]:
