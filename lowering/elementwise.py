@@ -65,12 +65,12 @@ def place(node: Node, axes: Axes, order: Index, placements: Placements) -> Place
 
 
 def copied(
-    tensor: Strided, groups: Sequence[Index], reason: str, steps: list[Step], dtype: DataType | None = None
+    tensor: Strided, modes: Sequence[Index], reason: str, steps: list[Step], dtype: DataType | None = None
 ) -> Strided:
-    """Adds a step that copies the tensor, and gives the copy. `groups` go from the outermost in memory."""
+    """Adds a step that copies the tensor, and gives the copy. `modes` go from the outermost in memory."""
     dtype = dtype or tensor.dtype
-    target = Strided.fresh(tensor.name, dtype, padded(groups, dtype))
-    axes = row_groups(_memory_order(target), (tensor, target))
+    target = Strided.fresh(tensor.name, dtype, padded(modes, dtype))
+    axes = row_modes(_memory_order(target), (tensor, target))
     steps.append(CopyStep(tensor.name, tensor.placed(axes), target.placed(axes), reason))
     return target
 
@@ -132,8 +132,8 @@ def pointwise_step(
     first, tensors = writes[0], [*reads, *writes]
     if first.buffer().layout.span > RUN * MAX_SIZE:
         raise InputError(f"{first.name} has more than {RUN * MAX_SIZE:,} elements, the limit of a pointwise kernel")
-    groups = row_groups(_memory_order(first), tensors)
-    layouts = [tensor.matrix(groups) for tensor in tensors]
+    modes = row_modes(_memory_order(first), tensors)
+    layouts = [tensor.matrix(modes) for tensor in tensors]
     arguments = row_arguments(layouts, len(reads), may_vectorize=True)
     signature = ElementwiseSignature(computation.maths, arguments, options.batch_invariant)
     kernel, bases = ElementwiseKernel(signature, options.elementwise_target, layouts), [x.base for x in tensors]
@@ -150,7 +150,7 @@ def pointwise_steps(region: Region, placements: Placements, options: Options) ->
     return [*steps, step]
 
 
-def row_groups(factors: Index, tensors: Sequence[Strided]) -> list[Index]:
+def row_modes(factors: Index, tensors: Sequence[Strided]) -> list[Index]:
     """The axes of an elementwise kernel's matrices."""
     *outer, columns = runs(factors, tensors) or [()]
     return [(), columns, *outer]

@@ -12,7 +12,7 @@ from matweld.fusion.ir import Node
 from matweld.fusion.partition.regions import ReductionRegion, Region
 from matweld.fusion.softmax import ArgExtreme, Exponentials
 from matweld.fusion.space import RESULT_ROLES, Space, Use, size_of
-from matweld.lowering.elementwise import ROW, allocate, copied, readable, row_arguments, row_groups
+from matweld.lowering.elementwise import ROW, allocate, copied, readable, row_arguments, row_modes
 from matweld.lowering.geometry import Placements, Strided, dense
 from matweld.lowering.options import Options
 from matweld.runtime.kernel import ElementwiseKernel
@@ -81,12 +81,12 @@ def finishing_kernel(
     space, firsts = region.space, [first for first, _, _ in sources]
     reads = readable(region.epilogue, space, placements, steps)
     writes = [Strided.of(use, space, placements) for use in region.outputs]
-    groups = row_groups(space.factors_of(*RESULT_ROLES), [*firsts, *reads, *writes])
-    given, layouts = [], [x.matrix(groups) for x in (*reads, *writes)]
+    modes = row_modes(space.factors_of(*RESULT_ROLES), [*firsts, *reads, *writes])
+    given, layouts = [], [x.matrix(modes) for x in (*reads, *writes)]
     for first, parts, stride in sources:
-        x = first.matrix(groups)
+        x = first.matrix(modes)
         given.append(replace(x, shape=(parts, *x.shape[1:]), strides=(stride, *x.strides[1:])))
-    access, axes = Access(given[0].dtype, inner=None, batch=tuple(range(len(groups) - 2))), (IndexAxis("parts"), ROW[1])
+    access, axes = Access(given[0].dtype, inner=None, batch=tuple(range(len(modes) - 2))), (IndexAxis("parts"), ROW[1])
     names = reducer.names if isinstance(reducer, Plain | Sums) else [f"partial_{name}" for name in reducer.names]
     arguments = *(Argument(x, "partials", axes, access) for x in names), *row_arguments(layouts, len(reads), False)
     signature = FinishSignature(region.epilogue.maths, arguments, options.batch_invariant, reducer, spreads)

@@ -36,20 +36,20 @@ class Gemm:
         sizes = space.size_of("m"), space.size_of("n"), max(space.sizes[x.k_axis] for x in region.products)
         if max(sizes) > MAX_SIZE:
             raise InputError(f"M, N, K = {', '.join(map(str, sizes))}, and the limit for each is {MAX_SIZE:,}")
-        self.gathers, self.cuts = Gathers(region, placements, options), region.products[0].groups
-        self.cut = self.cuts and self.cuts.cut  # what a grouped product's offsets cut
-        if self.cuts and self.cut_size > RAGGED_WINDOW:
+        self.gathers, self.groups = Gathers(region, placements, options), region.products[0].groups
+        self.cut = self.groups and self.groups.cut  # what a grouped product's offsets cut
+        if self.groups and self.cut_size > RAGGED_WINDOW:
             raise InputError(f"the offsets cut an axis of {self.cut_size:,}, and the limit is {RAGGED_WINDOW:,}")
         self.before = self.gathers.steps
         self.outputs = allocate(region, placements)
         self.writes = [Strided.of(use, space, placements) for use in region.outputs]
         reads = readable(region.epilogue, space, self.gathers.placements, self.before)
         self.heads = Heads(region, reads, self.writes, self.gathers.placements, options)
-        self.m, self.n, *self.batch = groups = self._groups(self.heads.reads)
+        self.m, self.n, *self.batch = modes = self._modes(self.heads.reads)
         self.reads = self.heads.reads
         for i, read in enumerate(self.reads):
-            if not self.heads.can_read(i, groups):
-                order = [group for group in (*self.batch, self.m, self.heads.columns(i)) if read.varies(group)]
+            if not self.heads.can_read(i, modes):
+                order = [mode for mode in (*self.batch, self.m, self.heads.columns(i)) if read.varies(mode)]
                 self.reads[i] = copied(read, order, "its strides do not form a matrix", self.before)
         self.block_results = {node: self._block_result(x.source, node) for x in region.block_ops for node in x.results}
         self.picks = [self._pick(node) for node in region.picks]
@@ -101,11 +101,11 @@ class Gemm:
     @property
     def mean_group(self) -> tuple[int, int]:
         """How many groups the heuristic plans for, and their size. Few rows leave most groups empty."""
-        assert self.cuts is not None
-        groups, size = self.region.space.sizes[self.cuts.axis], self.cut_size
+        assert self.groups is not None
+        count, size = self.region.space.sizes[self.groups.axis], self.cut_size
         if self.cut == "m":
-            groups = min(groups, 1 << (size - 1).bit_length())
-        return groups, ceil_div(size, groups)
+            count = min(count, 1 << (size - 1).bit_length())
+        return count, ceil_div(size, count)
 
     @property
     def cut_size(self) -> int:
@@ -138,7 +138,7 @@ class Gemm:
         self.outputs.append(self.placements[node])
         return Strided(node.name, node, dense(space.factors_of("m"), pitch) | dense(self.n))
 
-    def _groups(self, reads: list[Strided]) -> list[Index]:
+    def _modes(self, reads: list[Strided]) -> list[Index]:
         """The factors of M, of N and of each batch axis, chosen so that few tensors need a copy."""
         space = self.region.space
         batch, m, n = (space.factors_of(role) for role in RESULT_ROLES)
@@ -149,7 +149,7 @@ class Gemm:
         every = [*self.writes, *reads, *(Strided.of(use, space, self.gathers.placements) for use in uses)]
         *outer, inner = runs(m, [x for x in every if not self.heads.unflattens_rows(x)]) or [()]
         axes = runs(batch, every)
-        may_split = len(axes + outer) <= MAX_BATCH_AXES and not self.cuts and not self.gathers.fused
+        may_split = len(axes + outer) <= MAX_BATCH_AXES and not self.groups and not self.gathers.fused
         may_split &= not any(x.exponentials for x in self.region.reductions)
         if may_split and round_up(size_of(inner), 128) <= MAX_PADDING * size_of(inner):
             return [inner, n, *axes, *outer]

@@ -1,4 +1,7 @@
-"""Where tensors lie in memory, in terms of a region's factors, and how a kernel sees them as matrices."""
+"""Where tensors lie in memory, in terms of a region's factors, and how a kernel sees them as matrices.
+
+A mode, as in CuTe, is the factors that make up one axis of such a matrix.
+"""
 
 import itertools
 from collections.abc import MutableMapping, Sequence
@@ -45,8 +48,8 @@ class Strided:
     def dtype(self) -> DataType:
         return self.base.dtype
 
-    def placed(self, groups: Sequence[Index]) -> Placement:
-        return Placement(self.base, self.matrix(groups))
+    def placed(self, modes: Sequence[Index]) -> Placement:
+        return Placement(self.base, self.matrix(modes))
 
     def buffer(self) -> Placement:
         """The flat tensor to allocate for it."""
@@ -64,13 +67,13 @@ class Strided:
             return None
         return steps[-1][1]
 
-    def fits(self, groups: Sequence[Index]) -> bool:
-        return all(self.folded(group) is not None for group in groups)
+    def fits(self, modes: Sequence[Index]) -> bool:
+        return all(self.folded(mode) is not None for mode in modes)
 
-    def matrix(self, groups: Sequence[Index]) -> TensorLayout:
-        """Its layout with an axis for each group. It must fit the groups."""
-        strides = tuple(self.folded(group) or 0 for group in groups)
-        return TensorLayout(self.dtype, tuple(map(size_of, groups)), strides, self.offset, self.misalignment)
+    def matrix(self, modes: Sequence[Index]) -> TensorLayout:
+        """Its layout with an axis for each mode. It must fit the modes."""
+        strides = tuple(self.folded(mode) or 0 for mode in modes)
+        return TensorLayout(self.dtype, tuple(map(size_of, modes)), strides, self.offset, self.misalignment)
 
 
 def dense(order: Index, unit: int = 1) -> dict[SubAxis, int]:
@@ -80,22 +83,22 @@ def dense(order: Index, unit: int = 1) -> dict[SubAxis, int]:
     return {factor: unit * stride for factor, stride in zip(order, strides, strict=True)}
 
 
-def padded(groups: Sequence[Index], dtype: DataType) -> dict[SubAxis, int]:
-    """Strides that are dense from the outermost group to the innermost, but with a pitch that TMA loads well."""
-    *outer, inner = groups or [()]
+def padded(modes: Sequence[Index], dtype: DataType) -> dict[SubAxis, int]:
+    """Strides that are dense from the outermost mode to the innermost, but with a pitch that TMA loads well."""
+    *outer, inner = modes or [()]
     return dense(tuple(itertools.chain(*outer)), padded_pitch(size_of(inner), dtype.itemsize)) | dense(inner)
 
 
 def runs(factors: Index, tensors: Sequence[Strided]) -> list[Index]:
-    """The fewest groups of neighbouring factors that every tensor fits."""
-    groups: list[Index] = []
+    """The fewest modes of neighbouring factors that every tensor fits."""
+    modes: list[Index] = []
     for factor in factors:
-        joined = (*groups[-1], factor) if groups else ()
+        joined = (*modes[-1], factor) if modes else ()
         if joined and size_of(joined) <= MAX_SIZE and all(tensor.fits([joined]) for tensor in tensors):
-            groups[-1] = joined
+            modes[-1] = joined
         else:
-            groups.append((factor,))
-    return groups
+            modes.append((factor,))
+    return modes
 
 
 def tma_obstacle(matrix: TensorLayout, inner: int) -> str | None:

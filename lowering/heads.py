@@ -36,13 +36,13 @@ def period_of(tensor: Strided, n: Index) -> Index | None:
 
 
 def unflattened(
-    tensor: Strided, groups: Sequence[Index], by_tma: bool, head: Index = (), columns: Index | None = None
+    tensor: Strided, modes: Sequence[Index], by_tma: bool, head: Index = (), columns: Index | None = None
 ) -> Unflattened | None:
     """The tensor as an unflattened argument, if it has at most two runs of M and of N.
 
     With `head`, N is cut there. `columns` then stand in for the head in a tensor that is read through a map.
     """
-    m, n, *batch = groups
+    m, n, *batch = modes
     *sequences, rows = runs(m, [tensor]) or [()]
     head = head or period_of(tensor, n) or ()
     own = columns if columns is not None else head or n
@@ -101,16 +101,16 @@ class Heads:
     def columns(self, read: int) -> Index:
         return (*self.n[: -len(self.head)], *self.mapped[read]) if read in self.mapped else self.n
 
-    def can_read(self, read: int, groups: Sequence[Index]) -> bool:
-        return (read not in self.mapped and self.reads[read].fits(groups)) or bool(self.read(read, groups))
+    def can_read(self, read: int, modes: Sequence[Index]) -> bool:
+        return (read not in self.mapped and self.reads[read].fits(modes)) or bool(self.read(read, modes))
 
-    def read(self, read: int, groups: Sequence[Index]) -> Unflattened | None:
+    def read(self, read: int, modes: Sequence[Index]) -> Unflattened | None:
         """None for a read that is a matrix, or that is neither that nor unflattened."""
         tensor = self.reads[read]
-        if not self.are_used or (read not in self.mapped and tensor.fits(groups)):
+        if not self.are_used or (read not in self.mapped and tensor.fits(modes)):
             return None
         head = self.head if self.table(read) else ()
-        return unflattened(tensor, groups, self.by_tma, head, self.mapped.get(read))
+        return unflattened(tensor, modes, self.by_tma, head, self.mapped.get(read))
 
     def table(self, read: int) -> tuple[int, ...]:
         """The column that each of a head's takes, if the read is a table, which a thread loads for all its heads."""
@@ -127,13 +127,13 @@ class Heads:
         taken = (g if g in groups else groups[(g - groups[0]) % len(groups)] for g in range(width // HEAD_UNIT))
         return tuple(c for g in taken for c in columns[g * HEAD_UNIT :][:HEAD_UNIT])
 
-    def write(self, output: int, groups: Sequence[Index]) -> Unflattened | None:
+    def write(self, output: int, modes: Sequence[Index]) -> Unflattened | None:
         """None for an output that is a matrix."""
         tensor, is_per_head = self.writes[output], self.is_per_head(output)
-        if tensor.fits(groups) and not is_per_head:
+        if tensor.fits(modes) and not is_per_head:
             return None
         head, columns = (self.head, ()) if is_per_head else ((), None)
-        found = unflattened(tensor, groups, self.by_tma, head, columns) if self.are_used else None
+        found = unflattened(tensor, modes, self.by_tma, head, columns) if self.are_used else None
         if found is None:
             raise ScheduleError(f"{tensor.name} is no matrix, and with swap_ab=True a kernel stores only those")
         return found

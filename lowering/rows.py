@@ -94,11 +94,11 @@ class _Section:
         # Neighbouring teams take neighbouring heads of the largest tensor.
         largest = max([*reads, *writes, *kept], key=lambda tensor: size_of(tuple(tensor.strides)))
         order = tuple(sorted(outer, key=lambda factor: -largest.strides.get(factor, 0)))
-        self.groups = groups = runs(order, [*reads, *writes, *kept]) or [()]
+        self.modes = modes = runs(order, [*reads, *writes, *kept]) or [()]
         down = [tensor for tensor, own in zip(kept, region.sums, strict=True) if own.keeps_columns]
-        common = (axis for axis, group in enumerate(groups) if not any(x.varies(group) for x in down))
-        walked = max(common, key=lambda axis: size_of(groups[axis]))
-        self.tensors = [x.placed([(), head, *groups]) for x in (*reads, *writes)]
+        common = (axis for axis, mode in enumerate(modes) if not any(x.varies(mode) for x in down))
+        walked = max(common, key=lambda axis: size_of(modes[axis]))
+        self.tensors = [x.placed([(), head, *modes]) for x in (*reads, *writes)]
         for i, use in enumerate(region.epilogue.reads):
             base, layout = self.tensors[i]
             own = use.node.shape[-1] if use.columns else width
@@ -106,7 +106,7 @@ class _Section:
         arguments = [_argument("in", "input", x) for x in self.tensors[: len(reads)]]
         team = Team.of(width)
         rows = rows_in_flight(team, arguments, walked)
-        self.plan = Section(self._maths(), (), team, width < team.columns, len(groups), walked, rows)
+        self.plan = Section(self._maths(), (), team, width < team.columns, len(modes), walked, rows)
         if down:
             self.plan = self.plan.summing(not any(x.varies(outer) for x in down), options.target)
         arguments += (_argument("out", "output", x) for x in self.tensors[len(reads) :])
@@ -135,17 +135,17 @@ class _Section:
 
     def _partial(self, own: PartialSum, kept: Strided, partials: RowPartials) -> Placement:
         """Each head is a part of a sum along the rows. A sum down the rows has one for each team or for each CTA."""
-        sizes, count = list(map(size_of, self.groups)), size_of(tuple(kept.strides))
+        sizes, count = list(map(size_of, self.modes)), size_of(tuple(kept.strides))
         teams, ctas = self.plan.grid(sizes)
-        layout, walked = kept.matrix([(), self.head, *self.groups]), self.plan.walked
+        layout, walked = kept.matrix([(), self.head, *self.modes]), self.plan.walked
         strides, chunks = list(layout.strides), 1
         if own.keeps_columns:
             chunks = teams[walked] if kept.varies(self.outer) else ctas
             strides[0] = count
         parts = chunks
         if not own.keeps_columns or kept.varies(self.outer):
-            for axis, group in enumerate(self.groups):
-                if group and not kept.varies(group) and not (own.keeps_columns and axis == walked):
+            for axis, mode in enumerate(self.modes):
+                if mode and not kept.varies(mode) and not (own.keeps_columns and axis == walked):
                     strides[2 + axis], parts = parts * count, parts * sizes[axis]
         partials[own.result.node] = Placement(kept.base, TensorLayout(DataType.Float, (parts, count), (count, 1)))
         return Placement(kept.base, replace(layout, shape=(chunks, *layout.shape[1:]), strides=tuple(strides)))

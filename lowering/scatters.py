@@ -29,26 +29,26 @@ def scattered_store(variant: "Variant", number: int) -> ScatteredStore | None:
     indices, how = index_strides(own.write, use, gemm.region.space, gemm.placements), own.write.indexing
     picked = {SubAxis(-1 - x, 1, own.part.shape[x]): own.part.strides[x] for x in (how.axes if how else ())}
     tensor = replace(tensor, strides=tensor.strides | picked)
-    # The tensors get an axis for each digit of a coordinate, and the last digits of M and N come first.
-    digits = [runs(factors, [tensor, *indices]) or [()] for factors in coordinates]
-    rest = [*digits[0][:-1], *digits[1][:-1], *itertools.chain(*digits[2:])]
-    groups: list[Index] = [digits[0][-1], digits[1][-1], *rest, *((x,) for x in picked)]
+    # The tensors get an axis for each mode of a coordinate, and the innermost modes of M and N come first.
+    nested = [runs(factors, [tensor, *indices]) or [()] for factors in coordinates]
+    rest = [*nested[0][:-1], *nested[1][:-1], *itertools.chain(*nested[2:])]
+    modes: list[Index] = [nested[0][-1], nested[1][-1], *rest, *((x,) for x in picked)]
     numbers = itertools.count(2)
-    axes = [(*(next(numbers) for _ in each[:-1]), i if i < 2 else next(numbers)) for i, each in enumerate(digits)]
+    axes = [(*(next(numbers) for _ in each[:-1]), i if i < 2 else next(numbers)) for i, each in enumerate(nested)]
 
     arguments = []
     for i, index in enumerate(indices):
-        placement, is_along_n = index.placed(groups), index.varies(coordinates[1])
+        placement, is_along_n = index.placed(modes), index.varies(coordinates[1])
         access = replace(_access(placement.layout), kind="row" if is_along_n else "column", inner=None, pairs=False)
         along = (IndexAxis("row"), OUTPUT_AXES[1]) if is_along_n else (OUTPUT_AXES[0], IndexAxis("row"))
         arguments.append(variant._argument(f"out{number}_index{i}", "index", along, placement, access))
-    is_cut_evenly = len(digits[1]) == 1 or size_of(groups[1]) % GROUP == 0
+    is_cut_evenly = len(nested[1]) == 1 or size_of(modes[1]) % GROUP == 0
     in_groups = is_cut_evenly and all(x.access.kind == "column" for x in arguments)
-    placement = tensor.placed(groups)
+    placement = tensor.placed(modes)
     access = _access(placement.layout)
-    access = replace(access, pairs=access.pairs and in_groups, batch=tuple(range(len(groups) - 2)))
+    access = replace(access, pairs=access.pairs and in_groups, batch=tuple(range(len(modes) - 2)))
     rows, _, *others = placement.layout.strides
-    is_aligned = not tensor.misalignment and not any(x % GROUP for x in (size_of(groups[1]), rows, *others))
+    is_aligned = not tensor.misalignment and not any(x % GROUP for x in (size_of(modes[1]), rows, *others))
     access = replace(access, whole_units=access.pairs and is_aligned and tensor.dtype.itemsize == 2)
     arguments.append(variant._argument(f"out{number}", "result", OUTPUT_AXES, placement, access))
     return ScatteredStore(tuple(arguments), tuple(axes), in_groups, not how or how.wraps)

@@ -84,10 +84,10 @@ class Variant:
         depths = tuple(self.placements[argument].layout.shape[axis] for argument, axis in extents)
         m, n = map(size_of, self.sides)
         self.problem = Problem(signature.interned(), m, n, depths, (a, b), math.prod(map(size_of, gemm.batch)))
-        if gemm.cuts:
-            groups, size = gemm.mean_group
+        if gemm.groups:
+            count, size = gemm.mean_group
             mean = replace(self.problem, depths=(size,)) if signature.has_ragged_k else self.problem.with_tokens(size)
-            self.problem = replace(mean, batches=groups)
+            self.problem = replace(mean, batches=count)
         self.passes, self.buffered_elements = len(self.operands.steps), self.operands.buffered_elements
         copies = (step.bytes for step in self.operands.steps if isinstance(step, CopyStep))
         self.moved_bytes = self.operands.moved_bytes + sum(copies)
@@ -124,13 +124,13 @@ class Variant:
             first = lowered[side][0] if lowered[side] else None
             name = f"{'ab'[side]}{len(lowered[side]) if len(operands) > 2 and side == weight_side else number}"
             role: ArgumentRole = "weights" if side == weight_side else "activations"
-            axes, groups = (OUTPUT_AXES[side], IndexAxis(f"K{number}")), [self.sides[side], k, *self.gemm.batch]
+            axes, modes = (OUTPUT_AXES[side], IndexAxis(f"K{number}")), [self.sides[side], k, *self.gemm.batch]
             vectors: tuple[Argument, ...] = ()
             if not region.space.sizes[product.k_axis]:
                 values, scales = self.operands.zeros(operand, self.sides[side], self.gemm.batch)
             else:
                 if fused and side == 0:
-                    values, vectors = self._fuse_prologue(name, operand, axes, groups, first)
+                    values, vectors = self._fuse_prologue(name, operand, axes, modes, first)
                     demand = self._demand(role, None)
                     if demand and operand_access(values.layout, by_tma=True).inner != demand.inner:
                         raise ScheduleError(demand.reason)
@@ -139,8 +139,8 @@ class Variant:
                     values, self.interleaved = packed
                     axes = IndexAxis("interleaved N"), axes[1]
                 else:
-                    values = self.operands.load(operand, groups, self._demand(role, first), why_apart)
-                scales = self.operands.scales(operand, groups, role == "weights")
+                    values = self.operands.load(operand, modes, self._demand(role, first), why_apart)
+                scales = self.operands.scales(operand, modes, role == "weights")
             is_gathered = operand.use.node in self.gemm.gathers.fused
             access, index = operand_access(values.layout, self.operands.uses_tma and not is_gathered), None
             own = self._argument(name, role, axes, values, access)
@@ -168,14 +168,14 @@ class Variant:
 
     def _ragged(self) -> Ragged | None:
         """The size of the table of tiles follows from the plan, so `steps` places it."""
-        if not (cuts := self.gemm.cuts):
+        if not (groups := self.gemm.groups):
             return None
-        base, layout = self.gemm.placements[cuts.offsets]
+        base, layout = self.gemm.placements[groups.offsets]
         size = self.gemm.cut_size
         self.placements[OFFSETS] = Placement(
             base, replace(layout, shape=(*layout.shape, size), strides=(*layout.strides, 0))
         )
-        return Ragged(cuts.cut == "k", OFFSETS if cuts.cut == "k" else TILE_TABLE)
+        return Ragged(groups.cut == "k", OFFSETS if groups.cut == "k" else TILE_TABLE)
 
     def _scales(self, operand: Argument, scales: Placement) -> Argument:
         """TMA loads those of NVFP4. Threads load those of FP8, which may therefore have any strides."""
@@ -192,14 +192,14 @@ class Variant:
         name: str,
         operand: ProductOperand,
         axes: tuple[IndexAxis, ...],
-        groups: list[Index],
+        modes: list[Index],
         first: MmaOperand | None,
     ) -> tuple[Placement, tuple[Argument, ...]]:
         """The second weight of a dual GEMM passes through the same code as the `first`."""
         unlike = "the main loop takes the prologues of two weights only if they do the same, on tensors that lie alike"
         if operand.prologue is None:
             raise ScheduleError(unlike)
-        values, prologue, placements = self.operands.fuse(operand, groups)
+        values, prologue, placements = self.operands.fuse(operand, modes)
         scalars = [*self.gemm.region.epilogue.scalars, *operand.prologue.scalars]
         vectors = tuple(
             self._argument(f"{name}_{access_of(x.layout).kind}{i}", "prologue vector", axes, x)
@@ -223,10 +223,10 @@ class Variant:
     # The epilogue's visitors
 
     def _loads(self) -> Iterator[Visitor]:
-        prefetched, heads, groups = 0, self.gemm.heads, [*self.sides, *self.gemm.batch]
+        prefetched, heads, modes = 0, self.gemm.heads, [*self.sides, *self.gemm.batch]
         for i, (use, tensor) in enumerate(zip(self.gemm.region.epilogue.reads, self.gemm.reads, strict=True)):
-            unflattened = heads.read(i, groups)
-            placement = unflattened.placement if unflattened else tensor.placed(groups)
+            unflattened = heads.read(i, modes)
+            placement = unflattened.placement if unflattened else tensor.placed(modes)
             access = unflattened.access if unflattened else access_of(placement.layout)
             own, table = (
                 (unflattened.axes if unflattened else OUTPUT_AXES, placement, access),
@@ -290,9 +290,9 @@ class Variant:
         return Softmax(partials, reducer, bool(stored))
 
     def _picks(self) -> Iterator[Visitor]:
-        axes, groups = (IndexAxis("row"), OUTPUT_AXES[0]), [(), self.gemm.m, *self.gemm.batch]
+        axes, modes = (IndexAxis("row"), OUTPUT_AXES[0]), [(), self.gemm.m, *self.gemm.batch]
         for i, (node, tensors) in enumerate(zip(self.gemm.region.picks, self.gemm.picks, strict=True)):
-            index, result = (x.placed(groups) for x in tensors)
+            index, result = (x.placed(modes) for x in tensors)
             along = [Access(x.layout.dtype, "row", None, batch=access_of(x.layout).batch) for x in (index, result)]
             target = self._argument(f"target{i}", "index", axes, index, along[0])
             yield Pick((target, self._argument(f"picked{i}", "result", axes, result, along[1])), node.rule)
@@ -324,7 +324,7 @@ class Variant:
     def steps(self, schedule: Schedule, partials: Partials) -> list[Step]:
         """Adds the region's reductions to `partials`."""
         gemm, plan, problem, signature = self.gemm, schedule.plan, self.problem, self.problem.signature
-        if (tiles := problem.tile_count(plan.cluster_extents) * plan.cluster) > MAX_SIZE // (2 if gemm.cuts else 1):
+        if (tiles := problem.tile_count(plan.cluster_extents) * plan.cluster) > MAX_SIZE // (2 if gemm.groups else 1):
             raise InputError(f"the product has {tiles:,} tiles, and the limit is {MAX_SIZE:,}")
         outputs, before = list(gemm.outputs), [*gemm.before, *with_one_copy_kernel(self.operands.steps, gemm.options)]
         if signature.ragged_side is not None:
@@ -348,8 +348,8 @@ class Variant:
             m=size_of(gemm.m),
             n=size_of(gemm.n) * signature.weight_count,
             k=gemm.region.depth,
-            batches=1 if gemm.cuts else problem.batches,
-            groups=gemm.region.space.sizes[gemm.cuts.axis] if gemm.cuts else 0,
+            batches=1 if gemm.groups else problem.batches,
+            groups=gemm.region.space.sizes[gemm.groups.axis] if gemm.groups else 0,
         )
         return [*before, step]
 

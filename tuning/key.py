@@ -26,8 +26,8 @@ def problem_key(gemm: Gemm) -> str:
         head += " dual"
     if signature.having("scales"):
         head += " scaled"
-    if gemm.cuts:
-        head += f" grouped along {gemm.cuts.cut.upper()}"
+    if gemm.groups:
+        head += f" grouped along {gemm.groups.cut.upper()}"
     if signature.interleaved:
         head += " interleaved"
     shared = (name for name, x in zip("ab", signature.products[-1].first, strict=True) if not x.access.batch)

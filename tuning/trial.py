@@ -221,8 +221,8 @@ def _routing(gemm: Gemm, generator: torch.Generator) -> dict[Node, Callable[[lis
     for use in gemm.region.outputs:
         if isinstance(own := gemm.placements[use.node].layout, Destination):
             draws |= {node: functools.partial(distinct, rows) for node, rows in own.write.indices}
-    if gemm.cuts:
-        draws[gemm.cuts.offsets] = functools.partial(offsets, gemm.cut_size)
+    if gemm.groups:
+        draws[gemm.groups.offsets] = functools.partial(offsets, gemm.cut_size)
     return {gemm.placements[node].base: draw for node, draw in draws.items()}
 
 
