@@ -9,8 +9,17 @@ from matweld.formula import formula, typed
 from matweld.fusion.errors import counted
 from matweld.fusion.grouped import Gather
 from matweld.fusion.ir import Matmul, Node, Reduction, viewed
-from matweld.lowering.rows import RowStep
-from matweld.runtime.steps import CopyStep, EmptyStep, GemmStep, KernelCopyStep, KernelStep, Step, TorchStep, ZerosStep
+from matweld.runtime.steps import (
+    CopyStep,
+    EmptyStep,
+    GemmStep,
+    KernelCopyStep,
+    KernelStep,
+    RowStep,
+    Step,
+    TorchStep,
+    ZerosStep,
+)
 from matweld.scheduler.params import MatmulParams
 from matweld.scheduler.search.reasons import account_of
 

@@ -141,9 +141,9 @@ class Program:
         self._tf32 = tf32 = allows_tf32() if request.tf32 is None else request.tf32
         invariant = request.batch_invariant or defined.batch_invariant
         params = request.params or MatmulParams()
-        options = Options(params, self._target, request.watchdog, tf32, invariant)
+        options = Options(params, self._target, request.watchdog, tf32, invariant, request.is_training)
         tuner = request.tuner and functools.partial(request.tuner, self._device)
-        self._steps = lower(graph, placements, options, request.is_training, tuner)
+        self._steps = lower(graph, placements, options, tuner)
         self._gemms = [step for step in self._steps if isinstance(step, GemmStep)]
         self._left = [x for x in self._steps if isinstance(x, TorchStep) and x.is_work and not x.node.is_helper]
         self._gpu = self._device.index if self._device.type == "cuda" else None

@@ -9,10 +9,10 @@ from matweld import tuning
 from matweld.codegen.target import SM_90A, Target, target_named
 from matweld.codegen.toolchain import nvrtc
 from matweld.fusion.errors import InputError
+from matweld.lowering.tuned import Tunable
 from matweld.runtime.device import arch_of, target_of
 from matweld.runtime.steps import Tuned
 from matweld.scheduler.params import MatmulParams
-from matweld.tuning.launches import Tunable
 
 
 @dataclass(frozen=True)

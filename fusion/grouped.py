@@ -20,8 +20,10 @@ CUTS: dict[tuple[int, int], Cut] = {(2, 3): "m", (3, 2): "n", (2, 2): "k"}  # by
 
 
 def check_index(index: torch.Tensor, rows: int, wraps: bool = True) -> None:
-    least = -rows if wraps else 0
-    if index.is_cpu and (wrong := ((index < least) | (index >= rows)).nonzero()).numel():
+    if not index.is_cpu:
+        return
+    index, least = index.flatten(), -rows if wraps else 0
+    if (wrong := ((index < least) | (index >= rows)).nonzero()).numel():
         position = int(wrong[0])
         raise InputError(
             f"index {int(index[position])}, at position {position}, is out of range for a tensor of {rows} rows;"
@@ -31,7 +33,9 @@ def check_index(index: torch.Tensor, rows: int, wraps: bool = True) -> None:
 
 def check_offsets(offsets: torch.Tensor, size: int) -> None:
     """`size` is that of the axis that the offsets cut."""
-    for group, (start, end) in enumerate(itertools.pairwise([0, *offsets.tolist()] if offsets.is_cpu else ())):
+    if not offsets.is_cpu:
+        return
+    for group, (start, end) in enumerate(itertools.pairwise([0, *offsets.tolist()])):
         if end < start:
             raise InputError(
                 f"offsets are the groups' ends and must not fall, but group {group} starts at {start} and ends at"

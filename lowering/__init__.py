@@ -1,50 +1,46 @@
 """Turns a graph and its inputs' geometry into steps: kernels with their buffers, views, copies and PyTorch ops."""
 
-import math
-from collections.abc import Iterable
-from functools import partial
-
 import torch
 
 from matweld.codegen.launch import ALIGNMENT, TensorLayout
 from matweld.fusion.dtypes import DataType
-from matweld.fusion.grouped import Gather, check_index, check_offsets
-from matweld.fusion.ir import Alias, Arrange, Graph, Node, contiguous_strides
+from matweld.fusion.ir import Alias, Arrange, Graph, contiguous_strides
 from matweld.fusion.partition.epilogue_heads import WIDEST_HEAD, WIDEST_MMA_SYNC_HEAD
 from matweld.fusion.partition.regions import CombineRegion, GemmRegion, Leftover, ReductionRegion, RowPass, SumsRegion
 from matweld.fusion.partition.segment import segment
 from matweld.fusion.partition.siblings import with_siblings_together
+from matweld.lowering.checks import gather_checks, gemm_checks
 from matweld.lowering.combine import combine_steps
 from matweld.lowering.elementwise import pointwise_steps
 from matweld.lowering.finish import Partials, finish_steps
 from matweld.lowering.gemm import Gemm
 from matweld.lowering.geometry import Placements
-from matweld.lowering.in_place import store_columns_in_place, store_in_place
-from matweld.lowering.joined import JoinedGemm, Tuner, merged
+from matweld.lowering.in_place import store_columns_in_place, store_in_place, without_idle_views
+from matweld.lowering.joined import JoinedGemm, merged
 from matweld.lowering.options import Options
 from matweld.lowering.rows import RowPartials, row_steps, sums_steps
+from matweld.lowering.tuned import Tuner, gemm_steps
 from matweld.lowering.writes import with_writes
-from matweld.runtime.steps import CheckStep, EmptyStep, GemmStep, KernelStep, Placement, Step, TorchStep, ViewStep
-from matweld.scheduler.families import family_of
+from matweld.runtime.steps import EmptyStep, GemmStep, Placement, Step, TorchStep, ViewStep
 
 
-def lower(graph: Graph, inputs: Placements, options: Options, is_training: bool, tuner: Tuner | None) -> list[Step]:
+def lower(graph: Graph, inputs: Placements, options: Options, tuner: Tuner | None) -> list[Step]:
     placements = dict(inputs)
     steps: list[Step] = []
     partials: Partials = {}
     row_partials: RowPartials = {}
-    widest_head = WIDEST_MMA_SYNC_HEAD if family_of(options.params, options.target) == "Ampere" else WIDEST_HEAD
-    work = segment(graph, options.tf32, is_training, bool(options.params.swap_ab), widest_head)
+    widest_head = WIDEST_MMA_SYNC_HEAD if options.family == "Ampere" else WIDEST_HEAD
+    work = segment(graph, options.tf32, options.is_training, bool(options.params.swap_ab), widest_head)
     for part, *siblings in with_writes(with_siblings_together(work, graph), graph, placements, steps):
         if isinstance(part, Leftover):
             steps.append(_leftover(part, placements, options.tf32))
         elif isinstance(part, GemmRegion):
             regions = [part, *(x for x in siblings if isinstance(x, GemmRegion))]
-            steps += [step for region in regions for step in _checks(region, placements)]
+            steps += [step for region in regions for step in gemm_checks(region, placements)]
             gemms = [Gemm(region, placements, options) for region in regions]
-            steps += (JoinedGemm(gemms) if siblings else gemms[0]).steps(partials, tuner)
+            steps += gemm_steps(JoinedGemm(gemms) if siblings else gemms[0], partials, tuner)
         elif isinstance(part, CombineRegion):
-            steps += _index_checks(part.gathers, placements) + combine_steps(part, placements, options)
+            steps += gather_checks(part.gathers, placements) + combine_steps(part, placements, options)
         elif isinstance(part, ReductionRegion):
             steps += finish_steps(part, partials, placements, options)
         elif isinstance(part, RowPass):
@@ -53,7 +49,7 @@ def lower(graph: Graph, inputs: Placements, options: Options, is_training: bool,
             steps += sums_steps(part, row_partials, placements, options)
         else:
             steps += pointwise_steps(part, placements, options)
-    steps = _without_idle_views(store_in_place(steps, placements, graph), graph.outputs)
+    steps = without_idle_views(store_in_place(steps, placements, graph), graph.outputs)
     steps = merged(store_columns_in_place(steps, graph.outputs))
     for step in steps:
         if isinstance(step, GemmStep):
@@ -61,24 +57,9 @@ def lower(graph: Graph, inputs: Placements, options: Options, is_training: bool,
     return steps
 
 
-def _checks(region: GemmRegion, placements: Placements) -> list[Step]:
-    picks = [CheckStep(x.rule.check, placements[x.args[1]], x.args[0].shape[-1]) for x in region.picks]
-    return [*_offset_checks(region, placements), *_index_checks(region.gathers, placements), *picks]
-
-
-def _offset_checks(region: GemmRegion, placements: Placements) -> list[Step]:
-    if not (groups := region.products[0].groups):
-        return []
-    return [CheckStep(check_offsets, placements[groups.offsets], region.space.size_of(groups.cut))]
-
-
-def _index_checks(gathers: Iterable[Gather], placements: Placements) -> list[Step]:
-    return [CheckStep(partial(check_index, wraps=x.wraps), placements[x.args[1]], x.args[0].shape[0]) for x in gathers]
-
-
 def _leftover(leftover: Leftover, placements: Placements, tf32: bool) -> Step:
     node, shape = leftover.node, leftover.node.shape
-    placements[node] = Placement(node, TensorLayout(node.dtype, shape, contiguous_strides(shape)))
+    placements[node] = Placement.contiguous(node)
     if 0 in shape:
         return EmptyStep(node, shape)
     if not isinstance(node, Alias) or node.args[0].is_scalar:
@@ -98,17 +79,3 @@ def _leftover(leftover: Leftover, placements: Placements, tf32: bool) -> Step:
     view = TensorLayout(node.dtype, shape, result.stride(), layout.offset + moved, misalignment)
     placements[node] = Placement(base, view)
     return ViewStep(node, placements[node])
-
-
-def _without_idle_views(steps: list[Step], outputs: list[Node]) -> list[Step]:
-    """Kernels read a view's base. A result that is needed only as a view of all of it is allocated in that shape."""
-    needed = set(outputs).union(*(step.takes for step in steps if isinstance(step, TorchStep)))
-    steps = [step for step in steps if not isinstance(step, ViewStep) or step.node in needed]
-    views = {step.placement.base: step for step in steps if isinstance(step, ViewStep)}
-    for allocations in (step.outputs for step in steps if isinstance(step, KernelStep)):
-        for i, output in enumerate(allocations):
-            view = views.get(output.base)
-            if view and output.base not in needed and view.placement.layout.span == math.prod(output.layout.shape):
-                allocations[i] = view.placement
-                view.is_base = True
-    return steps

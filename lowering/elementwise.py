@@ -46,7 +46,7 @@ def _place_part(part: StoredPart, placements: Placements) -> Placement:
     """Places the part in its whole, which is contiguous, and returns the whole's placement."""
     whole, cut = part.whole, part.whole.part(part.number)
     strides = list(contiguous_strides(whole.shape))
-    placements[whole] = Placement(whole, TensorLayout(whole.dtype, whole.shape, tuple(strides)))
+    placements[whole] = Placement.contiguous(whole)
     offset = cut.start * strides[whole.axis]
     strides[whole.axis] *= cut.step or 1
     layout = TensorLayout(whole.dtype, part.shape, tuple(strides), offset, offset * whole.dtype.itemsize % ALIGNMENT)

@@ -6,14 +6,13 @@ from dataclasses import replace
 from matweld.codegen.launch import TensorLayout
 from matweld.fusion.dtypes import FP8_TYPES, HALF_TYPES, READ_TYPES
 from matweld.fusion.grouped import Gather
-from matweld.fusion.ir import Node, contiguous_strides
+from matweld.fusion.ir import Node
 from matweld.fusion.partition.products import Product
 from matweld.fusion.partition.regions import GemmRegion
 from matweld.fusion.space import RESULT_ROLES, Role, Use
 from matweld.lowering.geometry import Placements, Strided, tma_obstacle
 from matweld.lowering.options import Options
 from matweld.runtime.steps import Placement, Step, TorchStep
-from matweld.scheduler.families import family_of
 from matweld.scheduler.problem import MAX_SIZE
 
 
@@ -30,9 +29,7 @@ class Gathers:
             base, source = placements[node.args[0]]
             self.placements[node] = Placement(base, replace(source, shape=node.shape))
             if reason := self._obstacle(node, source):
-                self.placements[node] = Placement(
-                    node, TensorLayout(node.dtype, node.shape, contiguous_strides(node.shape))
-                )
+                self.placements[node] = Placement.contiguous(node)
                 self.steps.append(TorchStep(node, node.shape, reason))
             else:
                 self.fused.append(node)
@@ -69,11 +66,7 @@ class Gathers:
         return self._operand_obstacle(source, *operands[0])
 
     def _operand_obstacle(self, source: TensorLayout, product: Product, side: int) -> str | None:
-        use, own, family = (
-            (product.a, product.b)[side].use,
-            RESULT_ROLES[1 + side],
-            family_of(self.options.params, self.options.target),
-        )
+        use, own, family = (product.a, product.b)[side].use, RESULT_ROLES[1 + side], self.options.family
         takes_rows, takes_k = self._is_matrix(use, own, "k"), self._is_matrix(use, "k", own)
         cut = product.groups and product.groups.cut
         if source.dtype in FP8_TYPES and family != "Blackwell":

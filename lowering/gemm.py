@@ -1,30 +1,26 @@
 """Lowers a GEMM region: places its outputs, and finds the axes along which its tensors form matrices."""
 
-from collections.abc import Callable
 from dataclasses import replace
 
 from matweld.codegen.expr import ceil_div, round_up
 from matweld.codegen.launch import RAGGED_WINDOW, TensorLayout
 from matweld.fusion.block_ops import BlockResult
-from matweld.fusion.caller import warn
-from matweld.fusion.errors import InputError, ScheduleError
+from matweld.fusion.errors import InputError
 from matweld.fusion.partition.regions import MAX_BATCH_AXES, GemmRegion
 from matweld.fusion.softmax import ArgExtreme, ColumnPick, Exponentials
 from matweld.fusion.space import RESULT_ROLES, Index, SubAxis, Use, aligned, size_of
 from matweld.lowering.elementwise import allocate, copied, place, readable
-from matweld.lowering.finish import Partials
 from matweld.lowering.gathers import Gathers
 from matweld.lowering.geometry import Placements, Strided, dense, runs
 from matweld.lowering.heads import Heads
 from matweld.lowering.options import Options
 from matweld.lowering.variant import Variant
-from matweld.runtime.steps import GemmStep, Placement, Step, Tuned
+from matweld.runtime.steps import Placement
 from matweld.scheduler.params import MatmulParams
 from matweld.scheduler.problem import MAX_SIZE
 from matweld.scheduler.search.variants import VariantSearch
 
 MAX_PADDING = 1.25  # of M to whole tiles, if its outer part is to become a batch axis
-Tuner = Callable[["Gemm"], Tuned | None]
 
 
 class Gemm:
@@ -54,24 +50,6 @@ class Gemm:
         self.block_results = {node: self._block_result(x.source, node) for x in region.block_ops for node in x.results}
         self.picks = [self._pick(node) for node in region.picks]
         self.exponentials = {x: self._exponentials(x.exponentials) for x in region.reductions if x.exponentials}
-
-    def steps(self, partials: Partials, tuner: Tuner | None = None) -> list[Step]:
-        """Adds the region's reductions to `partials`."""
-        if tuned := tuner and tuner(self):
-            try:
-                steps = self.under(replace(tuned.params, **self.options.params.given())).steps(partials)
-            except ScheduleError as error:
-                warn(f"the schedule from {tuned.source} is not used, because {error}")
-            else:
-                assert isinstance(steps[-1], GemmStep)
-                steps[-1].tuned = tuned
-                steps[-1].notes.append(
-                    f"The autotuner forced these params, from {tuned.source}: {tuned.microseconds} microseconds, where"
-                    f" the heuristic's choice took {tuned.untuned_microseconds}."
-                )
-                return steps
-        variant, schedule = self.search().best()
-        return variant.steps(schedule, partials)
 
     def under(self, params: MatmulParams) -> "Gemm":
         return Gemm(self.region, self.placements, replace(self.options, params=params))

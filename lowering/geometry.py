@@ -36,7 +36,8 @@ class Strided:
         base, layout = placements[use.node]
         strides: dict[SubAxis, int] = {}
         for index, stride in zip(use.axes, layout.strides, strict=True):
-            strides |= dense(space.factors(index), stride) if stride else {}
+            if stride:
+                strides |= dense(space.factors(index), stride)
         return cls(use.node.name, base, strides, layout.offset, layout.misalignment)
 
     @classmethod

@@ -18,7 +18,6 @@ from matweld.lowering.geometry import Placements, Strided, access_of, runs
 from matweld.lowering.options import Options
 from matweld.runtime.steps import Placement
 from matweld.scheduler.arguments import Access, IndexAxis
-from matweld.scheduler.families import uses_tma
 from matweld.scheduler.memory.tiles import WARP_ROWS
 
 
@@ -78,7 +77,7 @@ class Heads:
     ) -> None:
         space, self.region, self.reads, self.writes = region.space, region, list(reads), writes
         self.m, self.n = space.factors_of("m"), space.factors_of("n")
-        self.by_tma = uses_tma(options.params, options.target)
+        self.by_tma = options.uses_tma
         self.head = space.factors(space.head) if region.epilogue.maths.head else ()
         self.mapped: dict[int, Index] = {}
         for i, use in enumerate(region.epilogue.reads):

@@ -1,15 +1,15 @@
-"""Has kernels store results in memory that exists already: a running sum over itself, and parts in their whole."""
+"""Has kernels store results where they are needed: a running sum over itself, parts in their whole, or as a view."""
 
 import math
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 
-from matweld.codegen.launch import ALIGNMENT, TensorLayout
+from matweld.codegen.launch import ALIGNMENT
 from matweld.fusion.grouped import Concat
 from matweld.fusion.ir import Accumulate, Foreign, Graph, Node, contiguous_strides
 from matweld.lowering.geometry import Placements
-from matweld.runtime.steps import EmptyStep, GemmStep, KernelStep, Placement, Step, TorchStep
+from matweld.runtime.steps import EmptyStep, GemmStep, KernelStep, Placement, Step, TorchStep, ViewStep
 
 Makers = dict[Node, tuple[KernelStep, Placement]]  # the kernel that allocates each tensor, and how
 
@@ -47,7 +47,7 @@ def store_columns_in_place(steps: list[Step], outputs: list[Node]) -> list[Step]
 
     def store_columns(whole: Concat) -> list[KernelStep]:
         is_matrix = whole.axis == 1 and len(whole.shape) == 2 and not whole.interleaved
-        parts, offset = list(dict.fromkeys(map(_dense, whole.args))) if is_matrix else [], 0
+        parts, offset = list(dict.fromkeys(map(Placement.contiguous, whole.args))) if is_matrix else [], 0
         if len(parts) < max(2, len(whole.args)) or not all(_can_move(x, makers, readers) for x in parts):
             return []
         for part in parts:
@@ -57,6 +57,20 @@ def store_columns_in_place(steps: list[Step], outputs: list[Node]) -> list[Step]
         return [makers[part] for part in parts]
 
     return _without_concats(steps, store_columns)
+
+
+def without_idle_views(steps: list[Step], outputs: list[Node]) -> list[Step]:
+    """Kernels read a view's base. A result that is needed only as a view of all of it is allocated in that shape."""
+    needed = set(outputs).union(*(step.takes for step in steps if isinstance(step, TorchStep)))
+    steps = [step for step in steps if not isinstance(step, ViewStep) or step.node in needed]
+    views = {step.placement.base: step for step in steps if isinstance(step, ViewStep)}
+    for allocations in (step.outputs for step in steps if isinstance(step, KernelStep)):
+        for i, output in enumerate(allocations):
+            view = views.get(output.base)
+            if view and output.base not in needed and view.placement.layout.span == math.prod(output.layout.shape):
+                allocations[i] = view.placement
+                view.is_base = True
+    return steps
 
 
 def _without_concats(steps: list[Step], store: Callable[[Concat], list[KernelStep]]) -> list[Step]:
@@ -89,10 +103,6 @@ def _are_blocks(whole: Concat, placements: Placements, makers: Makers, returned:
         if not is_all or (position < len(parts) and size * whole.dtype.itemsize % ALIGNMENT):
             return False
     return True
-
-
-def _dense(node: Node) -> Placement:
-    return Placement(node, TensorLayout(node.dtype, node.shape, contiguous_strides(node.shape)))
 
 
 def _can_move(part: Placement, makers: dict[Placement, GemmStep], readers: Counter[Node]) -> bool:

@@ -4,10 +4,8 @@ Each part first becomes a step of its own, so that it can be told to store in pl
 """
 
 import itertools
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
 
-from matweld.fusion.caller import warn
 from matweld.fusion.errors import InputError, ScheduleError
 from matweld.fusion.ir import Node, in_order
 from matweld.fusion.partition.siblings import shared_side
@@ -15,7 +13,7 @@ from matweld.lowering.finish import Partials
 from matweld.lowering.gemm import Gemm
 from matweld.lowering.variant import Variant
 from matweld.runtime.kernel import GemmKernel
-from matweld.runtime.steps import CopyStep, EmptyStep, GemmStep, KernelStep, Step, Tuned
+from matweld.runtime.steps import CopyStep, EmptyStep, GemmStep, KernelStep, Step
 from matweld.runtime.writes import overlap
 from matweld.scheduler.joined import JoinedProblem, main_loop_of
 from matweld.scheduler.params import MatmulParams
@@ -24,8 +22,6 @@ from matweld.scheduler.search.joining import is_worth_joining
 from matweld.scheduler.search.rules import RuledSchedule
 from matweld.scheduler.search.schedule import Schedule, select_schedule
 from matweld.scheduler.search.variants import VariantSearch
-
-APART = Tuned(0, 0, MatmulParams(), "")  # a tuner's answer for GEMMs that should each have a launch
 
 
 class JoinedVariant:
@@ -38,10 +34,10 @@ class JoinedVariant:
             raise ScheduleError("the operands of the parts do not lie alike")
         shared = [part.problem.signature.products[-1][side][0].values for part in parts]
         for number, (part, own) in enumerate(zip(parts, shared, strict=True)):
-            earlier = (x.placements[own] for x, theirs in zip(parts[:number], shared, strict=False) if theirs == own)
-            if found := next((x for x in earlier if x.layout == part.placements[own].layout), None):
-                part.placements[own] = found
-                part.operands.steps = _needed(part.operands.steps, {x.base for x in part.placements.values()})
+            earlier = (x.arguments[own] for x, theirs in zip(parts[:number], shared, strict=False) if theirs == own)
+            if found := next((x for x in earlier if x.layout == part.arguments[own].layout), None):
+                part.arguments[own] = found
+                part.operands.steps = _needed(part.operands.steps, {x.base for x in part.arguments.values()})
         self.problem: Problem = JoinedProblem.of([part.problem for part in parts], 1 - side, self._positions())
         working = [part for part in parts if part.operands.steps]
         self.passes = sum(len(part.operands.steps) for part in working)
@@ -54,7 +50,7 @@ class JoinedVariant:
         for number, part in enumerate(self.parts):
             signature = part.problem.signature
             operands = {x for product in signature.products for own in product.every for x in (own.values, own.scales)}
-            keys.append([(x, part.placements[x] if x in operands else number) for x in signature.arguments])
+            keys.append([(x, part.arguments[x] if x in operands else number) for x in signature.arguments])
         order = sorted(dict.fromkeys(key for own in keys for key in own), key=lambda key: key[0].role == "scalar")
         return tuple(tuple(map(order.index, own)) for own in keys)
 
@@ -116,26 +112,6 @@ class JoinedGemm:
             return best if is_worth_joining(search, best, [part.search() for part in self.parts]) else None
         except ScheduleError:  # each GEMM alone will say what is wrong, if anything is
             return None
-
-    def steps(self, partials: Partials, tuner: "Tuner | None" = None) -> list[Step]:
-        """Adds the regions' reductions to `partials`."""
-        tuned = tuner and tuner(self)
-        if tuned and tuned is not APART:
-            try:
-                variant, schedule = self.under(replace(tuned.params, **self.options.params.given())).search().best()
-            except ScheduleError as error:
-                warn(f"the schedule from {tuned.source} is not used, because {error}")
-            else:
-                steps = variant.steps(schedule, partials)
-                assert isinstance(steps[-1], GemmStep)
-                steps[-1].tuned = tuned
-                return steps
-        if tuned is not APART and (chosen := self.choice()):
-            return chosen[0].steps(chosen[1], partials)
-        return [step for part in self.parts for step in part.steps(partials, tuner)]
-
-
-Tuner = Callable[[Gemm | JoinedGemm], Tuned | None]
 
 
 def merged(steps: list[Step]) -> list[Step]:

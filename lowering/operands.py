@@ -14,7 +14,6 @@ from matweld.lowering.elementwise import copied, pointwise_step, readable
 from matweld.lowering.geometry import Placements, Strided, access_of, padded, tma_obstacle
 from matweld.lowering.options import Options
 from matweld.runtime.steps import Placement, Step, ZerosStep
-from matweld.scheduler.families import uses_tma
 from matweld.scheduler.problem import MAX_SCALE_STRIDE, PREFETCHED_VECTORS, PrologueMaths
 
 
@@ -30,7 +29,6 @@ class OperandLowering:
 
     def __init__(self, space: Space, placements: Placements, options: Options) -> None:
         self.space, self.placements, self.options = space, placements, options
-        self.uses_tma = uses_tma(options.params, options.target)
         self.steps: list[Step] = []
         self.moved_bytes = self.buffered_elements = 0  # by the kernels of prologues
 
@@ -38,7 +36,7 @@ class OperandLowering:
         """The operand as a matrix in memory."""
         name, dtype = operand.use.node.name, operand.use.node.dtype
         inner, need = demand or (None, "")
-        if dtype.itemsize == 1 or (dtype is DataType.Float and self.uses_tma):
+        if dtype.itemsize == 1 or (dtype is DataType.Float and self.options.uses_tma):
             kind = "FP8" if dtype in FP8_TYPES else "NVFP4" if dtype is FP4 else "TF32"
             inner, need = 1, f"the tensor cores take {kind} only with K contiguous"
         if operand.prologue:
@@ -56,7 +54,7 @@ class OperandLowering:
         own = _inner(tensor, modes)
         inner = int(own != 0) if inner is None else inner
         ends_early = size_of(modes[1 - inner]) == 1 and size_of(modes[inner]) * dtype.itemsize % ALIGNMENT
-        overrun = "cp.async would take 16 bytes at the end of its one line" if ends_early and not self.uses_tma else ""
+        overrun = ends_early and not self.options.uses_tma and "cp.async would take 16 bytes at the end of its one line"
         if reason := _obstacle(tensor, modes) or (own != inner and need) or overrun:
             tensor = copied(tensor, _order([tensor], modes, inner), reason, self.steps)
         return _loadable(tensor, modes, inner)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from matweld.codegen.target import Target
+from matweld.scheduler.families import family_of, uses_tma
 from matweld.scheduler.params import MatmulParams
 
 
@@ -12,7 +13,16 @@ class Options:
     target: Target
     watchdog: bool
     tf32: bool
-    batch_invariant: bool = False
+    batch_invariant: bool
+    is_training: bool
+
+    @property
+    def family(self) -> str:
+        return family_of(self.params, self.target)
+
+    @property
+    def uses_tma(self) -> bool:
+        return uses_tma(self.params, self.target)
 
     @property
     def elementwise_target(self) -> Target:

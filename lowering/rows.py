@@ -1,7 +1,7 @@
 """Lowers a row pass to one kernel, and the end of its sums to another."""
 
 import itertools
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from matweld.codegen.launch import TensorLayout
 from matweld.fusion.dtypes import DataType
@@ -15,7 +15,7 @@ from matweld.lowering.finish import finishing_kernel
 from matweld.lowering.geometry import Placements, Strided, dense, runs
 from matweld.lowering.options import Options
 from matweld.runtime.row_kernel import RowKernel
-from matweld.runtime.steps import KernelStep, Placement, Step
+from matweld.runtime.steps import KernelStep, Placement, RowStep, Step
 from matweld.scheduler.arguments import Argument, ArgumentRole
 from matweld.scheduler.elementwise.finish import Sums
 from matweld.scheduler.elementwise.row_shape import Section, Team, rows_in_flight
@@ -25,13 +25,6 @@ MAX_SECTIONS = 4  # of one kernel
 MANY_PARTS, FEW_COLUMNS = 256, 512  # between these, the kernel that finishes a sum gives each result a CTA
 
 RowPartials = dict[Node, Placement]  # each sum's buffer, which is [parts, the sum's elements]
-
-
-@dataclass
-class RowStep(KernelStep):
-    """It leaves partial results for the `sums`."""
-
-    sums: list[Node]
 
 
 def row_steps(part: RowPass, partials: RowPartials, placements: Placements, options: Options) -> list[Step]:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from matweld.codegen.launch import TensorLayout
 from matweld.fusion.space import Index, SubAxis, size_of
+from matweld.lowering.arguments import Arguments
 from matweld.lowering.destinations import Destination, index_strides
 from matweld.lowering.geometry import access_of, runs
 from matweld.lowering.heads import unflattened
@@ -13,17 +14,19 @@ from matweld.scheduler.arguments import OUTPUT_AXES, Access, IndexAxis
 from matweld.scheduler.epilogue.scatter import GROUP, ScatteredStore
 
 if TYPE_CHECKING:
-    from matweld.lowering.variant import Variant
+    from matweld.lowering.gemm import Gemm
 
 
-def scattered_store(variant: "Variant", number: int) -> ScatteredStore | None:
-    """The visitor of the output with this number, unless an ordinary store takes it."""
-    gemm = variant.gemm
-    use, tensor, coordinates = gemm.region.outputs[number], gemm.writes[number], [*variant.sides, *gemm.batch]
+def scattered_store(gemm: "Gemm", number: int, coordinates: list[Index], arguments: Arguments) -> ScatteredStore | None:
+    """The visitor of the output with this number, unless an ordinary store takes it.
+
+    `coordinates` are the kernel's M and N, and then the batch's axes.
+    """
+    use, tensor = gemm.region.outputs[number], gemm.writes[number]
     own = gemm.placements[use.node].layout
     if not isinstance(own, Destination):
         return None
-    is_unflattened = gemm.heads.are_used and unflattened(tensor, coordinates, gemm.heads.by_tma)
+    is_unflattened = gemm.heads.are_used and unflattened(tensor, coordinates, gemm.options.uses_tma)
     if not own.write.indexing and (tensor.fits(coordinates) or is_unflattened):
         return None
     indices, how = index_strides(own.write, use, gemm.region.space, gemm.placements), own.write.indexing
@@ -36,22 +39,22 @@ def scattered_store(variant: "Variant", number: int) -> ScatteredStore | None:
     numbers = itertools.count(2)
     axes = [(*(next(numbers) for _ in each[:-1]), i if i < 2 else next(numbers)) for i, each in enumerate(nested)]
 
-    arguments = []
+    taken = []
     for i, index in enumerate(indices):
         placement, is_along_n = index.placed(modes), index.varies(coordinates[1])
         access = replace(_access(placement.layout), kind="row" if is_along_n else "column", inner=None, pairs=False)
         along = (IndexAxis("row"), OUTPUT_AXES[1]) if is_along_n else (OUTPUT_AXES[0], IndexAxis("row"))
-        arguments.append(variant._argument(f"out{number}_index{i}", "index", along, placement, access))
+        taken.append(arguments.add(f"out{number}_index{i}", "index", along, placement, access))
     is_cut_evenly = len(nested[1]) == 1 or size_of(modes[1]) % GROUP == 0
-    in_groups = is_cut_evenly and all(x.access.kind == "column" for x in arguments)
+    in_groups = is_cut_evenly and all(x.access.kind == "column" for x in taken)
     placement = tensor.placed(modes)
     access = _access(placement.layout)
     access = replace(access, pairs=access.pairs and in_groups, batch=tuple(range(len(modes) - 2)))
     rows, _, *others = placement.layout.strides
     is_aligned = not tensor.misalignment and not any(x % GROUP for x in (size_of(modes[1]), rows, *others))
     access = replace(access, whole_units=access.pairs and is_aligned and tensor.dtype.itemsize == 2)
-    arguments.append(variant._argument(f"out{number}", "result", OUTPUT_AXES, placement, access))
-    return ScatteredStore(tuple(arguments), tuple(axes), in_groups, not how or how.wraps)
+    taken.append(arguments.add(f"out{number}", "result", OUTPUT_AXES, placement, access))
+    return ScatteredStore(tuple(taken), tuple(axes), in_groups, not how or how.wraps)
 
 
 def _access(layout: TensorLayout) -> Access:

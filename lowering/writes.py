@@ -7,20 +7,18 @@ there, once the last reader of the old values has run. If the new values are nee
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import partial
 
 import torch
 
-from matweld.codegen.launch import TensorLayout
 from matweld.fusion.formula import Permute
-from matweld.fusion.grouped import check_index
-from matweld.fusion.ir import Alias, Foreign, Graph, Node, Placed, broadcast_shapes, contiguous_strides, viewed
+from matweld.fusion.ir import Alias, Foreign, Graph, Node, Placed, broadcast_shapes, viewed
 from matweld.fusion.partition.regions import CombineRegion, GemmRegion, Leftover, Region, RowPass, RowRegion
 from matweld.fusion.space import RESULT_ROLES, Use
 from matweld.fusion.writes import Write
+from matweld.lowering.checks import write_checks
 from matweld.lowering.destinations import Destination, index_strides
 from matweld.lowering.geometry import Placements, Strided
-from matweld.runtime.steps import CheckStep, KernelStep, Placement, Step, TorchStep, ViewStep
+from matweld.runtime.steps import KernelStep, Placement, Step, TorchStep, ViewStep
 from matweld.runtime.writes import SnapshotStep, UnsharedStep, WriteStep, overlap, part_layout
 
 Work = Region | Leftover
@@ -122,7 +120,10 @@ class _Writes:
                 self._snapshot(node, write)
             operands = [self._part(write), *(self.placements[x] for x in write.args[1:])]
             reason = self.reasons.get(write, "no kernel computes the value that it writes")
-            self.steps += [*self._checks(write), WriteStep(write, write.shape, reason, operands=operands)]
+            self.steps += [
+                *write_checks(write, self.placements),
+                WriteStep(write, write.shape, reason, operands=operands),
+            ]
         self.placements[write] = self.memories[write.target]
         self.steps.append(ViewStep(write, self.placements[write], is_base=True))
 
@@ -136,11 +137,7 @@ class _Writes:
         copy.name, copy.shape, copy.source_line = f"{node.name}_old", node.shape, write.source_line
         reason = f"{write.name} overwrites it, and a later step needs both the old values and the new"
         self.steps.append(SnapshotStep(copy, node.shape, reason, source=source, memory=memory))
-        self.placements[node] = Placement(node, TensorLayout(node.dtype, node.shape, contiguous_strides(node.shape)))
-
-    def _checks(self, write: Write) -> Iterator[Step]:
-        if how := write.indexing:
-            yield from (CheckStep(partial(_check, how.wraps), self.placements[x], rows) for x, rows in write.indices)
+        self.placements[node] = Placement.contiguous(node)
 
     # Writes by kernels
 
@@ -152,7 +149,7 @@ class _Writes:
             if reason := self._store_obstacle(write, use, region) or self._hazard(write, use, region, work):
                 self.reasons[write] = reason
                 continue
-            self.steps += self._checks(write)
+            self.steps += write_checks(write, self.placements)
             is_read = not set(self._stale(write)).isdisjoint(region.inputs)
             self.placements[use.node] = Placement(use.node, replace(self._destination(write), is_read=is_read))
             taken[write] = [use.node, *self._without_twin(write, use, region)]
@@ -240,7 +237,3 @@ class _Writes:
             if own.varies(region.space.factors_of("m")) and own.varies(region.space.factors_of("n")):
                 return f"its index {own.name} varies along both M and N"
         return None
-
-
-def _check(wraps: bool, index: torch.Tensor, rows: int) -> None:
-    check_index(index.flatten(), rows, wraps)

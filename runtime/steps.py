@@ -11,7 +11,7 @@ from matweld.analysis.simulator.launch import check_work
 from matweld.codegen.launch import ALIGNMENT, TensorLayout
 from matweld.fusion.dtypes import copyable, moved
 from matweld.fusion.errors import InputError
-from matweld.fusion.ir import Alias, Cast, Node, Pick, Shape, as_tensor
+from matweld.fusion.ir import Alias, Cast, Node, Pick, Shape, as_tensor, contiguous_strides
 from matweld.runtime.kernel import GemmKernel, Kernel
 from matweld.runtime.tensors import is_plain
 from matweld.runtime.torch_private import empty_strided_cpu, empty_strided_cuda, get_fp32_precision_getter
@@ -26,6 +26,11 @@ class Placement(NamedTuple):
 
     base: Node
     layout: TensorLayout
+
+    @classmethod
+    def contiguous(cls, node: Node) -> "Placement":
+        """A value in a row-major tensor of its own."""
+        return cls(node, TensorLayout(node.dtype, node.shape, contiguous_strides(node.shape)))
 
     def view(self, values: Values) -> torch.Tensor:
         tensor, layout = values[self.base], self.layout
@@ -219,6 +224,13 @@ class KernelCopyStep(KernelStep):
     """One kernel that makes all these copies."""
 
     copies: list[CopyStep]
+
+
+@dataclass
+class RowStep(KernelStep):
+    """A row pass, which leaves partial results for the `sums`."""
+
+    sums: list[Node]
 
 
 class Tuned(NamedTuple):

@@ -6,11 +6,12 @@ import torch
 
 from matweld.fusion.caller import warn
 from matweld.fusion.errors import InputError
-from matweld.lowering.joined import APART, JoinedGemm
+from matweld.lowering.joined import JoinedGemm
+from matweld.lowering.tuned import APART, Tunable
 from matweld.runtime.device import arch_of, is_available
 from matweld.runtime.steps import Tuned
 from matweld.tuning import store
-from matweld.tuning.launches import Tunable, launch_key
+from matweld.tuning.launches import launch_key
 
 _one_at_a_time = threading.Lock()
 

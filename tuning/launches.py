@@ -6,11 +6,10 @@ from collections.abc import Callable, Sequence
 import torch
 
 from matweld.lowering.gemm import Gemm
-from matweld.lowering.joined import APART, JoinedGemm
+from matweld.lowering.joined import JoinedGemm
+from matweld.lowering.tuned import APART, Tunable
 from matweld.runtime.steps import GemmStep, Tuned
 from matweld.tuning.key import problem_key
-
-Tunable = Gemm | JoinedGemm
 
 
 def gemms_of(gemm: Tunable) -> Sequence[Gemm]:

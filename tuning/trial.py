@@ -25,10 +25,11 @@ from matweld.lowering.destinations import Destination
 from matweld.lowering.finish import Partials
 from matweld.lowering.gemm import Gemm
 from matweld.lowering.joined import merged
+from matweld.lowering.tuned import Tunable
 from matweld.runtime.steps import GemmStep, KernelStep, Tuned, Values
 from matweld.scheduler.params import MatmulParams
 from matweld.tuning.key import tuned_m
-from matweld.tuning.launches import Tunable, gemms_of, launch_key
+from matweld.tuning.launches import gemms_of, launch_key
 from matweld.tuning.timer import REPLAYS, Replay, race, rotation
 
 CANDIDATES, FINALISTS = 24, 4

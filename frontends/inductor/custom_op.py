@@ -21,12 +21,12 @@ from matweld.frontends.aten.rules.scaled import put_stand_in
 from matweld.frontends.aten.subgraphs import subgraph_of
 from matweld.frontends.inductor import nodes, rounding
 from matweld.fusion import ir
+from matweld.lowering.tuned import Tunable
 from matweld.program import Compiler
 from matweld.request import Request
 from matweld.runtime.steps import Tuned
 from matweld.scheduler.params import MatmulParams
 from matweld.tuning import stored
-from matweld.tuning.launches import Tunable
 
 aten = torch.ops.aten
 NAMED_OPS = 4  # how many ops are named in a custom op's name

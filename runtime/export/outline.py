@@ -151,9 +151,7 @@ class _Outliner:
     def outline(self, steps: Sequence[Step]) -> Outline:
         inputs = tuple(None if node.is_scalar else self.view(self.placements[node]) for node in self.graph.inputs)
         allocated = {x.base: x for step in steps if isinstance(step, KernelStep) for x in step.outputs}
-        for step in (x for x in steps if isinstance(x, EmptyStep)):
-            layout = TensorLayout(step.node.dtype, step.shape, contiguous_strides(step.shape))
-            allocated[step.node] = Placement(step.node, layout)
+        allocated |= {step.node: Placement.contiguous(step.node) for step in steps if isinstance(step, EmptyStep)}
         self.in_place = {x: at for step in steps if isinstance(step, KernelStep) for x, at in step.in_place.items()}
         self.placements |= allocated | self.in_place
         self.placements |= {step.node: step.placement for step in steps if isinstance(step, ViewStep)}
