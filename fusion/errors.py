@@ -7,7 +7,7 @@ MAX_WORD, MAX_LINE, MAX_MESSAGE = 300, 2000, 10_000  # characters
 
 def counted(count: float, noun: str) -> str:
     """For messages and reports: "1 tile", "2,048 tiles"."""
-    return f"{round(count):,} {noun}{'s' * (count != 1)}"
+    return f"{round(count):,} {noun}{'' if count == 1 else 's'}"
 
 
 def shortened(text: str, limit: int = 60) -> str:

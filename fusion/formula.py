@@ -126,9 +126,16 @@ def slices(columns: Sequence[int]) -> str:
         step = columns[end] - first if end < len(columns) else 0
         while step > 0 and end < len(columns) and columns[end] == columns[end - 1] + step:
             end += 1
-        found.append(f"{first}:{columns[end - 1] + 1}{f':{step}' * (step > 1)}" if end > start + 1 else str(first))
+        run = f"{first}:{columns[end - 1] + 1}" + (f":{step}" if step > 1 else "")
+        found.append(run if end > start + 1 else str(first))
         start = end
     return ", ".join(found)
+
+
+def choice_text(which: Sequence[int], options: Sequence[str]) -> str:
+    """Each option with the columns that take it, such as "a at [0:64], b at [64:128]"."""
+    places = (slices([c for c, own in enumerate(which) if own == i]) for i in range(len(options)))
+    return ", ".join(f"{option} at [{at}]" for option, at in zip(options, places, strict=True))
 
 
 def map_text(columns: Sequence[int]) -> str:
@@ -175,7 +182,8 @@ class Formula:
                 is_uniform = (
                     term.index in reads if isinstance(term, Read) else not isinstance(term, Accumulator | Select)
                 )
-            found |= {position} if is_uniform else set()
+            if is_uniform:
+                found.add(position)
         return found
 
     def live_columns(self) -> list[set[int]]:
@@ -221,9 +229,7 @@ class Formula:
                 case Permute(columns, arg):
                     value = Text(f"{values[arg].enclosed}[{map_text(columns)}]")
                 case Select(which, args):
-                    places = (slices([c for c, own in enumerate(which) if own == i]) for i in range(len(args)))
-                    parts = (f"{values[arg].text} at [{at}]" for arg, at in zip(args, places, strict=True))
-                    value = Text(f"select({', '.join(parts)})")
+                    value = Text(f"select({choice_text(which, [values[arg].text for arg in args])})")
                 case HeadSum(arg):
                     value = Text(f"sum_over_head({values[arg].text})")
             is_long = len(value.text) > _LONG and position not in self.results

@@ -4,7 +4,7 @@ import itertools
 
 import torch
 
-from matweld.fusion.formula import map_text, slices
+from matweld.fusion.formula import choice_text, map_text
 from matweld.fusion.ir import Node, Shape, broadcast_shapes
 
 MAX_HEAD = 512  # columns among which values are moved
@@ -46,8 +46,7 @@ class Choose(Node):
         return result
 
     def maths(self) -> str:
-        places = (slices([c for c, own in enumerate(self.which) if own == i]) for i in range(len(self.args)))
-        return f"choose({', '.join(f'{arg.name} at [{at}]' for arg, at in zip(self.args, places, strict=True))})"
+        return f"choose({choice_text(self.which, [arg.name for arg in self.args])})"
 
 
 class SliceScatter(Node):

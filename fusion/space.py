@@ -65,6 +65,16 @@ class Space:
         self.split_points = [{1, size or 1} for size in sizes]
         self.head: Index = ()
 
+    @classmethod
+    def elementwise(cls, shape: Shape) -> "Space":
+        """The space of a region with no product, in which every axis counts as M."""
+        return cls(shape, ["m"] * len(shape))
+
+    @property
+    def axes(self) -> Axes:
+        """Where a tensor of the space's own shape lies."""
+        return tuple(map(self.whole, range(len(self.sizes))))
+
     def is_head(self, index: Index) -> bool:
         return bool(self.head) and self.factors(index) == self.factors(self.head)
 

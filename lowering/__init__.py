@@ -30,25 +30,25 @@ def lower(graph: Graph, inputs: Placements, options: Options, tuner: Tuner | Non
     partials: Partials = {}
     row_partials: RowPartials = {}
     widest_head = WIDEST_MMA_SYNC_HEAD if options.family == "Ampere" else WIDEST_HEAD
-    work = segment(graph, options.tf32, options.is_training, bool(options.params.swap_ab), widest_head)
-    for part, *siblings in with_writes(with_siblings_together(work, graph), graph, placements, steps):
-        if isinstance(part, Leftover):
-            steps.append(_leftover(part, placements, options.tf32))
-        elif isinstance(part, GemmRegion):
-            regions = [part, *(x for x in siblings if isinstance(x, GemmRegion))]
+    segments = segment(graph, options.tf32, options.is_training, bool(options.params.swap_ab), widest_head)
+    for work, *siblings in with_writes(with_siblings_together(segments, graph), graph, placements, steps):
+        if isinstance(work, Leftover):
+            steps.append(_leftover(work, placements, options.tf32))
+        elif isinstance(work, GemmRegion):
+            regions = [work, *(x for x in siblings if isinstance(x, GemmRegion))]
             steps += [step for region in regions for step in gemm_checks(region, placements)]
             gemms = [Gemm(region, placements, options) for region in regions]
             steps += gemm_steps(JoinedGemm(gemms) if siblings else gemms[0], partials, tuner)
-        elif isinstance(part, CombineRegion):
-            steps += gather_checks(part.gathers, placements) + combine_steps(part, placements, options)
-        elif isinstance(part, ReductionRegion):
-            steps += finish_steps(part, partials, placements, options)
-        elif isinstance(part, RowPass):
-            steps += row_steps(part, row_partials, placements, options)
-        elif isinstance(part, SumsRegion):
-            steps += sums_steps(part, row_partials, placements, options)
+        elif isinstance(work, CombineRegion):
+            steps += gather_checks(work.gathers, placements) + combine_steps(work, placements, options)
+        elif isinstance(work, ReductionRegion):
+            steps += finish_steps(work, partials, placements, options)
+        elif isinstance(work, RowPass):
+            steps += row_steps(work, row_partials, placements, options)
+        elif isinstance(work, SumsRegion):
+            steps += sums_steps(work, row_partials, placements, options)
         else:
-            steps += pointwise_steps(part, placements, options)
+            steps += pointwise_steps(work, placements, options)
     steps = without_idle_views(store_in_place(steps, placements, graph), graph.outputs)
     steps = merged(store_columns_in_place(steps, graph.outputs))
     for step in steps:

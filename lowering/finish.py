@@ -96,8 +96,8 @@ def finishing_kernel(
 
 def _as_parts(node: Node, placements: Placements, steps: list[Step]) -> tuple[Strided, int, int]:
     """A tensor's first element, with the count and the stride of them all."""
-    space = Space(node.shape, ["m"] * len(node.shape))
-    tensor = Strided.of(Use(node, tuple(map(space.whole, range(len(node.shape))))), space, placements)
+    space = Space.elementwise(node.shape)
+    tensor = Strided.of(Use(node, space.axes), space, placements)
     if not tensor.fits([factors := space.factors_of("m")]):
         tensor = copied(tensor, [factors], "its strides do not form a vector", steps)
     return replace(tensor, strides={}), math.prod(node.shape), tensor.folded(factors) or 0

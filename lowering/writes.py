@@ -12,7 +12,7 @@ import torch
 
 from matweld.fusion.formula import Permute
 from matweld.fusion.ir import Alias, Foreign, Graph, Node, Placed, broadcast_shapes, viewed
-from matweld.fusion.partition.regions import CombineRegion, GemmRegion, Leftover, Region, RowPass, RowRegion
+from matweld.fusion.partition.regions import CombineRegion, GemmRegion, Leftover, Region, RowPass, RowRegion, Work
 from matweld.fusion.space import RESULT_ROLES, Use
 from matweld.fusion.writes import Write
 from matweld.lowering.checks import write_checks
@@ -20,8 +20,6 @@ from matweld.lowering.destinations import Destination, index_strides
 from matweld.lowering.geometry import Placements, Strided
 from matweld.runtime.steps import KernelStep, Placement, Step, TorchStep, ViewStep
 from matweld.runtime.writes import SnapshotStep, UnsharedStep, WriteStep, overlap, part_layout
-
-Work = Region | Leftover
 
 
 def with_writes(

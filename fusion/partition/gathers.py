@@ -24,8 +24,9 @@ def fused_gathers(region: GemmRegion) -> list[Gather]:
     for product in region.products:
         k = space.factors(space.whole(product.k_axis))
         for operand, rows in ((product.a, m), (product.b, space.factors_of("n"))):
-            for use in operand.prologue.reads if operand.prologue else ():
-                judge(use)
+            if operand.prologue:
+                for use in operand.prologue.reads:
+                    judge(use)
             is_gathered = not operand.prologue and judge(operand.use, rows, k)
             if (scale := operand.scale) and isinstance(scale.node, Gather):
                 is_alike = is_gathered and are_same(scale.node.args[1], operand.use.node.args[1])

@@ -98,9 +98,9 @@ class Grouping:
 
     def _is_shared(self, node: Node) -> bool:
         """Whether the node is a product's operand and has another reader."""
-        found = (
-            list(readers(node, self.users)) if isinstance(node, Pointwise | Cast) and self.is_pointwise(node) else []
-        )
+        if not isinstance(node, Pointwise | Cast) or not self.is_pointwise(node):
+            return False
+        found = list(readers(node, self.users))
         return len(found) > 1 and any(isinstance(reader, Matmul) for reader in found)
 
     def is_pointwise(self, node: Node) -> bool:
@@ -126,29 +126,25 @@ class Grouping:
         return None
 
     def _place(self, node: Node) -> None:
-        region: Region
         if 0 in node.shape:
             raise Unfusable("its result is empty")
         if combine := self.as_combine(node):
-            region = combine
+            self._open(combine, node)
         elif self._works_on_heads(node):
             self.home[node] = self._join(node)
-            return
         elif node.is_product and not (isinstance(node, Sum) and len(node.axes) != 1):
             space, product, axes = place_product(node, self.is_stored, self.tf32, self.rounded)
-            region = GemmRegion(space, {node: axes}, [product])
+            self._open(GemmRegion(space, {node: axes}, [product]), node)
         elif isinstance(node, ExpSum | Exponentials):
             self.home[node] = self._join_softmax(node)
-            return
         elif isinstance(node, ColumnPick):
-            return self._pick(node)
+            self._pick(node)
         elif isinstance(node, Reduction):
-            region = self._reduce(node)
+            self._open(self._reduce(node), node)
         elif isinstance(node, BlockResult):
-            return self._fuse_block_op(node)
+            self._fuse_block_op(node)
         elif isinstance(node, Concat):
             self.home[node] = self._concatenate(node)
-            return
         elif isinstance(node, Gather):
             raise Unfusable("a kernel gathers only rows of a matrix that no other step needs, or those of a combine")
         elif node.is_helper:
@@ -158,8 +154,10 @@ class Grouping:
         elif self.latest[node] < 0:
             raise Unfusable("no product comes before it, and none takes it as its prologue")
         else:
-            self.home[node] = region = self._join(node)
-            return
+            self.home[node] = self._join(node)
+
+    def _open(self, region: Region, node: Node) -> None:
+        """Adds a region that begins with the node."""
         self.latest[node], self.home[node] = len(self.regions), region
         self.regions.append(region)
 
@@ -358,7 +356,8 @@ class Grouping:
         if not isinstance(region, GemmRegion) or not axes:
             raise Unfusable("it takes no value that a product's epilogue computes")
         if reason := heads.head_obstacle(node, axes[-1], region, self.widest_head):
-            region.left_heads |= {} if isinstance(node, Pointwise) else {node: reason}
+            if not isinstance(node, Pointwise):
+                region.left_heads[node] = reason
             raise Unfusable(reason)
         if not _line_up([aligned(arg, axes) for arg in node.args], region):
             raise Unfusable("it combines different elements of the product")

@@ -77,7 +77,8 @@ def _scales(node: Node, users: Users, rounded: Container[Node], *regions: GemmRe
             return None
         if term in products:
             products.remove(term)
-            scales |= {term: scale} if scale else {}
+            if scale:
+                scales[term] = scale
             continue
         if name == "mul" and scalars and not factors:
             factors, scale = 1, scalars[0]

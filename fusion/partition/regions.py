@@ -165,5 +165,10 @@ class SumsRegion(Region):
 
 @dataclass(frozen=True)
 class Leftover:
+    """An op that no kernel computes: a view, or one that PyTorch runs."""
+
     node: Node
     reason: str
+
+
+Work = Region | Leftover

@@ -113,11 +113,11 @@ class _Flood:
     """
 
     def __init__(self, value: Node, axis: int, width: int, users: Users, is_free: Callable[[Node], bool]) -> None:
-        self.space = space = Space(value.shape, ["m"] * len(value.shape))
+        self.space = space = Space.elementwise(value.shape)
         space.head = (SubAxis(axis, 1, width),) if width > 1 else ()
         space.admit(space.head)
         self.frame, self.is_free = Frame(space), is_free
-        reached, pending = {value}, [Use(value, tuple(map(space.whole, range(len(value.shape)))))]
+        reached, pending = {value}, [Use(value, space.axes)]
         for use in pending:
             found = []
             if self._computes(use):

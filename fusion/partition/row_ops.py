@@ -31,13 +31,14 @@ class RowOps:
         # A sum down the rows has a pass of its own only in training, where it is a bias's or a weight's gradient.
         sums = [node for node in ops if is_sum(node) and (is_along_rows(node) or (is_training and _is_down(node)))]
         self.seeds = [*filter(is_move, ops), *sums]
-        for node in ops if sums else ():
+        for node in ops:
             if node.is_product or self.after_product.intersection(node.args):
                 self.after_product.add(node)
         for node in sums:
             if isinstance(node, Sum) and node.axes == (len(node.shape),) and (parts := self._norm(node)):
                 self.norms.add(node)
-                self.apart |= parts if MAX_HEAD < node.args[0].shape[-1] <= MAX_ROW else set()
+                if MAX_HEAD < node.args[0].shape[-1] <= MAX_ROW:
+                    self.apart |= parts
         statistics = (node for node in sums if is_along_rows(node) and any(readers(node, self.users)))
         self._summed = {source for node in statistics for source in self._terms(node.args[0])[1]}
 
@@ -81,11 +82,11 @@ class RowOps:
             is_factor = isinstance(value, Pointwise) and value.op.name in ("mul", "square")
             is_widened = isinstance(value, Cast) and value.dtype is DataType.Float
             is_cheap = is_transparent(value) or is_widened or (is_factor and len(args & self.after_product) < 2)
-            if args and is_cheap and is_elementwise(value):
-                pending += args if value not in ops else ()
-                ops.add(value)
-            else:
+            if not (args and is_cheap and is_elementwise(value)):
                 sources.add(value)
+            elif value not in ops:
+                pending += args
+                ops.add(value)
         return ops, sources
 
 

@@ -12,7 +12,7 @@ from matweld.fusion import formula
 from matweld.fusion.dtypes import HALF_TYPES
 from matweld.fusion.ir import MAX_NODES, Alias, Arrange, Cast, Node, Reshape, Shape, Sum, View, in_order
 from matweld.fusion.partition.grouping import Grouping
-from matweld.fusion.partition.regions import Leftover, PartialSum, Region, RowPass, RowRegion, SumsRegion
+from matweld.fusion.partition.regions import Leftover, PartialSum, Region, RowPass, RowRegion, SumsRegion, Work
 from matweld.fusion.partition.row_frames import (
     Frame,
     frame_of,
@@ -26,8 +26,6 @@ from matweld.fusion.partition.row_frames import (
 from matweld.fusion.partition.row_ops import RowOps
 from matweld.fusion.partition.writer import Computation, Writer
 from matweld.fusion.space import Index, Space, Use, is_transparent, memory_order
-
-Part = Region | Leftover
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,7 +72,9 @@ class RowPasses:
                 frame.sums = {node: use for node, use in frame.sums.items() if node not in frame.members}
                 self.frames |= dict.fromkeys([*frame.members, *frame.sums], frame)
                 self.finished.update(frame.sums)
-        for node in grouping.ops if self.finished else ():
+        if not self.finished:
+            return
+        for node in grouping.ops:
             follows = any(x in self.finished and size(x) == size(node) and not self._is_rounded(x) for x in node.args)
             if follows and node in grouping.reasons and is_elementwise(node):
                 self.finished.add(node)
@@ -101,25 +101,26 @@ class RowPasses:
     def inputs(self, task: Task) -> list[Node]:
         return self.regions[task].inputs
 
-    def merged(self, steps: Sequence[Part | Task]) -> list[Part]:
+    def merged(self, steps: Sequence[Work | Task]) -> list[Work]:
         """The steps with regions in the place of tasks. A task moves past no product and no reduction."""
 
-        def is_movable(step: Part | Task) -> bool:
+        def is_movable(step: Work | Task) -> bool:
             return isinstance(step, Task | Leftover) or type(step) is Region
 
         runs = itertools.groupby(steps, is_movable)
-        return [part for _, run in runs for part in self._scheduled(list(run))]
+        return [work for _, run in runs for work in self._scheduled(list(run))]
 
-    def _scheduled(self, steps: list[Part | Task]) -> Iterator[Part]:
+    def _scheduled(self, steps: list[Work | Task]) -> Iterator[Work]:
         """The other steps keep their order, and go first whenever they can, so that the most tasks are ready."""
         while any(isinstance(step, Task) for step in steps):
-            missing, waiting, is_held = set[object](), list[Part | Task](), False
+            missing, waiting, is_held = set[object](), list[Work | Task](), False
             ready: list[Task] = []
             for step in steps:
                 takes, makes = self._takes_and_makes(step)
                 is_view = isinstance(step, Leftover) and (isinstance(step.node, Alias) or step.node.is_scalar)
                 if isinstance(step, Task):
-                    ready += [step] if missing.isdisjoint(takes) else []
+                    if missing.isdisjoint(takes):
+                        ready.append(step)
                 elif missing.isdisjoint(takes) and (is_view or not is_held):
                     yield step
                     continue
@@ -132,7 +133,7 @@ class RowPasses:
             steps = [step for step in waiting if not (isinstance(step, Task) and step in batch)]
         yield from (step for step in steps if not isinstance(step, Task))
 
-    def _takes_and_makes(self, step: Part | Task) -> tuple[list[object], list[object]]:
+    def _takes_and_makes(self, step: Work | Task) -> tuple[list[object], list[object]]:
         if isinstance(step, Leftover):
             return [*step.node.args], [step.node]
         if isinstance(step, Region):
@@ -142,7 +143,7 @@ class RowPasses:
         partials = [("partial", use.node) for use in region.sums] if isinstance(region, SumsRegion) else []
         return [*self.inputs(step), *partials], [("partial", step.node) if step.is_partial else step.node]
 
-    def _batch(self, tasks: list[Task]) -> Iterator[Part]:
+    def _batch(self, tasks: list[Task]) -> Iterator[Work]:
         groups: dict[object, list[Task]] = {}
         for task in tasks:
             groups.setdefault((task.frame or self._space(task.node), self.latest[task.node]), []).append(task)
@@ -182,7 +183,7 @@ class RowPasses:
 
     def _finish(self, outputs: list[Node], turn: int) -> SumsRegion:
         space = self._space(outputs[0])
-        axes = tuple(map(space.whole, range(len(space.sizes))))
+        axes = space.axes
 
         def is_stored(node: Node) -> bool:
             return self._is_there(node, turn) if node in self.finished else self.grouping.is_stored(node)
@@ -202,7 +203,7 @@ class RowPasses:
         return region
 
     def _space(self, node: Node) -> Space:
-        return self.spaces.setdefault(node.shape, Space(node.shape, ["m"] * len(node.shape)))
+        return self.spaces.setdefault(node.shape, Space.elementwise(node.shape))
 
     def _is_there(self, node: Node, turn: int) -> bool:
         """Whether the node is in memory since before the region whose number is `turn`."""

@@ -1,6 +1,7 @@
 """Puts a graph's regions in order, and gives each its outputs and its epilogue."""
 
 import functools
+from collections.abc import Iterator, Sequence
 
 from matweld.fusion import formula
 from matweld.fusion.dtypes import HALF_TYPES, KERNEL_TYPES
@@ -20,6 +21,7 @@ from matweld.fusion.partition.regions import (
     Region,
     RowPass,
     StoredPart,
+    Work,
 )
 from matweld.fusion.partition.row_ops import RowOps
 from matweld.fusion.partition.row_passes import RowPasses, Task
@@ -30,7 +32,7 @@ from matweld.fusion.space import RESULT_ROLES, Axes, Space, Use, aligned, is_tra
 
 def segment(
     graph: Graph, tf32: bool, is_training: bool = False, swaps: bool = False, widest_head: int = WIDEST_HEAD
-) -> list[Region | Leftover]:
+) -> list[Work]:
     """The work of a `rewritten` graph, in an order of execution.
 
     In training a pointwise value often follows no product and has several readers, as an activation's gradient does.
@@ -71,64 +73,79 @@ class _Segmenter(Grouping):
         is_of_norm = base in self.row_ops.followers or base in self.row_ops.apart
         return super().is_pointwise(node) or (is_of_norm and isinstance(base, Pointwise | Cast) and not obstacle(base))
 
-    def steps(self) -> list[Region | Leftover]:
+    def steps(self) -> list[Work]:
         needed, written = {*self.graph.outputs, *self.graph.effects}, set()
-        read: set[Node] = set()  # from memory, by the steps so far and by the backward pass
-        for node in self.graph.outputs if self.is_training else ():
-            read.add(node)
-            while is_transparent(node):
-                read.add(node := node.args[0])
-        steps: list[Region | Leftover | Task] = []
+        read = self._saved()  # from memory, by the steps so far and by the backward pass
+        steps: list[Work | Task] = []
         passes = RowPasses(self, self.row_ops)
+
+        def take(nodes: Sequence[Node]) -> None:
+            needed.update(nodes)
+            read.update(nodes)
+
         for node in sorted(self.ops, key=self._turn, reverse=True):
             region = self.home.get(node)
             if tasks := list(passes.tasks(node, node in needed)):
                 steps += tasks
-                needed.update(taken := [x for task in tasks for x in passes.inputs(task)])
-                read.update(taken)
+                take([x for task in tasks for x in passes.inputs(task)])
             elif node in needed and node in passes.frames:
                 steps.append(Leftover(node, "it is a view"))
-                needed.update(node.args)
-                read.update(node.args)
+                take(node.args)
             elif region is None and node in needed and (self.is_pointwise(node) or self._has_pointwise_parts(node)):
                 steps.append(region := self._pointwise(node, steps))
-                needed.update(region.epilogue.inputs)
-                read.update(region.epilogue.inputs)
+                take(region.inputs)
             elif region is None and node in needed and node not in self.side_results:
                 steps.append(Leftover(node, self.reasons[node]))
                 needed.update(node.args if 0 not in node.shape else ())
                 read.update(node.args)
             elif region is not None and region not in written:
                 written.add(region)
-                if isinstance(region, ReductionRegion) and region.exponentials:
-                    needed.update([region.node, *region.exponentials.args[3:]])
-                for member in reversed(region.members):
-                    read.update(member.args if member in read and is_transparent(member) else ())
-                    if member in needed and self._is_view(member, region):
-                        steps.append(Leftover(member, "it is a view"))
-                        needed.update(member.args)
-                    elif member in needed:
-                        region.outputs.insert(0, Use(member, region.members[member]))
-                for concat in filter(needed.__contains__, region.concats):
-                    read.update(concat.args if concat in read else ())
-                    self._store_parts(concat, region, region.members[concat.args[0]])
-                if isinstance(region, GemmRegion):
-                    region.reductions = [reduction for reduction in region.reductions if reduction.outputs]
-                    region.block_ops = [x for x in region.block_ops if needed.intersection(x.results)]
-                    region.picks = [x for x in region.picks if x in needed]
+                steps += self._choose_outputs(region, needed, read)
                 has_others = isinstance(region, GemmRegion) and (region.reductions or region.picks or region.block_ops)
                 if region.outputs or has_others:
                     region = self._with_later_sums(region, steps)
-                    region.inputs = self._write(region, read)
-                    needed.update(region.inputs)
-                    read.update(region.inputs)
+                    self._write(region, read)
                     steps.append(region)
+                    take(region.inputs)
         for step in steps:
             if isinstance(step, GemmRegion):  # a gather that another step needs in memory is read from there
                 step.gathers = [node for node in step.gathers if node not in needed]
         return passes.merged(steps[::-1])
 
-    def _with_later_sums(self, region: Region, later: list[Region | Leftover | Task]) -> Region:
+    def _saved(self) -> set[Node]:
+        """The values that a backward pass may read: in training, the outputs and what those are views of."""
+        if not self.is_training:
+            return set()
+        saved = set(self.graph.outputs)
+        for node in self.graph.outputs:
+            while is_transparent(node):
+                saved.add(node := node.args[0])
+        return saved
+
+    def _choose_outputs(self, region: Region, needed: set[Node], read: set[Node]) -> list[Leftover]:
+        """Keeps the results that are `needed`. Gives those that are views of another, the last first."""
+        views = []
+        if isinstance(region, ReductionRegion) and region.exponentials:
+            needed.update([region.node, *region.exponentials.args[3:]])
+        for member in reversed(region.members):
+            if member in read and is_transparent(member):
+                read.update(member.args)
+            if member in needed and self._is_view(member, region):
+                views.append(Leftover(member, "it is a view"))
+                needed.update(member.args)
+            elif member in needed:
+                region.outputs.insert(0, Use(member, region.members[member]))
+        for concat in filter(needed.__contains__, region.concats):
+            if concat in read:
+                read.update(concat.args)
+            self._store_parts(concat, region, region.members[concat.args[0]])
+        if isinstance(region, GemmRegion):
+            region.reductions = [reduction for reduction in region.reductions if reduction.outputs]
+            region.block_ops = [x for x in region.block_ops if needed.intersection(x.results)]
+            region.picks = [x for x in region.picks if x in needed]
+        return views
+
+    def _with_later_sums(self, region: Region, later: list[Work | Task]) -> Region:
         """A GEMM's sum absorbs a `later` one along the same axis, as a mean does the sum of squares."""
 
         def kind(step: object) -> object:
@@ -136,7 +153,9 @@ class _Segmenter(Grouping):
                 return self.home[step.node.args[0]], step.roles
             return None
 
-        for other in (step for step in later if kind(step) == kind(region)) if kind(region) else ():
+        if not kind(region):
+            return region
+        for other in (step for step in later if kind(step) == kind(region)):
             assert isinstance(region, ReductionRegion) and isinstance(other, ReductionRegion)
             is_ready = all(x in region.members or self.latest[x] < self.latest[region.node] for x in other.inputs)
             if is_ready and other.space.admit(region.space.factors_of(*RESULT_ROLES)):
@@ -165,22 +184,21 @@ class _Segmenter(Grouping):
             region.members[part] = axes
             region.outputs.append(Use(part, axes))
 
-    def _pointwise(self, node: Node, later: list[Region | Leftover | Task]) -> Region:
+    def _pointwise(self, node: Node, later: list[Work | Task]) -> Region:
         """A pointwise region for the node. It absorbs a `later` one that reads the same tensor.
 
         The two gradients of a gate share a kernel in this way.
         """
 
         def written(*outputs: Node) -> Region:
-            shape = node.args[0].shape if isinstance(node, Concat) else node.shape
-            space = Space(shape, ["m"] * len(shape))
-            axes = tuple(map(space.whole, range(len(shape))))
+            space = Space.elementwise(node.args[0].shape if isinstance(node, Concat) else node.shape)
+            axes = space.axes
             region = Region(space, {x: axes for x in outputs if not isinstance(x, Concat | StoredPart)})
             region.outputs = [Use(*member) for member in region.members.items()]
             region.concats = [x for x in outputs if isinstance(x, Concat)]
             for concat in region.concats:
                 self._store_parts(concat, region, axes)
-            region.inputs = self._write(region, set())
+            self._write(region, set())
             return region
 
         own = written(node)
@@ -198,45 +216,58 @@ class _Segmenter(Grouping):
             return region.space.is_run(memory_order(Use(member, region.members[member])))
         return is_transparent(member)
 
-    def _write(self, region: Region, read: set[Node]) -> list[Node]:
-        """Fills in the epilogue. Returns what the kernel takes from memory or from the host.
+    def _write(self, region: Region, read: set[Node]) -> None:
+        """Fills in the region's `epilogue`, `fused` and `inputs`.
 
         A value that later steps `read` in 16 bits is rounded for the epilogue too, or `y - y.max()` would miss zero.
         """
         halves = (x for x in region.members if x.dtype in HALF_TYPES and not isinstance(x, Cast))
         rounded = self.rounded | {x for x in halves if x in read and len(self.users[x]) > 1}
-        given: dict[Node, formula.Term] = {}
-        reduced: list[Use] = []
-        products, block_ops = (region.products, region.block_ops) if isinstance(region, GemmRegion) else ([], [])
-        if isinstance(region, GemmRegion):
-            reduced = [Use(x.args[0], region.members[x.args[0]]) for x in region.picks]
-            reduced += [aligned(x, region.members[own.takes[0]]) for own in region.reductions for x in own.takes]
-            given = {p.node: formula.Accumulator(i) if region.is_dual else NOTHING for i, p in enumerate(products)}
-            if not region.is_dual:
-                given[products[-1].node] = formula.Accumulator()
-        elif isinstance(region, ReductionRegion):
-            given = {node: formula.Accumulator(place) for node, place in region.accumulators.items()}
-        elif isinstance(region, CombineRegion):
-            given[region.node] = formula.Accumulator()
+        given = _accumulators(region)
         writer = Writer(region.space, given, region.members, self.is_stored, self.max_fused, rounded)
-        region.epilogue = writer.write(region.outputs, reduced + [x.source for x in block_ops])
-        operands = [operand for product in products for operand in (product.a, product.b)]
-        fused = region.epilogue.ops.union(given, *(x.results for x in block_ops))
-        fused |= region.term.ops if isinstance(region, CombineRegion) else set()
+        region.epilogue = writer.write(region.outputs, _visited(region) if isinstance(region, GemmRegion) else ())
+        fused, region.inputs = {*region.epilogue.ops, *given}, region.epilogue.inputs
+        if isinstance(region, GemmRegion):
+            fused.update(region.picks, *(x.results for x in region.block_ops))
+            region.gathers = fused_gathers(region)
+            region.inputs = [x for node in _taken(region) for x in (node.args if node in region.gathers else [node])]
+        elif isinstance(region, CombineRegion):
+            fused |= region.term.ops
+            region.inputs += [*region.term.inputs, *(index.node for index in region.indices.values())]
+        elif isinstance(region, ReductionRegion) and not region.roles:
+            region.inputs += region.takes
         region.fused = in_order({node.whole if isinstance(node, StoredPart) else node for node in fused})
-        needed = [use.node for operand in operands for use in operand.uses]
-        needed += [operand.scale.node for operand in operands if operand.scale]
-        needed += [scalar for operand in operands if operand.prologue for scalar in operand.prologue.scalars]
-        needed += [product.groups.offsets for product in products if product.groups]
-        needed += region.epilogue.inputs
-        if isinstance(region, CombineRegion):
-            needed += [*region.term.inputs, *(index.node for index in region.indices.values())]
-        if isinstance(region, ReductionRegion) and not region.roles:
-            needed += region.takes
-        if not isinstance(region, GemmRegion):
-            return needed
-        region.fused = in_order([*region.fused, *region.picks])
-        needed += [x.args[1] for x in region.picks]
-        needed += [region.scale] if region.scale else []
-        region.gathers = fused_gathers(region)
-        return [x for node in needed for x in (node.args if node in region.gathers else [node])]
+
+
+def _accumulators(region: Region) -> dict[Node, formula.Term]:
+    """The terms of the values that the kernel has summed when its epilogue begins."""
+    if isinstance(region, GemmRegion):
+        if region.is_dual:
+            return {product.node: formula.Accumulator(i) for i, product in enumerate(region.products)}
+        *earlier, last = (product.node for product in region.products)
+        return {**dict.fromkeys(earlier, NOTHING), last: formula.Accumulator()}
+    if isinstance(region, ReductionRegion):
+        return {node: formula.Accumulator(place) for node, place in region.accumulators.items()}
+    return {region.node: formula.Accumulator()} if isinstance(region, CombineRegion) else {}
+
+
+def _visited(region: GemmRegion) -> list[Use]:
+    """The values that the epilogue computes for its picks, its reductions and its block ops."""
+    picked = (Use(x.args[0], region.members[x.args[0]]) for x in region.picks)
+    reduced = (aligned(x, region.members[own.takes[0]]) for own in region.reductions for x in own.takes)
+    return [*picked, *reduced, *(x.source for x in region.block_ops)]
+
+
+def _taken(region: GemmRegion) -> Iterator[Node]:
+    """The tensors and the scalars of a GEMM's main loop and of its epilogue."""
+    for product in region.products:
+        for operand in product.a, product.b:
+            yield from operand.prologue.inputs if operand.prologue else [operand.use.node]
+            if operand.scale:
+                yield operand.scale.node
+        if product.groups:
+            yield product.groups.offsets
+    if region.scale:
+        yield region.scale
+    yield from region.epilogue.inputs
+    yield from (pick.args[1] for pick in region.picks)

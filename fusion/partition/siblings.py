@@ -3,12 +3,10 @@
 from collections.abc import Iterator, Sequence
 
 from matweld.fusion.ir import Foreign, Graph, Node
-from matweld.fusion.partition.regions import GemmRegion, Leftover, ReductionRegion, Region
+from matweld.fusion.partition.regions import GemmRegion, Leftover, ReductionRegion, Work
 
 MAX_PARTS = 4  # of one launch; each adds a copy of the main loop
 MAX_BETWEEN = 3  # other GEMMs that a region may overtake, since its results then take memory for longer
-
-Work = Region | Leftover
 
 
 def shared_side(first: GemmRegion, second: GemmRegion) -> int | None:

@@ -170,9 +170,10 @@ class Writer:
             return power
         if node.op.name == "add" and node.dtype is DataType.Bool:
             return self._add(formula.Apply(POINTWISE["logical_or"], args))
-        for absent, other in (args, args[::-1]) if node.op.name in ("add", "mul") else ():
-            if self.terms[absent] is NOTHING:
-                return other if node.op.name == "add" else absent
+        if node.op.name in ("add", "mul"):
+            for absent, other in args, args[::-1]:
+                if self.terms[absent] is NOTHING:
+                    return other if node.op.name == "add" else absent
         return self._add(formula.Apply(node.op.correctly_rounded if is_exact else node.op, args))
 
     def _add(self, term: formula.Term) -> int:
