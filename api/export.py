@@ -68,7 +68,7 @@ def interface(program: "Program", name: str, origin: Origin) -> Interface:
         domain = search.run(None if any(isinstance(node, Slice) for node in graph.nodes) else origin.least_size)
     maths = str(graph).splitlines()
     sources = dict.fromkeys(node.source_line for node in graph.ops() if node.source_line)
-    work = [step.m * step.n * step.k * step.batches for step in program._gemms]
+    work = [step.flops for step in program._gemms]
     largest = work.index(max(work)) if work else 0
     letters = {x.var: next(_letters(x, geometries, largest), None) for x in domain.symbols if not x.is_stride}
     is_training = program._compiler.request.is_training
@@ -93,8 +93,8 @@ def _letters(size: Symbol, geometries: dict[tuple[Any, ...], "Program"], product
         for inputs, x in geometries.items()
         if x._gemms[product:]
     ]
-    for i, letter in enumerate(("M", "N", "K", "batch", "groups") if seen else ()):
-        if all(value == sizes[i] for value, sizes in seen):
+    for i, letter in enumerate(("M", "N", "K", "batch", "groups")):
+        if seen and all(value == sizes[i] for value, sizes in seen):
             yield letter
 
 

@@ -42,7 +42,7 @@ def precompile(
     m_axes = _inferred_axes(lowered(examples)[0], examples) if axes is None else _checked_axes(axes, examples)
     kernels: dict[object, Kernel] = {}
     jobs: list[Future[bytes]] = []
-    pool = ThreadPoolExecutor(workers or _cpu_count(), "matweld-nvrtc")
+    pool = ThreadPoolExecutor(workers or len(os.sched_getaffinity(0)), "matweld-nvrtc")
     try:
         for m in wanted:
             try:
@@ -60,10 +60,6 @@ def precompile(
     finally:
         pool.shutdown(cancel_futures=True)
     return list(kernels.values())
-
-
-def _cpu_count() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _checked_sizes(sizes: Iterable[int]) -> list[int]:

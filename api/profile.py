@@ -144,11 +144,11 @@ class TimedProgram:
         for step, records in zip(self.program._gemms, map(_words, self.records), strict=True):
             if not is_complete(records):
                 return None
-            kernel, flops = step.kernel, 2 * step.m * step.n * step.k * step.batches
+            kernel = step.kernel
             producers = PRODUCER_WARPS if kernel.params.warp_specialized else 0
             spans = spans_of(records, kernel.ir.launch.threads // 32, producers)
             peak = HOPPER_PEAK // kernel._plan.signature.dtype.itemsize if "wgmma" in target.features else None
-            found.append(Timeline(kernel.name, step.source_line, flops, target.sm_count, spans, peak))
+            found.append(Timeline(kernel.name, step.source_line, step.flops, target.sm_count, spans, peak))
         return found
 
 

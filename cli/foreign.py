@@ -16,7 +16,7 @@ import torch
 from matweld.analysis import LoadedKernel, TensorMap, load
 from matweld.analysis.ptx.loading import SUFFIXES
 from matweld.cli.job import flagged_target
-from matweld.cli.options import flag, integers
+from matweld.cli.options import flag, integers, with_parameters
 from matweld.cli.output import reserved_stdout
 from matweld.cli.scripts.triton_launches import analyse_launches, launches_triton
 from matweld.fusion.errors import InputError
@@ -174,10 +174,7 @@ def or_foreign(foreign_command: Callable[..., None]) -> Callable[[Callable[..., 
             with reserved_stdout():
                 foreign_command(Foreign(file, own, extra), **passed)
 
-        parameters = [*inspect.signature(command).parameters.values(), *_FLAGS]
-        wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-        wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-        return wrapper
+        return with_parameters(wrapper, [*inspect.signature(command).parameters.values(), *_FLAGS])
 
     return decorate
 

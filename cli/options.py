@@ -44,7 +44,7 @@ def integers(name: str, text: str) -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"\d+", text)))
 
 
-def _param_value(name: str, given: Any) -> Any:
+def param_value(name: str, given: Any) -> Any:
     if not isinstance(given, str):
         return given
     if name == "mma_macro":
@@ -94,7 +94,7 @@ _PARAMS = [
 
 def _job(flags: dict[str, Any]) -> Job:
     file, problem = flags.pop("file"), {each.name: flags.pop(each.name) for each in _PROBLEM}
-    params = MatmulParams(**{name: _param_value(name, flags.pop(name)) for name in FIELDS})
+    params = MatmulParams(**{name: param_value(name, flags.pop(name)) for name in FIELDS})
     arch, extra = flags.pop("arch") or None, flags.pop("context").args
     options = arch, params, bool(flags.pop("batch_invariant")), bool(flags.pop("autotune"))
     flagged_target(arch)  # a mistake shows before a script runs
@@ -131,7 +131,11 @@ def with_job(command: Callable[..., None]) -> Callable[..., None]:
             command(job, **flags)
 
     own = [p.replace(kind=p.KEYWORD_ONLY) for p in list(inspect.signature(command).parameters.values())[1:]]
-    parameters = [_CONTEXT, _FILE, *own, *_PROBLEM, *_OPTIONS, *_PARAMS]
-    wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-    return wrapper
+    return with_parameters(wrapper, [_CONTEXT, _FILE, *own, *_PROBLEM, *_OPTIONS, *_PARAMS])
+
+
+def with_parameters(command: Callable[..., None], parameters: list[inspect.Parameter]) -> Callable[..., None]:
+    """Typer makes a command's flags from its signature, which these replace."""
+    command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return command

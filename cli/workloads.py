@@ -265,9 +265,10 @@ class Workload:
             (a, a_scale), (b, b_scale), *more = (self._quantized(normal(x), int(x == "b")) for x in shapes)
             return [a, b, a_scale, b_scale, *itertools.chain(*more), *offsets]
         inputs = list(map(normal, shapes))
-        for i in range(1, len(inputs), 2) if self.op.startswith("int8") else ():
-            inputs[i] = torch.empty_like(inputs[i], dtype=torch.int8).random_(-127, 128)
-            inputs[i + 1].uniform_(1 / 128, 1 / 64)
+        if self.op.startswith("int8"):
+            for i in range(1, len(inputs), 2):
+                inputs[i] = torch.empty_like(inputs[i], dtype=torch.int8).random_(-127, 128)
+                inputs[i + 1].uniform_(1 / 128, 1 / 64)
         return inputs + offsets
 
     @property

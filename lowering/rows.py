@@ -14,7 +14,7 @@ from matweld.lowering.elementwise import ROW, allocate, copied, place, readable,
 from matweld.lowering.finish import finishing_kernel
 from matweld.lowering.geometry import Placements, Strided, dense, runs
 from matweld.lowering.options import Options
-from matweld.runtime.row_kernel import RowKernel
+from matweld.runtime.kernel import RowKernel
 from matweld.runtime.steps import KernelStep, Placement, RowStep, Step
 from matweld.scheduler.arguments import Argument, ArgumentRole
 from matweld.scheduler.elementwise.finish import Sums

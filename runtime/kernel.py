@@ -25,7 +25,7 @@ from matweld.fusion.errors import BankConflictWarning, InputError, ScheduleError
 from matweld.runtime.display import folded, highlighted, preformatted, sass_listing
 from matweld.runtime.launcher import Launcher
 from matweld.runtime.naming import kernel_name
-from matweld.runtime.protocol import check_elementwise, check_protocol
+from matweld.runtime.protocol import check_elementwise, check_protocol, check_row_pass
 from matweld.scheduler.elementwise.combine import CombineSignature
 from matweld.scheduler.elementwise.copy import CopySignature
 from matweld.scheduler.elementwise.kernels import ElementwiseSignature
@@ -185,6 +185,11 @@ class ElementwiseKernel(Kernel):
 
     def check(self) -> None:
         check_elementwise(self._signature.arguments, self.ir, self._code.source)
+
+
+class RowKernel(ElementwiseKernel):
+    def check(self) -> None:
+        check_row_pass(self._signature.arguments, self.ir, self._code.source, self._layouts)
 
 
 class GemmKernel(Kernel):

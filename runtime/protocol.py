@@ -11,6 +11,7 @@ from matweld.codegen.cuda import Source
 from matweld.codegen.expr import ceil_div, lift, round_up
 from matweld.codegen.ir import KernelIR
 from matweld.codegen.launch import ALIGNMENT, TensorLayout
+from matweld.fusion.ir import contiguous_strides
 from matweld.scheduler.arguments import OUTPUT_AXES, Access, Argument, IndexAxis
 from matweld.scheduler.elementwise.finish import FINISHING_WARPS
 from matweld.scheduler.mainloop.grouped import TABLE_WORDS
@@ -20,6 +21,7 @@ from matweld.scheduler.plan.kernel import Plan
 
 RAGGED = 8  # elements short of whole tiles, which keeps every pitch aligned
 RAGGED_BYTES = 16  # the same for 8-bit elements
+FEW_HEADS = 3  # along each outer axis of a row pass
 
 
 def check_protocol(plan: Plan, kernel: KernelIR, source: Source) -> None:
@@ -95,6 +97,28 @@ def check_elementwise(arguments: Sequence[Argument], kernel: KernelIR, source: S
     _simulate(kernel, source, arguments, lambda _, x: sizes[x.of], max(len(x.access.batch) for x in arguments))
 
 
+def check_row_pass(
+    arguments: Sequence[Argument], kernel: KernelIR, source: Source, layouts: Sequence[TensorLayout]
+) -> None:
+    """The width of its heads is a part of its code, so only their number shrinks."""
+    layouts = list(map(_with_few_heads, layouts))
+    simulate(kernel, source, layouts, _blank_inputs(arguments, layouts))
+
+
+def _with_few_heads(layout: TensorLayout) -> TensorLayout:
+    """It has a partial result for each head, which is enough."""
+    _, width, *outer = layout.shape
+    sizes = FEW_HEADS ** len(outer), *[FEW_HEADS] * len(outer)
+    part, *strides = (x * round_up(width, ALIGNMENT) for x in contiguous_strides(sizes))
+    return replace(layout, shape=(sizes[0], width, *sizes[1:]), strides=(part, 1, *strides), offset=0, misalignment=0)
+
+
+def _blank_inputs(arguments: Sequence[Argument], layouts: Sequence[TensorLayout]) -> list[Any]:
+    """Zeros for each tensor, and then 1.0 for each scalar."""
+    tensors = [torch.zeros(x.span * x.dtype.itemsize, dtype=torch.uint8).view(x.dtype.value) for x in layouts]
+    return [*tensors, *[1.0] * (len(arguments) - len(tensors))]
+
+
 def _sizes(plan: Plan) -> Iterator[dict[str, int]]:
     """First K wraps the pipeline within a tile. Then it is one step, so that the loads run whole tiles ahead."""
     tiles = 3 if plan.has_tile_loop else 1  # odd, so that ping-pong's warpgroups end unevenly
@@ -122,11 +146,11 @@ def _simulate(
     shapes = {x: [extent(x, axis) for axis in x.axes] for x in arguments if x.role != "scalar"}
     heads = {x: ceil_div(extent(x, OUTPUT_AXES[1]), x.access.period) for x in shapes if x.access.period}
     layouts = [_layout(x.access, *shape, batch_rank=batch_rank, heads=heads.get(x, 1)) for x, shape in shapes.items()]
-    tensors = [torch.zeros(x.span * x.dtype.itemsize, dtype=torch.uint8).view(x.dtype.value) for x in layouts]
-    for argument, tensor in zip(arguments, tensors, strict=False):
+    inputs = _blank_inputs(arguments, layouts)
+    for argument, tensor in zip(arguments, inputs, strict=True):
         if bounds and argument.role in ("offsets", "tile table"):
             tensor[:] = torch.tensor(bounds).flatten()
-    simulate(kernel, source, layouts, [*tensors, *[1.0] * (len(arguments) - len(tensors))], **order)
+    simulate(kernel, source, layouts, inputs, **order)
 
 
 def _layout(access: Access, *shape: int, batch_rank: int, heads: int) -> TensorLayout:

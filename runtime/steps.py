@@ -266,10 +266,18 @@ class GemmStep(KernelStep):
     parts: Sequence["GemmStep"] = ()
     joins: Schedule | None = None  # that of the launch of which it is to become a part
 
+    @property
+    def flops(self) -> int:
+        return 2 * self.batches * self.m * self.n * self.k
+
+    def check_work(self) -> None:
+        """Raises `SimulationError` if the launch is too large to simulate."""
+        for part in self.parts or [self]:
+            check_work(part.m, part.n, part.k, part.batches)
+        if self.kernel._plan.signature.has_ragged_k:
+            check_work(self.m, self.n, self.k // self.groups, self.groups)
+
     def prepare(self, device: torch.device) -> None:
         if device.type != "cuda":
-            for part in self.parts or [self]:
-                check_work(part.m, part.n, part.k, part.batches)
-            if self.kernel._plan.signature.has_ragged_k:
-                check_work(self.m, self.n, self.k // self.groups, self.groups)
+            self.check_work()
         super().prepare(device)

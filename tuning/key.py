@@ -16,10 +16,8 @@ def problem_key(gemm: Gemm) -> str:
     """Problems that are alike may share a key."""
     product = gemm.region.products[0]
     problem = gemm.variant(False, False, "").problem
-    signature, depths = (
-        problem.signature,
-        "+".join(map(str, map(tuned_m, problem.depths) if problem.signature.has_ragged_k else problem.depths)),
-    )
+    signature = problem.signature
+    depths = "+".join(str(tuned_m(depth) if signature.has_ragged_k else depth) for depth in problem.depths)
     batches = f"{problem.batches} of " if problem.batches > 1 else ""
     head = f"{batches}{tuned_m(problem.m)}x{problem.n}x{depths} {signature.dtype.name} {signature.layout}"
     if signature.weight_count > 1:

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from matweld.runtime.functions import captured_by
+from matweld.runtime.tensors import copy_of
 
 # Calls rotate through this many bytes of inputs, which is three times an H100's L2, or twice the card's own if more.
 ROTATED_BYTES = 150_000_000
@@ -68,20 +69,14 @@ def rotation(inputs: Sequence[Any]) -> list[Sequence[Any]]:
     gc.collect()  # freeing an old graph during a capture would break that
     torch.cuda.empty_cache()  # what earlier graphs held
     rotated = max(ROTATED_BYTES, 2 * torch.cuda.get_device_properties(torch.cuda.current_device()).L2_cache_size)
-    return [inputs, *([_copy(x) for x in inputs] for _ in range(count_of_sets(inputs, rotated) - 1))]
+    copies = range(count_of_sets(inputs, rotated) - 1)
+    return [inputs, *([copy_of(x) if isinstance(x, torch.Tensor) else x for x in inputs] for _ in copies)]
 
 
 def count_of_sets(inputs: Sequence[Any], rotated: int) -> int:
     tensors = [x for x in inputs if isinstance(x, torch.Tensor)]
     read, held = sum(x.nbytes for x in tensors), sum(x.untyped_storage().nbytes() for x in tensors)
     return min(MAX_SETS, max(2, math.ceil(rotated / max(read, 1))), 1 + MAX_BYTES // max(held, 1))
-
-
-def _copy(x: Any) -> Any:
-    """Copies a tensor with the same strides and alignment, so that the same kernel runs."""
-    if not isinstance(x, torch.Tensor):
-        return x
-    return x.new_empty(0).set_(x.untyped_storage().clone(), x.storage_offset(), x.shape, x.stride())
 
 
 def race(replays: Sequence[Replay]) -> list[float]:

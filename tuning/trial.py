@@ -9,7 +9,6 @@ import os
 import warnings
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
 import torch
 from rich.console import Console
@@ -50,7 +49,6 @@ class Contender:
         self._steps = merged(variant.steps(schedule, self._partials))
         self._gemm = next(step for step in self._steps if isinstance(step, GemmStep))
         self._kernels = [step for step in self._steps if isinstance(step, KernelStep)]
-        self._spaces = {x: own.region.space for own in gemms_of(gemm) for x in own.region.reductions}
         self.inputs = {node for step in self._steps for node in step.takes if node.is_scalar or node in gemm.placements}
 
     def compile(self) -> bool:
@@ -74,9 +72,7 @@ class Contender:
         values, self._gemm.allocate = self.run(given), allocate
         results = {output.base: values[output.base] for output in self._gemm.outputs}
         for reduction, own in self._partials.items():
-            size = math.prod(
-                self._spaces[reduction].size_of(role) for role in RESULT_ROLES if role not in reduction.roles
-            )
+            size = reduction.space.size_of(*RESULT_ROLES)
             first = results[own.of(reduction)[0].base][: own.parts * size].view(own.parts, size)
             varying = {*(x.base for x in own.buffers), reduction.exponentials}  # with the tiles
             results = {node: x for node, x in results.items() if node not in varying}
@@ -89,9 +85,9 @@ def fastest(gemm: Tunable, device: torch.device) -> Tuned:
         bar = progress.add_task(f"Tuning {escape(launch_key(gemm).split(';')[0])}", total=3 * CANDIDATES)
         advance = functools.partial(progress.advance, bar)
         with timing_on(device):
-            schedules = compiled(gemm, device, advance)
-            given = telling_inputs(gemm, schedules[0])
-            right = checked(schedules, given, advance)
+            contenders = compiled(gemm, device, advance)
+            given = telling_inputs(gemm, contenders[0])
+            right = checked(contenders, given, advance)
             times = timed(right, given)
             advance(CANDIDATES)
             # The least of many noisy times is too low, so the best few race again.
@@ -106,7 +102,7 @@ def candidates(gemm: Tunable, count: int) -> list[MatmulParams]:
     return search.shortlist(count, tuned_m(search.m))
 
 
-def timing_on(device: torch.device) -> Any:
+def timing_on(device: torch.device) -> torch.cuda.device:
     if torch.cuda.is_current_stream_capturing():
         raise InputError("autotune cannot time a new problem while a CUDA graph is captured; call it once before")
     return torch.cuda.device(device)
@@ -118,61 +114,61 @@ def compiled(gemm: Tunable, device: torch.device, advance: Callable[[], None]) -
         warnings.simplefilter("ignore", BankConflictWarning)  # a winner warns when it is lowered
         jobs = {}
         for params in candidates(gemm, CANDIDATES):
-            schedule = Contender(gemm, params, device)
-            jobs[schedule] = pool.submit(schedule.compile)
-            jobs[schedule].add_done_callback(lambda _: advance())
-        return [schedule for i, (schedule, job) in enumerate(jobs.items()) if job.result() or i == 0]
+            contender = Contender(gemm, params, device)
+            jobs[contender] = pool.submit(contender.compile)
+            jobs[contender].add_done_callback(lambda _: advance())
+        return [contender for i, (contender, job) in enumerate(jobs.items()) if job.result() or i == 0]
 
 
-def checked(schedules: Sequence[Contender], given: Values, advance: Callable[[], None]) -> list[Contender]:
+def checked(contenders: Sequence[Contender], given: Values, advance: Callable[[], None]) -> list[Contender]:
     """The first contender, and those that give its results."""
-    first, *others = schedules
+    first, *others = contenders
     right, expected = [first], first.results(given)
-    for schedule in others:
+    for contender in others:
         advance()
         try:
-            schedule.prepare()
+            contender.prepare()
         except ScheduleError:
             continue
-        if all(map(_agrees, schedule.results(given), expected)):
-            right.append(schedule)
+        if all(map(_agrees, contender.results(given), expected)):
+            right.append(contender)
         else:
             warn(
-                f"the result of {schedule.params} differs from that of {first.params}, so it is no candidate; please"
+                f"the result of {contender.params} differs from that of {first.params}, so it is no candidate; please"
                 " report this as a fault of matweld"
             )
     return right
 
 
-def timed(schedules: Sequence[Contender], given: Values) -> list[float]:
+def timed(contenders: Sequence[Contender], given: Values) -> list[float]:
     """The microseconds of each contender. Those for which there is no time get infinity."""
     sets, pool = rotation(list(given.values())), torch.cuda.graph_pool_handle()
 
-    def replay(schedule: Contender) -> Replay:
-        return Replay(lambda *inputs: schedule.run(dict(zip(given, inputs, strict=True))), sets, pool)
+    def replay(contender: Contender) -> Replay:
+        return Replay(lambda *inputs: contender.run(dict(zip(given, inputs, strict=True))), sets, pool)
 
-    first = replay(schedules[0])
+    first = replay(contenders[0])
     count = max(2, int(MAX_SECONDS * 1e6 / (first.start()() * len(sets) * (REPLAYS + 1))))
-    return [*race([first, *map(replay, schedules[1:count])]), *[torch.inf] * len(schedules[count:])]
+    return [*race([first, *map(replay, contenders[1:count])]), *[torch.inf] * len(contenders[count:])]
 
 
-def telling_inputs(gemm: Tunable, schedule: Contender) -> Values:
+def telling_inputs(gemm: Tunable, contender: Contender) -> Values:
     """Normal random inputs, or their magnitudes if more results are then finite, as under a root or a logarithm."""
-    schedule.prepare()
+    contender.prepare()
 
     def finite_share(given: Values) -> float:
-        floats = (x.float() for x in schedule.results(given) if x.is_floating_point())
+        floats = (x.float() for x in contender.results(given) if x.is_floating_point())
         return min((x.isfinite().float().mean().item() for x in floats), default=1)
 
-    normal = _random_inputs(gemm, schedule, signed=True)
+    normal = _random_inputs(gemm, contender, signed=True)
     if (share := finite_share(normal)) > 0.9:
         return normal
-    positive = _random_inputs(gemm, schedule, signed=False)
+    positive = _random_inputs(gemm, contender, signed=False)
     return positive if finite_share(positive) > share else normal
 
 
-def _random_inputs(gemm: Tunable, schedule: Contender, signed: bool) -> Values:
-    device, nodes = schedule.device, schedule.inputs
+def _random_inputs(gemm: Tunable, contender: Contender, signed: bool) -> Values:
+    device, nodes = contender.device, contender.inputs
     generator, given = torch.Generator(device).manual_seed(0), Values()
     has_fp4 = any(node.dtype is FP4 for node in nodes)
     routing = {node: draw for own in gemms_of(gemm) for node, draw in _routing(own, generator).items()}

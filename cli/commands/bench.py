@@ -64,7 +64,7 @@ def _measured(job: Job, seconds: float, back_to_back: bool) -> Iterator[Row]:
         "microseconds": ours,
         "peer_microseconds": theirs,
         "speedup": theirs / ours,
-        "tflops": sum(2 * step.batches * step.m * step.n * step.k for step in program._gemms) / ours / 1e6,
+        "tflops": sum(step.flops for step in program._gemms) / ours / 1e6,
         "error": error,
         "spill_bytes": sum(kernel.resources.spill_bytes for kernel in kernels),
         "ptxas_warnings": sum(len(kernel.resources.warnings) for kernel in kernels),

@@ -11,7 +11,7 @@ import typer
 
 from matweld.cli.accuracy import checked_error
 from matweld.cli.job import Job, subject
-from matweld.cli.options import _param_value, gpu_target, with_job
+from matweld.cli.options import gpu_target, param_value, with_job
 from matweld.cli.output import Json, print_json, print_result
 from matweld.fusion.errors import BankConflictWarning, InputError, ScheduleError, shortened
 from matweld.runtime.steps import GemmStep
@@ -70,7 +70,7 @@ def parsed_params(text: str) -> MatmulParams:
         elif FIELDS[name].type == int | None:
             given[name] = int(value) if re.fullmatch(r"[0-9]{1,12}", value) else value
         else:
-            given[name] = _param_value(name, value)
+            given[name] = param_value(name, value)
     return MatmulParams(**given)
 
 

@@ -9,7 +9,6 @@ import typer
 
 from matweld.analysis import LoadedKernel
 from matweld.analysis.ptx.kernel import Coverage
-from matweld.analysis.simulator.launch import check_work
 from matweld.cli import accuracy
 from matweld.cli.commands.conflicts import INCOMPLETE
 from matweld.cli.foreign import Foreign, or_foreign
@@ -62,20 +61,8 @@ def _foreign_check(foreign: Foreign, as_json: bool) -> None:
     for each in launches:
         result = each.result
         fault, coverage = (result, Coverage((), None)) if isinstance(result, SimulationError) else (None, result)
-        unanalysed, sampled = (
-            list(map(dataclasses.asdict, coverage.unanalysed)),
-            coverage.sampled and dataclasses.asdict(coverage.sampled),
-        )
-        kernels.append(
-            each.launch
-            | {
-                "fault": fault and _described(fault),
-                "unanalysed": unanalysed,
-                "assumed": list(map(dataclasses.asdict, coverage.assumed)),
-                "sampled": sampled,
-            }
-        )
-        verdict = "The check is incomplete; the rest has no fault." if unanalysed else "No fault."
+        kernels.append(each.launch | {"fault": fault and _described(fault)} | _covered(coverage))
+        verdict = "The check is incomplete; the rest has no fault." if coverage.unanalysed else "No fault."
         sections.append("\n".join(filter(None, [each.heading, str(coverage), str(fault or verdict)])))
     first = next((kernel["fault"] for kernel in kernels if kernel["fault"]), None)
     status = 1 if first else INCOMPLETE if missed or any(kernel["unanalysed"] for kernel in kernels) else 0
@@ -86,6 +73,14 @@ def _foreign_check(foreign: Foreign, as_json: bool) -> None:
             "\n\n".join([*sections, *(f"NOT ANALYSED: later launches, because {reason}." for reason in missed)])
         )
     raise typer.Exit(status)
+
+
+def _covered(coverage: Coverage) -> dict[str, Any]:
+    return {
+        "unanalysed": list(map(dataclasses.asdict, coverage.unanalysed)),
+        "assumed": list(map(dataclasses.asdict, coverage.assumed)),
+        "sampled": coverage.sampled and dataclasses.asdict(coverage.sampled),
+    }
 
 
 def _described(error: SimulationError) -> dict[str, Any]:
@@ -131,7 +126,7 @@ def _too_large(simulated: Sequence[Job], total: int) -> dict[str, str]:
     for job in simulated:
         try:
             for step in job.compile()[1]._gemms:  # before the inputs are allocated
-                check_work(step.m, step.n, step.k, step.batches)
+                step.check_work()
         except SimulationError as error:
             skipped[job.label] = str(error)
             if not job.recorded or job.recorded.device.type != "meta" or len(skipped) == total:
@@ -168,7 +163,8 @@ def _report(
     outputs = [output for outcome in outcomes for output in outcome.outputs]
     ok = not more.get("fault") and all(output["ok"] for output in outputs)
     if as_json:
-        more |= {"skipped": skipped} if jobs[0].recorded else {}
+        if jobs[0].recorded:
+            more["skipped"] = skipped
         print_json(ok, **subject(jobs), **more, unfused=unfused, outputs=outputs)
     else:
         left = [f"Skipped the result of {label}: {reason}" for label, reason in skipped.items()]

@@ -56,8 +56,9 @@ def fusions_of(file: Path, arguments: Sequence[str], flagged: Callable[[Request]
         )
     if isinstance(found, Defined):
         return found
-    for name, error in collector.misfits.items() if found is not called else ():
-        print(f"Left out {name}, which `inputs` do not fit: {error}", file=sys.stderr)
+    if found is not called:
+        for name, error in collector.misfits.items():
+            print(f"Left out {name}, which `inputs` do not fit: {error}", file=sys.stderr)
     return _named_apart(found)
 
 

@@ -28,17 +28,22 @@ class Recorded:
         self.device = next(x.device for x in inputs if isinstance(x, torch.Tensor))
 
     def load(self, device: str) -> tuple[FusionDefinition, list[Any]]:
-        """A meta tensor of integers may stand for indices, so it becomes zeros. Offsets get equal groups."""
         inputs = moved(self._inputs, device, self._graph)
-        for x in inputs if self.device.type == "meta" else ():
-            if isinstance(x, torch.Tensor) and x.dtype in (torch.int32, torch.int64):
-                x.zero_()
-        for node, size in _offset_inputs(self._graph, inputs).items() if self.device.type == "meta" else ():
-            ends = inputs[self._graph.inputs.index(node)]
-            ends.copy_(torch.arange(1, len(ends) + 1) * size // max(len(ends), 1))
+        if self.device.type == "meta":
+            _fill_integers(self._graph, inputs)
         with FusionDefinition() as fd:
             vars(fd._graph).update(vars(_retargeted(self._graph, torch.device(device), self.device)))
         return fd, inputs
+
+
+def _fill_integers(graph: ir.Graph, inputs: Sequence[Any]) -> None:
+    """A meta tensor of integers may stand for indices, so it becomes zeros. Offsets get equal groups."""
+    for x in inputs:
+        if isinstance(x, torch.Tensor) and x.dtype in (torch.int32, torch.int64):
+            x.zero_()
+    for node, size in _offset_inputs(graph, inputs).items():
+        ends = inputs[graph.inputs.index(node)]
+        ends.copy_(torch.arange(1, len(ends) + 1) * size // max(len(ends), 1))
 
 
 def _offset_inputs(graph: ir.Graph, inputs: Sequence[Any]) -> dict[ir.Node, int]:

@@ -27,8 +27,8 @@ def validated(
     with torch.no_grad():
         every = program(*inputs) if fd._overwritten else outputs  # with the values that overwrote inputs
         verdicts = compare_with_graph(fd._graph_for(inputs), inputs, every, program._tf32)
-    for index, verdict in enumerate(verdicts if references is None else ()):
-        if not verdict.ok:
+    for index, verdict in enumerate(verdicts):
+        if references is None and not verdict.ok:
             raise WrongResult(f"output {index} {verdict}")
     for number, (index, output, reference) in enumerate(zip(returned, outputs, references or (), strict=False)):
         if output.shape != reference.shape:

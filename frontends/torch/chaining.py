@@ -97,11 +97,12 @@ class _Taps:
         last: dict[object, int] = {}
         for node, position in self._position.items():
             last |= {memory: position for memory in storages(node) if memory not in last}
-            for arg in node.all_input_nodes if node.op != "output" else ():
+            if node.op == "output":
+                continue
+            results = set(map(id, example_tensors(node)))
+            for arg in node.all_input_nodes:
                 # An op in place returns its operand, or nothing.
-                may_write = {*map(id, example_tensors(arg))} & {*map(id, example_tensors(node))} or _returns_nothing(
-                    node
-                )
+                may_write = results.intersection(map(id, example_tensors(arg))) or _returns_nothing(node)
                 if may_write and any(version_of(x) for x in example_tensors(arg) if not x.is_inference()):
                     last |= dict.fromkeys(storages(arg), position)
         return last

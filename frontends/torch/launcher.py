@@ -103,6 +103,6 @@ class TracePrograms:
 
 
 def refuse_duals(values: Sequence[Any]) -> None:
-    for x in values if dual_level() >= 0 else ():
-        if isinstance(x, torch.Tensor) and forward_ad.unpack_dual(x).tangent is not None:
-            raise InputError(NO_FORWARD_GRADIENT)
+    tensors = (x for x in values if isinstance(x, torch.Tensor))
+    if dual_level() >= 0 and any(forward_ad.unpack_dual(x).tangent is not None for x in tensors):
+        raise InputError(NO_FORWARD_GRADIENT)

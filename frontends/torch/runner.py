@@ -61,7 +61,7 @@ def split(
     for node in nodes[:-1]:
         if is_sparse(node) or any(arg in after for arg in node.all_input_nodes):
             after.append(node)
-    given = list(filter(_is_tensor, inputs))
+    given = list(filter(is_tensor, inputs))
     given += [node for node in nodes if node in varying and set(_tensor_users(node)).difference(after)]
 
     copies = {node: inner.placeholder(node.name) for node in given}
@@ -71,7 +71,7 @@ def split(
         if node not in copies and node not in varying and node not in after and node.op != "placeholder":
             copies[node] = inner.node_copy(node, copies.__getitem__)
     wanted = [*outputs, *dict.fromkeys(arg for node in after for arg in node.all_input_nodes)]
-    tensors = [node for node in wanted if isinstance(node, fx.Node) and _is_tensor(node) and node not in after]
+    tensors = [node for node in wanted if isinstance(node, fx.Node) and is_tensor(node) and node not in after]
     inner.output([copies[node] for node in tensors])
 
     static = tuple(position for position, node in enumerate(given) if is_number(node) and _shapes_a_tensor(node))
@@ -96,7 +96,7 @@ def is_number(node: fx.Node) -> bool:
     return isinstance(node.meta.get("val"), _NUMBERS)
 
 
-def _is_tensor(node: fx.Node) -> bool:
+def is_tensor(node: fx.Node) -> bool:
     """What is neither this nor a number, such as a DTensor's mesh, only passes from the inputs to the outputs."""
     return isinstance(node.meta.get("val"), torch.Tensor)
 
@@ -123,7 +123,7 @@ class Host:
     def __init__(self, inputs: Sequence[fx.Node]) -> None:
         self.graph = fx.Graph()
         self._values: dict[fx.Node, Any] = {node: self.graph.placeholder(node.name) for node in inputs}
-        self._tensors = {node: node.meta["val"] for node in inputs if _is_tensor(node)}
+        self._tensors = {node: node.meta["val"] for node in inputs if is_tensor(node)}
         self._numbers = [node for node in inputs if is_number(node)]
 
     def argument(self, node: fx.Node) -> Any:
@@ -154,8 +154,10 @@ class Host:
             places += [(n, node, "size", axis) for axis, n in enumerate(x.shape)]
             places += [(n, node, "stride", axis) for axis, n in enumerate(x.stride())]
         for number, node, method, axis in places:
+            if not isinstance(number, py_sym_types):
+                continue
             # A symbol that was found equal to another has two spellings, and `size` may have either.
-            for symbol in spellings_of(number) if isinstance(number, py_sym_types) else ():
+            for symbol in spellings_of(number):
                 if symbol in size.node.expr.free_symbols and symbol not in symbols:
                     proxy = fx.Proxy(self._values[node], tracer)
                     symbols[symbol] = getattr(proxy, method)(axis) if method else proxy

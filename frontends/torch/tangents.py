@@ -19,6 +19,7 @@ from torch import fx
 from matweld.frontends.aten.graphs import empty_on, example, map_plain, storage
 from matweld.frontends.aten.queries import is_beside
 from matweld.frontends.torch.launcher import NO_FORWARD_GRADIENT, refuse_duals
+from matweld.frontends.torch.runner import is_tensor
 from matweld.fusion.errors import InputError
 from matweld.library import define_op
 from matweld.runtime.torch_private import (
@@ -180,7 +181,7 @@ def for_present_tangents(
     @functools.cache
     def variant(absent: tuple[int, ...], skipped: frozenset[int]) -> tuple[Callable[..., Any], list[int], list[bool]]:
         pruned, empty = _pruned(module, absent, skipped, has_wrappers)
-        is_read = [_is_tensor(node) and bool(node.users) for node in pruned.graph.find_nodes(op="placeholder")]
+        is_read = [is_tensor(node) and bool(node.users) for node in pruned.graph.find_nodes(op="placeholder")]
         return compile_part(pruned), empty if has_wrappers else [], is_read
 
     def run(*inputs: Any) -> Any:
@@ -200,7 +201,7 @@ def _pruned(
 ) -> tuple[fx.GraphModule, list[int]]:
     """Returns the graph with no work on absent gradients or skipped results, and the absent results' positions."""
     graph = copy.deepcopy(module.graph)
-    tangents = [node for node in graph.find_nodes(op="placeholder") if "tangents" in node.name and _is_tensor(node)]
+    tangents = [node for node in graph.find_nodes(op="placeholder") if "tangents" in node.name and is_tensor(node)]
     flowing, missing = set(tangents), {tangents[position] for position in absent}
 
     def zeros(like: fx.Node, before: fx.Node) -> fx.Node:
@@ -234,10 +235,6 @@ def _pruned(
         node.replace_all_uses_with(node.all_input_nodes[0])
     graph.eliminate_dead_code()
     return fx.GraphModule(module, graph), empty
-
-
-def _is_tensor(node: fx.Node) -> bool:
-    return isinstance(node.meta.get("val"), torch.Tensor)
 
 
 def _is_accumulation(node: fx.Node) -> bool:

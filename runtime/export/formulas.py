@@ -45,16 +45,28 @@ class _Fitter:
         if len(set(number)) == 1:
             self.known[number] = number[0]
         elif min(number) > 0:
-            found = self._product(number, self.factors)
-            for extra, expression in self._rounded(number) if found is None else ():
-                if (found := self._product(number, self.factors | {extra: expression})) is not None:
-                    self.factors[extra] = expression
+            for form in self._plain_product, self._rounded_product, self._new_sum, self._table_length:
+                if (found := form(number)) is not None:
+                    self.known[number] = found
                     break
-            if found is None and (found := self._sum(number)) is not None:
-                self.factors[number] = found
-            if (found := self._table_length(number) if found is None else found) is not None:
-                self.known[number] = found
         return number in self.known
+
+    def _plain_product(self, number: Samples) -> Expr | None:
+        return self._product(number, self.factors)
+
+    def _rounded_product(self, number: Samples) -> Expr | None:
+        """A product with one rounded number, which is a factor from then on."""
+        for extra, expression in self._rounded(number):
+            if (found := self._product(number, self.factors | {extra: expression})) is not None:
+                self.factors[extra] = expression
+                return found
+        return None
+
+    def _new_sum(self, number: Samples) -> Expr | None:
+        """A sum, which is a factor from then on."""
+        if (found := self._sum(number)) is not None:
+            self.factors[number] = found
+        return found
 
     @staticmethod
     def _product(number: Samples, factors: Mapping[Samples, Expr]) -> Expr | None:

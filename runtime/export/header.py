@@ -25,7 +25,7 @@ STATUSES = {
 def comment(lines: Sequence[str]) -> list[str]:
     """Any text stays a comment: it gets no line break of its own, and no backslash that would join the next line."""
     safe = ("".join(x if " " <= x <= "~" else ascii(x)[1:-1] for x in line).replace("??", "? ?") for line in lines)
-    broken = (part for line in safe for part in prose_lines(line, "// ", "    " * line.startswith(" ")))
+    broken = (part for line in safe for part in prose_lines(line, "// ", "    " if line.startswith(" ") else ""))
     return [f"{line} ." if line.endswith("\\") else line for line in broken]
 
 

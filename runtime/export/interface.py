@@ -118,7 +118,7 @@ class Interface:
     def _free_strides(self, output: View) -> None:
         """Lowering lays an output densely. Its strides can vary if every call takes its axes one by one."""
         axes = {(text(n), text(step)): i for i, (n, step) in enumerate(zip(output.shape, output.strides, strict=True))}
-        views = self.outline.views_of(output.buffer)
+        views = [x for x in self.outline.views if x.buffer == output.buffer]
         pairs = {(text(n), text(step)) for x in views for n, step in zip(x.shape, x.strides, strict=True)}
         is_plain = all(pair in axes or pair[0] == "1" or pair[1] == "0" for pair in pairs)
         if not views or not is_plain or any(text(x.offset) != "0" for x in views):

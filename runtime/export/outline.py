@@ -101,10 +101,10 @@ class Outline(NamedTuple):
         """All but the numbers."""
         return [int if type(leaf) is int else leaf for leaf in tree_leaves(self)]
 
-    def views_of(self, buffer: Buffer) -> list[View]:
-        """What the calls read or write of a buffer."""
-        views = (x for call in self.calls for x in (call.tensors if isinstance(call, KernelCall) else call))
-        return [view for view in views if view.buffer == buffer]
+    @property
+    def views(self) -> list[View]:
+        """What the calls read or write."""
+        return [x for call in self.calls for x in (call.tensors if isinstance(call, KernelCall) else call)]
 
 
 def left_in_pytorch(steps: Sequence[Step]) -> list[str]:

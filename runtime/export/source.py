@@ -71,7 +71,6 @@ class _Printer:
             for param in call.kernel.launch.params
             if isinstance(param, MapParam)
         ]
-        self.views = [x for call in own.outline.calls for x in (call.tensors if isinstance(call, KernelCall) else call)]
 
     def sections(self) -> Iterator[Sequence[str]]:
         own = self.own
@@ -150,9 +149,9 @@ class _Printer:
         members += [f"Int {name} = {text(value)};" for name, value in values]
         count = len(launch.attributes)
         body = [f"cudaLaunchAttribute attributes[{count}] = {{}};"] if count else []
-        for i, (name, member, value) in enumerate(map(lambda x: vars(x).values(), launch.attributes)):
-            body.append(f"attributes[{i}].id = cudaLaunchAttribute{name.title().replace('_', '')};")
-            body.append(f"attributes[{i}].val.{member} = decltype(attributes->val.{member})({value});")
+        for i, x in enumerate(launch.attributes):
+            body.append(f"attributes[{i}].id = cudaLaunchAttribute{x.name.title().replace('_', '')};")
+            body.append(f"attributes[{i}].val.{x.member} = decltype(attributes->val.{x.member})({x.value});")
         settings = f"{launch.threads}, {launch.smem_bytes}, stream, {'attributes' if count else 'nullptr'}, {count}"
         body.append(f"const cudaLaunchConfig_t config = {{u32(ctas), {settings}}};")
         body.append(f"return cudaLaunchKernelEx(&config, {space}::{kernel.name}, arguments...);")
@@ -179,7 +178,7 @@ class _Printer:
             sizes = (text(call.tensors[x.argument].shape[x.axis]) for x in _sizes_of(call.kernel.launch))
             members.append(f"{self.kernels[call.kernel].title()}Launch {step}{{{', '.join(sizes)}}};")
         parts = {"counters": self._lent(CountersParam), "scratch": self._lent(ScratchParam)}
-        for view in (x for x in self.views if x.buffer.kind == "buffer"):
+        for view in (x for x in self.own.outline.views if x.buffer.kind == "buffer"):
             parts.setdefault(str(view.buffer), []).append(text(_bytes(view)))
         start = "0"
         for name, sizes_wanted in parts.items():
@@ -208,10 +207,9 @@ class _Printer:
                 f"struct {{ TensorMap {', '.join(f'{step}_{x.var.name}' for step, x, _ in self.maps)}; }} maps;"
             )
         prepared += [self._encoded(*each) for each in self.maps]
-        work = ["cudaMemsetAsync(workspace + plan.counters, 0, plan.counters_bytes, stream)"] * bool(
-            self._lent(CountersParam)
-        )
-        work += [self._queued(step, call) for step, call in self.steps.items()]
+        work = [self._queued(step, call) for step, call in self.steps.items()]
+        if self._lent(CountersParam):
+            work.insert(0, "cudaMemsetAsync(workspace + plan.counters, 0, plan.counters_bytes, stream)")
         queued = [*(f"MATWELD_CUDA({call});" for call in work), "return MATWELD_OK;"]
         return [*_indented(checks), "", *_indented(prepared), "", *_indented(queued)]
 
