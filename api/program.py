@@ -134,8 +134,9 @@ class Program:
         self._wants_gradient = any(x.requires_grad for x in tensors.values())
         self._device = common_device(tensors)
         self._target = chosen_target(request.arch, self._device)
-        placements = {node: Placement(node, layout_of(x)) for node, x in tensors.items()}
         self._specs = tuple(layout_of(x) if isinstance(x, torch.Tensor) else x for x in inputs)
+        specs = dict(zip(graph.inputs, self._specs, strict=True))
+        placements = {node: Placement(node, specs[node]) for node in tensors}
         operands = (arg for node in defined.ops() if node.is_product for arg in node.args[:2])
         self._follows_tf32 = request.tf32 is None and any(arg.dtype is DataType.Float for arg in operands)
         self._tf32 = tf32 = allows_tf32() if request.tf32 is None else request.tf32

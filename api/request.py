@@ -1,5 +1,6 @@
 """The options and the target that a program is compiled with."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -53,7 +54,13 @@ def checked_request(
 def chosen_target(arch: str | Target | None, device: torch.device) -> Target:
     """Resolves `arch` for tensors on `device` and this process's NVRTC. A GPU's own target has its SM count."""
     target = arch if isinstance(arch, Target) else _card(arch, device)
-    return replace(target, nvrtc=max(nvrtc.VERSION, target.oldest_nvrtc))
+    return _for_nvrtc(target, nvrtc.VERSION)
+
+
+@functools.cache
+def _for_nvrtc(target: Target, version: tuple[int, int]) -> Target:
+    """Programs share the one object, which the scheduler's caches then find without comparing its fields."""
+    return replace(target, nvrtc=max(version, target.oldest_nvrtc))
 
 
 def _card(arch: str | None, device: torch.device) -> Target:
