@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 
 import matweld
 from matweld import DefinitionError, InputError, MatmulParams, ScheduleError
-from matweld.runtime.steps import CopyStep, KernelStep
+from matweld.runtime.steps import CheckStep, CopyStep, KernelStep
 from matweld.runtime.tensors import copy_of
 
 HEADS, HEAD, SLOTS = 2, 16, 40
@@ -231,7 +231,7 @@ def test_an_index_out_of_range_writes_nothing(device, monkeypatch):
     if device == "cpu":
         with pytest.raises(InputError, match="index 40, at position 0, is out of range"):
             fused(buffer[1], x, w, slots)
-        monkeypatch.setattr("matweld.lowering.checks.check_index", lambda *_, **__: None)  # as on a GPU
+        monkeypatch.setattr(CheckStep, "run", lambda *_: None)  # as on a GPU
     fused(buffer[1], x, w, slots)
     expected[1, -2] = F.linear(x, w)[-1]
     assert torch.equal(buffer, expected)
