@@ -53,7 +53,7 @@ class GemmBuilder(KernelPart):
         buffers = self.context.buffers
         launch = Launch(
             tuple(params),
-            self.scheduler.grid,
+            self.scheduler.ctas,
             plan.threads,
             shared_bytes(buffers),
             plan.cluster,
@@ -102,7 +102,7 @@ class GemmBuilder(KernelPart):
         group_m = group % plan.groups_m if plan.groups_n > 1 or plan.pingpong else group
         return group_m, group // plan.groups_m if plan.groups_n > 1 else lift(0)
 
-    def _part(self, tile: WorkTile, warp: Expr, group_m: Expr, group_n: Expr) -> WorkTile:
+    def _warp_part(self, tile: WorkTile, warp: Expr, group_m: Expr, group_n: Expr) -> WorkTile:
         code, plan = self.code, self.plan
         m = code.let("warp_m", tile.m + group_m * plan.warp_rows + plan.first_row(warp))
         return replace(tile, m=m, n=code.let("warp_n", tile.n + group_n * plan.warp_columns))
@@ -120,7 +120,7 @@ class GemmBuilder(KernelPart):
 
     def _finish(self, part: WorkTile, accumulators: Accumulators) -> None:
         """Completes the sum, if other CTAs have parts of it, and runs the epilogue."""
-        if self.scheduler.shares_tiles or self.plan.split_k > 1:
+        if self.scheduler.splits_k:
             self.marks.enter(Activity.FIXUP)
         with self.scheduler.fixup(accumulators.accumulators):
             self.marks.enter(Activity.EPILOGUE)

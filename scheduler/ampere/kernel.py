@@ -29,7 +29,7 @@ class _MmaSyncBuilder(GemmBuilder):
             own.enter(*origin)
         with self.scheduler.work_tiles() as taken:
             for tile in self._for_consumer(taken):
-                part = self._part(tile, warp, *position)
+                part = self._warp_part(tile, warp, *position)
                 self.epilogue.before_main_loop(part)
                 self.epilogue.staging.fetch_inputs(part, part.is_whole)
                 self.marks.enter(Activity.MMA)

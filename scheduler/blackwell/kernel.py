@@ -78,7 +78,7 @@ class BlackwellKernel(TmaGemmBuilder):
         self.scales.enter(group_m * plan.warp_rows + plan.first_row(warp), group_n * plan.warp_columns)
         with self.scheduler.work_tiles() as tile:
             for own in self._for_consumer(tile):
-                self._store(self._part(own, warp, group_m, group_n), reader)
+                self._store(self._warp_part(own, warp, group_m, group_n), reader)
         self._leave_consumer()
 
     def _store(self, part: WorkTile, reader: PipelineState | None) -> None:

@@ -11,9 +11,8 @@ from matweld.codegen.target import Target
 from matweld.fusion.formula import Formula
 from matweld.scheduler.arguments import Argument, scalars
 from matweld.scheduler.elementwise.kernels import LOADS_IN_FLIGHT, RUN, THREADS, FormulaBuilder, words_in_run
-from matweld.scheduler.mainloop.tile_scheduler import batch_coordinates
 from matweld.scheduler.memory.elements import compute
-from matweld.scheduler.memory.indices import picked_row
+from matweld.scheduler.memory.indices import picked_row, unravel
 
 WORDS_IN_FLIGHT = 48  # a thread's registers for loads that have not arrived
 
@@ -62,7 +61,7 @@ class _CombineBuilder(FormulaBuilder):
         code, sizes, step = self.code, [*self.outer, ceil_div(self.columns, RUN)], self.signature.slots_in_flight
         count, index = math.prod(sizes[1:], start=sizes[0]), code.let("index", BLOCK * THREADS + THREAD)
         with code.when(index < count):
-            *outer, run = batch_coordinates(code, index, sizes)
+            *outer, run = unravel(code, index, sizes)
             column, totals = code.let("column", run * RUN), code.registers("totals", "float", RUN)
             code.fill(totals, 0.0)
             with code.loop("first_slot", self.slots, 0, step) as first:

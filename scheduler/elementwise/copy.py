@@ -13,7 +13,7 @@ from matweld.codegen.primitives import minimum
 from matweld.codegen.target import Target
 from matweld.scheduler.arguments import Argument
 from matweld.scheduler.elementwise.kernels import THREADS, ElementwiseBuilder, RowTensor
-from matweld.scheduler.mainloop.tile_scheduler import batch_coordinates
+from matweld.scheduler.memory.indices import unravel
 
 
 class CopySignature(NamedTuple):
@@ -35,7 +35,7 @@ class CopySignature(NamedTuple):
             code.comment(f"Each thread gathers {ALIGNMENT} bytes of {source.name}. Its last column fills the padding.")
             first, end = end, code.let(f"end{number}", end + count)
             with code.when((first < index + 1) & (index < end) if number else index < end):
-                *outer, unit = batch_coordinates(code, code.let("unit", index - first), sizes)
+                *outer, unit = unravel(code, code.let("unit", index - first), sizes)
                 _copy_unit(code, source, copy, code.let("column", unit * (ALIGNMENT // dtype.itemsize)), outer, columns)
         return builder.kernel("copy", ["copies with an aligned pitch"], THREADS, ceil_div(threads, THREADS))
 

@@ -13,8 +13,8 @@ from matweld.codegen.target import Target
 from matweld.scheduler.context import ALWAYS
 from matweld.scheduler.elementwise.kernels import LOADS_IN_FLIGHT, ElementwiseSignature, FormulaBuilder
 from matweld.scheduler.epilogue.reducers import Reducer
-from matweld.scheduler.mainloop.tile_scheduler import batch_coordinates
 from matweld.scheduler.memory.elements import element
+from matweld.scheduler.memory.indices import unravel
 
 FINISHING_WARPS = 16
 
@@ -66,7 +66,7 @@ class _FinishBuilder(FormulaBuilder):
         sizes = [*self.outer, self.columns if self.spreads else ceil_div(self.columns, 32)]
         buffer = SharedBuffer("totals", 0, len(self.partials) * threads * 4)
         shared, warp, lane = code.shared(buffer), code.let("warp", THREAD // 32), code.let("lane", THREAD % 32)
-        *outer, block = batch_coordinates(code, BLOCK, sizes)
+        *outer, block = unravel(code, BLOCK, sizes)
         column = code.let("column", block if self.spreads else block * 32 + lane)
         self.totals = [code.registers(f"{x.name}_total", "float", 1) for x in self.partials]
         for total, neutral in zip(self.totals, self.reducer.neutral, strict=True):

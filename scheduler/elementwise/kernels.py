@@ -13,8 +13,8 @@ from matweld.codegen.primitives import minimum, widen
 from matweld.codegen.target import Target
 from matweld.fusion.formula import Formula
 from matweld.scheduler.arguments import Access, Argument, scalars
-from matweld.scheduler.mainloop.tile_scheduler import batch_coordinates
 from matweld.scheduler.memory.elements import compute, element, words_of
+from matweld.scheduler.memory.indices import unravel
 
 RUN = 8  # columns that one thread of a pointwise kernel computes
 THREADS = 256
@@ -150,7 +150,7 @@ class FormulaBuilder(ElementwiseBuilder):
         code, sizes = self.code, [*self.outer, ceil_div(self.columns, RUN)]
         count, index = math.prod(sizes[1:], start=sizes[0]), code.let("index", BLOCK * THREADS + THREAD)
         with code.when(index < count):
-            *outer, run = batch_coordinates(code, index, sizes)
+            *outer, run = unravel(code, index, sizes)
             self.compute(RUN, (), code.let("column", run * RUN), outer)
         summary = f"pointwise ops, on {RUN} columns in each thread"
         return self.kernel("pointwise", self.summary(summary, ()), THREADS, ceil_div(count, THREADS))

@@ -20,7 +20,7 @@ from matweld.scheduler.elementwise.kernels import RUN, ElementwiseBuilder, Eleme
 from matweld.scheduler.elementwise.row_formula import Columns, HeadValues, RowFormula
 from matweld.scheduler.elementwise.row_loads import HeadLoads, own_axes
 from matweld.scheduler.elementwise.row_shape import Section
-from matweld.scheduler.mainloop.tile_scheduler import batch_coordinates
+from matweld.scheduler.memory.indices import unravel
 
 
 @dataclass(frozen=True)
@@ -111,7 +111,7 @@ class _SectionBuilder:
         count = code.let("count", math.prod(teams[1:], start=teams[0]))
         number = code.let("team", block * team.per_cta + THREAD // team.lanes)
         exists = code.let("exists", number < count) if team.per_cta > 1 else ALWAYS
-        outer = batch_coordinates(code, code.let("index", minimum(number, count - 1)), teams)
+        outer = unravel(code, code.let("index", minimum(number, count - 1)), teams)
         self.firsts = [code.let("column", (self.lane + run * team.lanes) * RUN) for run in range(team.runs)]
         width = self.width if section.is_ragged else None
         loads = HeadLoads(code, section, self.formula, self.inputs, self.runs, self.lane, width)

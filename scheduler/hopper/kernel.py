@@ -81,7 +81,7 @@ class HopperKernel(TmaGemmBuilder):
     ) -> None:
         """A consumer warp's work on one tile."""
         code, plan, warp, (group_m, group_n) = self.code, self.plan, self.context.consumer_warp, position
-        part = self._part(tile, warp, group_m, group_n)
+        part = self._warp_part(tile, warp, group_m, group_n)
         code.remark("no instruction: it keeps the divisions here, where the wait for a stage hides them")
         code.emit(sync.compute_now(part.m, part.n))
         has_rows = ALWAYS

@@ -19,7 +19,7 @@ class WarpgroupMma(Accumulators):
         is_cramped = plan.accumulators + (96 if plan.signature.is_bare else 160) > plan.registers
         if self.starts_at_zero:
             self.clear()
-        elif is_cramped or context.code.prefix:  # each part of a launch has its own
+        elif is_cramped or plan.is_part:  # each part of a launch has its own
             self.code.remark("only so that ptxas knows these hold nothing yet, and lends them to the epilogue")
             self.clear()
         elif plan.target.nvrtc < (12, 9) or plan.tile_scheduler.shares_tiles:

@@ -15,6 +15,7 @@ from matweld.codegen.instructions import memory
 from matweld.codegen.primitives import choose, maximum, minimum
 from matweld.scheduler.context import ALWAYS, Context
 from matweld.scheduler.legality import BrokenRule
+from matweld.scheduler.mainloop.tile_grid import TileGrid
 from matweld.scheduler.mainloop.tile_queue import Reader
 from matweld.scheduler.mainloop.tile_scheduler import TileScheduler
 from matweld.scheduler.memory.global_memory import GlobalTensor
@@ -33,13 +34,14 @@ class _GroupedScheduler(TileScheduler):
 
     @staticmethod
     def check(plan: "Plan") -> None:
-        if plan.split_k > 1 or plan.choices["stream_k"]:
+        if plan.split_k > 1 or plan.stream_k:
             raise BrokenRule("a grouped product's K is never divided among CTAs; use split_k=1 and stream_k=False")
 
     def __init__(self, context: Context) -> None:
         assert context.plan.signature.ragged is not None
         self.bounds = GlobalTensor(context, context.plan.signature.ragged.bounds)
         super().__init__(context)
+        (self.grid,) = self.grids
 
     def clusters(self, tiles: Expr) -> Expr:
         return minimum(tiles, self.plan.resident_clusters) if self.plan.persistent else super().clusters(tiles)
@@ -60,12 +62,12 @@ class GroupedRowsScheduler(_GroupedScheduler):
         self.side = side = 1 - context.plan.signature.weight_side
         super().__init__(context)
         self.unit = self.plan.cluster_extents[side]
-        self.dense, self.across = (self.columns, self.rows) if side else (self.rows, self.columns)
+        self.dense, self.across = (self.grid.rows, self.grid.columns)[:: -1 if side else 1]
 
-    def most_tiles(self, rows: Expr, columns: Expr) -> Expr:
+    def most_tiles(self, grid: TileGrid) -> Expr:
         """Each group, and the rows past the last, may end inside a tile."""
-        along, across = (rows, columns)[:: 1 - 2 * self.side]
-        return minimum(along + self.batch_sizes[0], (self.m, self.n)[self.side]) * across
+        along, across = grid.shape_on_host[:: -1 if self.side else 1]
+        return minimum(along + grid.batch_sizes[0], (grid.m, grid.n)[self.side]) * across
 
     def prepare(self) -> None:
         code, words = self.code, self.code.registers("table_head", "u32", 2)
@@ -77,19 +79,19 @@ class GroupedRowsScheduler(_GroupedScheduler):
         return choose(number < self.live * self.across, self.steps, len(self.k_ranges))
 
     def tile_at(self, number: Expr) -> WorkTile:
-        code, side = self.code, self.side
+        code, grid, side = self.code, self.grid, self.side
         is_live = code.let("is_live", number < self.live * self.across, counted_as=ALWAYS)
         index, words = code.let("table_row", number // self.across), code.registers("entry", "u32", TABLE_WORDS)
         code.emit(memory.load("global", 32 * TABLE_WORDS)(words[0], self.bounds.at(index + 1, 0, ())))
         group = code.let("matrix", words[0], counted_as=lift(0))
         start = code.let("start_row", words[1], counted_as=lift(0))
-        end = code.let("end_row", words[2], counted_as=(self.m, self.n)[side])
+        end = code.let("end_row", words[2], counted_as=(grid.m, grid.n)[side])
         before = code.let("rows_before", words[3], "of tiles, in earlier groups", counted_as=lift(0))
         height = code.let("own_rows", ceil_div(end - start, self.unit))
         row, column = self.rasterize(code.let("in_matrix", number - before * self.across), height, self.across)
-        first = start + row * self.extent(side)
-        other = column * self.extent(1 - side)
-        m, n = self.origin(other, first) if side else self.origin(first, other)
+        first = start + row * grid.extent(side)
+        other = column * grid.extent(1 - side)
+        m, n = grid.origin(other, first) if side else grid.origin(first, other)
         k_ranges = tuple(
             KRange(
                 code.let("first_step", choose(is_live, 0, x.steps), counted_as=lift(0)),
@@ -99,7 +101,7 @@ class GroupedRowsScheduler(_GroupedScheduler):
             for x in self.k_ranges
         )
         steps = code.let("tile_steps", sum((x.steps for x in k_ranges), lift(0)))
-        m_end, n_end = (self.m, end) if side else (end, self.n)
+        m_end, n_end = (grid.m, end) if side else (end, grid.n)
         return WorkTile(m, n, (group,), m_end, n_end, k_ranges, steps, number, ALWAYS)
 
 
@@ -120,8 +122,8 @@ class GroupedDepthScheduler(_GroupedScheduler):
         return self._k_range(minimum(number, self.tile_count - 1)).steps
 
     def _k_range(self, number: Expr) -> KRange:
-        code, (k,), tile_k = self.code, self.depths, self.plan.tile_k
-        group, words = code.let("k_group", number // (self.rows * self.columns)), code.registers("ends", "u32", 2)
+        code, grid, (k,), tile_k = self.code, self.grid, self.depths, self.plan.tile_k
+        group, words = code.let("k_group", number // (grid.rows * grid.columns)), code.registers("ends", "u32", 2)
         code.assign(words[0], 0)
         with code.when(group > 0):
             code.emit(memory.load("global", 32)(words[0], self.bounds.at(group - 1, 0, ())))
@@ -130,6 +132,6 @@ class GroupedDepthScheduler(_GroupedScheduler):
         end = code.let(
             "k_end",
             maximum(clamped_offset(words[1], k), start),
-            counted_as=k // math.prod(self.batch_sizes, start=lift(1)),
+            counted_as=k // math.prod(grid.batch_sizes, start=lift(1)),
         )
         return KRange(lift(0), code.let("own_steps", maximum(ceil_div(end - start, tile_k), 1)), end, start)

@@ -28,7 +28,7 @@ class SplitKScheduler(TileScheduler):
     """Each warp's rows have one CTA as their owner. That warp of every other CTA sends its accumulators there, and the
     owner adds them in the order of K and runs the epilogue."""
 
-    has_empty_ranges = True
+    splits_k = has_empty_ranges = True
 
     @staticmethod
     def applies(plan: "MainLoopPlan") -> bool:

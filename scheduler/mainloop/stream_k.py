@@ -76,11 +76,11 @@ def _least(one: Any, other: Any) -> Any:
 class StreamKScheduler(TileScheduler):
     """An item of work is a whole tile or one part. The whole tiles come first, and then the parts in the order of K."""
 
-    loops_over_tiles = shares_tiles = True
+    loops_over_tiles = splits_k = shares_tiles = True
 
     @staticmethod
     def applies(plan: "MainLoopPlan") -> bool:
-        return plan.choices["stream_k"] and not plan.signature.ragged
+        return plan.stream_k and not plan.signature.ragged
 
     @staticmethod
     def check(plan: "Plan") -> None:

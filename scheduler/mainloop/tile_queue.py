@@ -48,7 +48,7 @@ class TileQueue(KernelPart):
     def __init__(self, context: Context, counter: Expr, own: Expr, stride: Expr) -> None:
         super().__init__(context)
         self.counter, self.own, self.stride = counter, own, stride
-        self.ring = Pipeline(
+        self.pipeline = Pipeline(
             context, queue_length(self.plan), Arrivals(1, "the producer's thread"), None, "queue_", "the queue of work"
         )
 
@@ -56,7 +56,7 @@ class TileQueue(KernelPart):
     def items(self, name: str, count: Expr, reader: Reader, first_turn: ExprLike, turns: int) -> Iterator[Expr]:
         """Loops over this CTA's items. Under ping-pong the body passes over the other warpgroup's, with `take`."""
         code, self.count, self.reader = self.code, count, reader
-        self.state, self.next = self.ring.consumer_state(), code.registers(f"next_{name}", "u32", 1)[0]
+        self.state, self.next = self.pipeline.consumer_state(), code.registers(f"next_{name}", "u32", 1)[0]
         first = self.own
         if constant(lift(first_turn)) != 0:
             code.assign(self.next, first)
@@ -69,7 +69,7 @@ class TileQueue(KernelPart):
                 self._publish(self.next + self.stride)
             if reader == "producer" and self.plan.cluster == 1:
                 code.assign(self.next, self.next + self.stride)
-                self.ring.advance(self.state)
+                self.pipeline.advance(self.state)
             else:
                 self.take()
         if reader == "producer" and self.plan.pingpong:
@@ -92,12 +92,12 @@ class TileQueue(KernelPart):
         code, context, slot = self.code, self.context, self.state.stage
         wait = context.wait_for_cluster if self.plan.cluster > 1 else context.wait
         with self.marks.waiting(Activity.WAIT_TILE):
-            code.emit(wait(self.ring.full(slot), self.state.phase))
+            code.emit(wait(self.pipeline.full(slot), self.state.phase))
         code.emit(memory.load("shared", 32)(self.next, self._place))
         if self.reader == "warp":
             code.emit(sync.sync_warp())
             code.assign(self.next, uniform(self.next))
-        self.ring.advance(self.state)
+        self.pipeline.advance(self.state)
         return self.next
 
     @property
@@ -105,7 +105,7 @@ class TileQueue(KernelPart):
         return self.context.shared["queue"] + self.state.stage * 4
 
     def _publish(self, number: Expr) -> None:
-        code, barrier = self.code, self.ring.full(self.state.stage)
+        code, barrier = self.code, self.pipeline.full(self.state.stage)
         if self.plan.cluster == 1:
             code.emit(memory.store("shared", 32)(self._place, number), sync.barrier_arrive(barrier))
             return

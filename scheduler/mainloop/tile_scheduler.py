@@ -1,18 +1,18 @@
 """Tile schedulers: which output tiles and which steps of K a CTA computes, and in which order."""
 
-import copy
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
-from typing import TYPE_CHECKING, ClassVar, Self
+from typing import TYPE_CHECKING, ClassVar
 
-from matweld.codegen.builder import Builder
 from matweld.codegen.expr import BLOCK, GRID, Expr, ExprLike, Registers, Var, ceil_div, lift, named
 from matweld.codegen.launch import CountersParam
 from matweld.codegen.primitives import choose, minimum
 from matweld.scheduler.context import ALWAYS, Context, KernelPart
+from matweld.scheduler.mainloop.tile_grid import TileGrid
 from matweld.scheduler.mainloop.tile_queue import Reader, TileQueue
+from matweld.scheduler.memory.indices import unravel
 from matweld.scheduler.memory.tiles import Reservation
 from matweld.scheduler.work import KRange, WorkTile
 
@@ -36,6 +36,7 @@ class TileScheduler(KernelPart):
 
     loops_over_tiles: ClassVar[bool] = False
     has_empty_ranges: ClassVar[bool] = False  # whether a work tile may have no step of K
+    splits_k: ClassVar[bool] = False  # whether it has a `fixup`, in which the partial accumulators of CTAs meet
     shares_tiles: ClassVar[bool] = False  # whether a warp learns only after the main loop if it runs the epilogue
     reads_bounds: ClassVar[bool] = False  # from global memory, which the previous kernel may write
 
@@ -64,11 +65,10 @@ class TileScheduler(KernelPart):
         super().__init__(context)
         code, plan = self.code, self.plan
         self._is_explained = False
-        self._parts = [self._for_part(own) for own in context.parts] if plan.parts else [self]
-        tiles = [part._read_sizes(has_k=part is self._parts[0]) for part in self._parts]
-        self.depths: list[Var] = self._parts[0].depths
-        self.grid = self.clusters(sum(tiles, lift(0))) * plan.cluster
-        self.tile_count: Expr = sum([part._count_tiles() for part in self._parts], lift(0))
+        self.grids = [TileGrid(part, has_k=part is context.parts[0]) for part in context.parts]
+        self.depths = self.grids[0].depths
+        self.ctas = self.clusters(sum(map(self.most_tiles, self.grids), lift(0))) * plan.cluster
+        self.tile_count = sum((grid.count for grid in self.grids), lift(0))
         self.k_ranges = tuple(self.k_range(k, "" if k.name == "K" else f"{k.name.lower()}_") for k in self.depths)
         self.steps = code.let("steps", sum((k_range.steps for k_range in self.k_ranges), lift(0)))
         self.own, self.stride = BLOCK // plan.cluster, GRID // plan.cluster  # a cluster's first number, and the step
@@ -76,41 +76,14 @@ class TileScheduler(KernelPart):
             self.counters = code.param(CountersParam(Var("counters", "char*"), lift(4 * count))).var
         self.queue = TileQueue(context, self.counters, self.own, self.stride) if plan.has_tile_queue else None
 
-    def _for_part(self, context: Context) -> Self:
-        part = copy.copy(self)
-        KernelPart.__init__(part, context)
-        return part
-
-    def _read_sizes(self, has_k: bool) -> Expr:
-        """Returns the count of tiles, as the host finds it."""
-        code, context, signature = self.code, self.context, self.plan.signature
-        (a, *_), (b, *_) = signature.products[0]
-        self.m, self.n = context.size("M", *a.extent(0)), context.size("N", *b.extent(0))
-        if signature.interleaved:
-            self.n = code.from_host(code.on_host("features", self.n // 2))
-        firsts = (product.a[0] for product in signature.products if has_k)
-        self.depths = [context.size(x.depth_name, *x.extent(1)) for x in firsts]
-        self.batch_sizes = [context.size(f"Z{axis}", a.values, 2 + axis) for axis in range(signature.batch_rank)]
-        return self.most_tiles(*self.plan.cluster_tiles(self.m, self.n))
-
-    def _count_tiles(self) -> Expr:
-        code, plan = self.code, self.plan
-        rows, columns = plan.cluster_tiles(self.m, self.n)
-        self.rows = code.let(f"{code.prefix}tile_rows", rows)
-        shape = "x".join(map(str, plan.cluster_extents))
-        remark = f"a {'cluster' if plan.cluster > 1 else 'CTA'} computes {shape} outputs at a time"
-        self.columns = code.let(f"{code.prefix}tile_columns", columns, remark)
-        count = math.prod(self.batch_sizes, start=self.rows * self.columns)
-        self.tile_count = code.let(f"{code.prefix}tiles", count) if code.prefix else count
-        return self.tile_count
-
     def counter_count(self) -> int:
         """The counters in global memory that the launch needs. The first is that of the tile queue."""
         return int(self.plan.has_tile_queue)
 
-    def most_tiles(self, rows: Expr, columns: Expr) -> Expr:
-        """The tiles of a launch, or a bound on them, if its M and N hold so many."""
-        return math.prod(self.batch_sizes, start=rows * columns)
+    def most_tiles(self, grid: TileGrid) -> Expr:
+        """The tiles of a GEMM, or a bound on them, as the host finds it."""
+        rows, columns = grid.shape_on_host
+        return math.prod(grid.batch_sizes, start=rows * columns)
 
     def prepare(self) -> None:
         """Runs in each warp role, before it asks for work."""
@@ -152,46 +125,32 @@ class TileScheduler(KernelPart):
         if not self.plan.parts:
             yield 0, tile
             return
-        code, first, last = self.code, lift(0), self._parts[-1]
-        for number, part in enumerate(self._parts):
-            part.k_ranges, part.steps, part._is_explained = tile.k_ranges, tile.steps, self._is_explained
-            self._is_explained = True
-            end = first + part.tile_count
-            is_own = (self._number + 1 > first if number else ALWAYS) & (ALWAYS if part is last else self._number < end)
-            code.comment(f"The tiles of part {number}.")
-            with code.when(code.let(f"is_in_part{number}", is_own, counted_as=self._number < part.tile_count)):
-                own = part.tile_at(code.let("own_tile", self._number - first))
-                yield number, replace(own, index=tile.index, is_whole=tile.is_whole)
+        code, first, number = self.code, lift(0), self._number
+        for part, grid in enumerate(self.grids):
+            end = first + grid.count
+            is_own = (number + 1 > first if part else ALWAYS) & (ALWAYS if grid is self.grids[-1] else number < end)
+            code.comment(f"The tiles of part {part}.")
+            with code.when(code.let(f"is_in_part{part}", is_own, counted_as=number < grid.count)):
+                yield part, self._placed(tile, grid, code.let("own_tile", number - first))
             first = end
 
     def tile_at(self, number: Expr) -> WorkTile:
         """In a launch of several GEMMs, it is `by_part` that finds where the tile lies."""
-        code, index = self.code, number
-        if self.plan.parts:
-            self._number, zero = number, lift(0)
-            return WorkTile(zero, zero, (), zero, zero, self.k_ranges, self.steps, number, ALWAYS)
+        self._number, zero = number, lift(0)
+        tile = WorkTile(zero, zero, (), zero, zero, self.k_ranges, self.steps, number, ALWAYS)
+        return tile if self.plan.parts else self._placed(tile, self.grids[0], number)
+
+    def _placed(self, tile: WorkTile, grid: TileGrid, index: Expr) -> WorkTile:
+        """Gives a work tile the place of the grid's tile with this index."""
+        code = self.code
         batch: tuple[Expr, ...] = ()
-        if self.batch_sizes:
-            matrix = code.let("matrix", index // (self.rows * self.columns))
-            batch = batch_coordinates(code, matrix, self.batch_sizes)
-            index = code.let("in_matrix", index - matrix * self.rows * self.columns)
-        row, column = self.rasterize(index, self.rows, self.columns)
-        m, n = self.origin(row * self.extent(0), column * self.extent(1))
-        return WorkTile(m, n, batch, self.m, self.n, self.k_ranges, self.steps, number, ALWAYS)
-
-    def extent(self, side: int) -> Expr:
-        whose = "a cluster's" if self.plan.multicast_ctas > 1 else "a"
-        return named(
-            f"TILE_{'MN'[side]}",
-            self.plan.cluster_extents[side],
-            f"{('rows', 'columns')[side]} of {whose} tile of outputs",
-        )
-
-    def origin(self, m: Expr, n: Expr) -> tuple[Expr, Expr]:
-        """Where this CTA starts, in a cluster that starts at this row and column."""
-        code, plan, rank = self.code, self.plan, self.context.rank
-        down, right = rank % plan.cluster_m * plan.tile_rows, rank // plan.cluster_m * plan.tile_columns
-        return code.let("m0", m + down), code.let("n0", n + right)
+        if grid.batch_sizes:
+            matrix = code.let("matrix", index // (grid.rows * grid.columns))
+            batch = unravel(code, matrix, grid.batch_sizes)
+            index = code.let("in_matrix", index - matrix * grid.rows * grid.columns)
+        row, column = self.rasterize(index, grid.rows, grid.columns)
+        m, n = grid.origin(row * grid.extent(0), column * grid.extent(1))
+        return replace(tile, m=m, n=n, batch=batch, m_end=grid.m, n_end=grid.n)
 
     def rasterize(self, index: Expr, rows: Expr, columns: Expr) -> tuple[Expr, Expr]:
         """Where tile number `index` of a matrix lies in its grid of `rows` by `columns` tiles."""
@@ -212,7 +171,7 @@ class TileScheduler(KernelPart):
     def initialise(self) -> None:
         """Runs in the one thread that initialises the kernel's mbarriers."""
         if self.queue:
-            self.queue.ring.initialise()
+            self.queue.pipeline.initialise()
 
     def enter(self) -> Expr:
         """Runs where a consumer warp begins. The result says whether that warp runs the epilogue."""
@@ -235,12 +194,3 @@ class PersistentScheduler(TileScheduler):
 
     def clusters(self, tiles: Expr) -> Expr:
         return minimum(tiles, self.plan.resident_clusters)
-
-
-def batch_coordinates(code: Builder, index: Expr, sizes: Sequence[Expr]) -> tuple[Expr, ...]:
-    """Splits a flat index into a coordinate for each size, of which the last varies fastest."""
-    coordinates = []
-    for axis in reversed(range(1, len(sizes))):
-        coordinates.append(code.let(f"z{axis}", index % sizes[axis]))
-        index = code.let("outer", index // sizes[axis])
-    return (code.let("z0", index), *coordinates[::-1]) if sizes else ()

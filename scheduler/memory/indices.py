@@ -1,4 +1,6 @@
-"""Indices and offsets that a kernel reads from memory. Whatever they hold, they lead nowhere outside a tensor."""
+"""Indices of tensors. Those that a kernel reads from memory lead nowhere outside a tensor, whatever they hold."""
+
+from collections.abc import Sequence
 
 from matweld.codegen.builder import Builder
 from matweld.codegen.expr import Expr, ExprLike, Registers
@@ -9,6 +11,15 @@ from matweld.scheduler.context import Context
 from matweld.scheduler.memory.global_memory import GlobalTensor
 
 ALL_BITS = 0xFFFFFFFF
+
+
+def unravel(code: Builder, index: Expr, sizes: Sequence[Expr]) -> tuple[Expr, ...]:
+    """Splits a flat index into a coordinate for each size, of which the last varies fastest."""
+    coordinates = []
+    for axis in reversed(range(1, len(sizes))):
+        coordinates.append(code.let(f"z{axis}", index % sizes[axis]))
+        index = code.let("outer", index // sizes[axis])
+    return (code.let("z0", index), *coordinates[::-1]) if sizes else ()
 
 
 def clamped_offset(word: Expr, size: Expr) -> Expr:

@@ -29,7 +29,7 @@ def check_modes(plan: "Plan") -> None:
     needs = {
         "warp_specialized=True": not plan.warp_specialized,
         "pingpong=False, since one warpgroup's inputs would hold up the other's stages": plan.pingpong,
-        "split_k=1 and stream_k=False": plan.split_k > 1 or plan.choices["stream_k"],
+        "split_k=1 and stream_k=False": plan.split_k > 1 or plan.stream_k,
         "a product with no groups, gather or block scales": signature.ragged
         or signature.having("scales")
         or plan.gather_warps,

@@ -54,6 +54,7 @@ class MainLoopPlan:
         self.pingpong: bool = choices["pingpong"]
         self.persistent: bool = choices["persistent"]
         self.split_k: int = choices["split_k"]
+        self.stream_k: bool = choices["stream_k"]
         self._set_order(choices["cluster"], choices["tile_group"])
         self.dependent_launch: bool = choices["dependent_launch"]
         self.evict_weights: bool = choices["evict_weights"]

@@ -97,7 +97,7 @@ def count(problem: Problem, plan: HopperPlan) -> Counts:
     steps: float = sum(ceil_div(k, plan.tile_k * plan.split_k) for k in problem.depths)
     waves: float
     all_steps, cut_tiles, parts, rounds = items * steps, 0, 1, 0
-    if plan.choices["stream_k"]:
+    if plan.stream_k:
         cut_tiles, parts = cuts(plan, items, [ceil_div(k, plan.tile_k) for k in problem.depths])
         whole, rounds = (items - cut_tiles) // resident, ceil_div(cut_tiles * parts, resident)
         items, waves, ctas_per_sm = items + cut_tiles * (parts - 1), whole + rounds, 1
@@ -161,7 +161,7 @@ def count(problem: Problem, plan: HopperPlan) -> Counts:
         input_steps=plan.input_cells.steps if plan.pipelined_inputs else 0,
         grouped=min(plan.tile_group, rows) > 1 and waves > 1,
         exchanged=plan.accumulators * (plan.split_k - 1) * owner_warps(plan) / 4,
-        stream_k=plan.choices["stream_k"],
+        stream_k=plan.stream_k,
         levels=len(nodes),
         partials_stored=accumulators * (rounds + len(nodes) - 1) if nodes else 0,
         partials_loaded=accumulators * sum(count - 1 for count in nodes),

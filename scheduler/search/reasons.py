@@ -150,7 +150,7 @@ def _effects(plan: Plan) -> dict[str, str]:
         if plan.split_k > 1
         else "one CTA sums all of K.",
         "stream_k": "the tiles of the last wave are cut along K, and their parts add up in order through global memory."
-        if plan.choices["stream_k"]
+        if plan.stream_k
         else "no partial sum passes through global memory.",
         "swap_ab": f"{'BA'[plan.signature.weight_side]} lies along the MMA's M.",
         "fuse_prologue": "the MMA reads both operands from shared memory.",
