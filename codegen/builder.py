@@ -7,15 +7,11 @@ from dataclasses import replace
 from typing import TypeVar
 
 from matweld.codegen.expr import SMEM, Const, Element, Expr, ExprLike, Registers, Type, Var, constant, lift
-from matweld.codegen.ir import Assign, Comment, Declare, For, If, InstructionCall, Let, SharedBuffer, Statement
+from matweld.codegen.ir import Assign, Comment, Declare, For, If, InstructionCall, Let, Remark, SharedBuffer, Statement
 from matweld.codegen.launch import ArgumentParam, Param
 from matweld.codegen.target import Target
 
 P = TypeVar("P", bound=Param)
-
-
-class Remark(Comment):
-    """A remark is a comment on the next statement alone, printed on that statement's line if there is room."""
 
 
 class Builder:

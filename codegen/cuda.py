@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from matweld.codegen.builder import Remark
+from matweld.codegen.constants import named_constants
 from matweld.codegen.expr import SMEM, Binary, Element, Named, Var, constant
-from matweld.codegen.ir import Assign, Comment, Declare, For, If, InstructionCall, KernelIR, Let, Statement
+from matweld.codegen.ir import Assign, Comment, Declare, For, If, InstructionCall, KernelIR, Let, Remark, Statement
 from matweld.codegen.launch import CountersParam, ScratchParam
 from matweld.codegen.lines import WIDTH, code_lines, prose_lines
-from matweld.codegen.text import c_text, named_constants
+from matweld.codegen.text import c_text
 from matweld.codegen.unused import unused_lets
 from matweld.codegen.wrappers import wrappers
 

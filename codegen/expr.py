@@ -3,8 +3,9 @@
 Integers are unsigned. `evaluator` gives an expression's value on Python integers or NumPy arrays.
 """
 
+import math
 import operator
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
@@ -290,6 +291,10 @@ def _bound(op: str, left: Expr, right: Expr) -> int | None:
     if op in "+*" or (op == "/" and constant(right) is not None):
         return OPERATORS[op](left.bound - 1, right.bound - 1) + 1
     return None
+
+
+def product(factors: Iterable[ExprLike]) -> Expr:
+    return lift(math.prod(factors))
 
 
 def ceil_div(value: Any, divisor: int) -> Any:

@@ -107,6 +107,10 @@ class Comment:
     text: str
 
 
+class Remark(Comment):
+    """A comment on the next statement alone, printed on that statement's line if there is room."""
+
+
 Statement = InstructionCall | Let | Declare | Assign | For | If | Comment
 
 
@@ -117,6 +121,17 @@ def walk(body: Sequence[Statement]) -> Iterator[Statement]:
             yield from walk(statement.body)
         if isinstance(statement, If):
             yield from walk(statement.otherwise)
+
+
+def own_expressions(statement: Statement) -> list[Expr]:
+    """Those that a statement holds itself, without the statements of its body."""
+    parts = statement.args if isinstance(statement, InstructionCall) else vars(statement).values()
+    return [part for part in parts if isinstance(part, Expr)]
+
+
+def expressions(body: Sequence[Statement]) -> Iterator[Expr]:
+    """Yields every node of every statement's expressions."""
+    return (node for statement in walk(body) for expr in own_expressions(statement) for node in expr.walk())
 
 
 @dataclass(frozen=True)

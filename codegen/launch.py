@@ -9,17 +9,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from matweld.codegen.expr import Expr, Var, round_up
-from matweld.codegen.primitives import choose
+from matweld.codegen.primitives import select
 from matweld.fusion.dtypes import DataType
 
 ALIGNMENT = 16  # in bytes, as TMA and the widest loads need
 CACHE_LINE = 128  # a pitch of whole lines loads fastest
 RAGGED_WINDOW = 1 << 30  # the most lines that a ragged tensor map serves
-
-
-def select(condition: Any, one: Any, other: Any) -> Any:
-    """Chooses between numbers at once, or between expressions when the condition is one."""
-    return choose(condition, one, other) if isinstance(condition, Expr) else one if condition else other
 
 
 def padded_pitch(size: Any, itemsize: int) -> Any:

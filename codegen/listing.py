@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 
+from matweld.codegen.constants import named_constants
 from matweld.codegen.ir import Assign, Comment, Declare, For, If, InstructionCall, KernelIR, Let, Statement
-from matweld.codegen.text import c_text, named_constants
+from matweld.codegen.text import c_text
 
 
 def listing(kernel: KernelIR) -> str:

@@ -153,6 +153,15 @@ _float_to_f16 = _primitive(
 )
 
 
+def select(condition: Any, one: Any, other: Any) -> Any:
+    """Like `least`, it takes numbers or expressions, and so serves both a plan and its launch."""
+    return choose(condition, one, other) if isinstance(condition, Expr) else one if condition else other
+
+
+def least(one: Any, other: Any) -> Any:
+    return minimum(one, other) if isinstance(one, Expr) or isinstance(other, Expr) else min(one, other)
+
+
 def pack(dtype: DataType, low: ExprLike, high: ExprLike | None = None) -> Expr:
     """Rounds one or two floats to `dtype`, and packs them into one word from its low end."""
     if high is None and dtype is DataType.Half:

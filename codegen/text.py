@@ -1,44 +1,15 @@
-"""What both printers need: expressions as C, and the constants that a kernel names."""
+"""Expressions as C."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
 from string import Template
 
 import numpy as np
 
 from matweld.codegen.expr import COMPARISONS, Binary, Call, Const, Element, Expr, Named, Primitive, Var
-from matweld.codegen.ir import InstructionCall, Statement, walk
 
 _LEVELS = (("||",), ("&&",), ("|", "^", "&", "<<", ">>"), COMPARISONS, ("+", "-"), ("*", "/", "%"))
 _PRECEDENCE = {op: level for level, ops in enumerate(_LEVELS) for op in ops}
 _BITWISE, _COMPARISON = _PRECEDENCE["&"], _PRECEDENCE["<"]
-
-
-def expressions(body: Sequence[Statement]) -> Iterator[Expr]:
-    """Yields every node of every statement's expressions."""
-    for statement in walk(body):
-        for part in statement.args if isinstance(statement, InstructionCall) else vars(statement).values():
-            if isinstance(part, Expr):
-                yield from part.walk()
-
-
-def named_constants(body: Sequence[Statement]) -> list[Named]:
-    """Lists the named constants in the order of their first use."""
-    found: dict[str, Named] = {}
-    for node in (node for node in expressions(body) if isinstance(node, Named)):
-        if found.setdefault(node.name, node).value != node.value:
-            raise ValueError(f"the constant {node.name} has two values in one kernel; give one of them another name")
-    return list(found.values())
-
-
-def prefix_constants(bodies: Mapping[str, Sequence[Statement]]) -> None:
-    """A constant whose value differs among these bodies gets each body's prefix before its name."""
-    found = {x: prefix for prefix, body in bodies.items() for x in expressions(body) if isinstance(x, Named)}
-    values = {x.name: x.value for x in found}
-    differing = {x.name for x in found if x.value != values[x.name]}
-    for node, prefix in found.items():
-        if node.name in differing:
-            node.name = prefix + node.name
 
 
 def c_text(expr: Expr) -> str:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from matweld.codegen.expr import Expr
-from matweld.codegen.ir import InstructionCall, Let, Statement, walk
+from matweld.codegen.ir import Let, Statement, own_expressions, walk
 
 
 def unused_lets(body: Sequence[Statement]) -> set[Statement]:
@@ -12,7 +12,6 @@ def unused_lets(body: Sequence[Statement]) -> set[Statement]:
         if isinstance(statement, Let) and statement.var not in read:
             unused.add(statement)
         else:
-            parts = [statement.value] if isinstance(statement, Let) else vars(statement).values()
-            for part in statement.args if isinstance(statement, InstructionCall) else parts:
-                read.update(part.walk() if isinstance(part, Expr) else ())
+            for expr in [statement.value] if isinstance(statement, Let) else own_expressions(statement):
+                read.update(expr.walk())
     return unused

@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 from string import Template
 
 from matweld.codegen.expr import Call, Function, Primitive
-from matweld.codegen.ir import Instruction, InstructionCall, Operand, Statement, walk
+from matweld.codegen.ir import Instruction, InstructionCall, Operand, Statement, expressions, walk
 from matweld.codegen.lines import WIDTH, code_lines, prose_lines
-from matweld.codegen.text import c_text, expressions
+from matweld.codegen.text import c_text
 
 DEVICE = "__device__ __forceinline__"
 CONSTRAINTS = {"u16": "h", "u32": "r", "bool": "r", "u64": "l", "char*": "l", "TensorMap": "l", "float": "f"}

@@ -1,13 +1,12 @@
 """What every part of a GEMM kernel needs: the builder, the plan, the arguments and who the running thread is."""
 
 import copy
-from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from matweld.codegen.builder import Builder
 from matweld.codegen.expr import BLOCK, THREAD, Expr, Var, lift, named
 from matweld.codegen.instructions import counters, sync
-from matweld.codegen.launch import RAGGED_WINDOW, MapParam, ScalarParam, SizeParam
+from matweld.codegen.launch import ScalarParam, SizeParam
 from matweld.codegen.primitives import uniform
 from matweld.scheduler.arguments import Argument
 from matweld.scheduler.joined import JoinedSignature, prefix_of
@@ -19,6 +18,8 @@ if TYPE_CHECKING:
 ALWAYS = lift(True)
 WARPGROUP = 128  # threads
 PRODUCER_WARPS = 4
+# The named barriers after the CTA's own: two for ping-pong's turns, then the epilogue's, then stream-K's.
+FIRST_TURN_BARRIER, FIRST_EPILOGUE_BARRIER, FIRST_FIXUP_BARRIER = 1, 3, 8
 
 
 class Context:
@@ -66,24 +67,6 @@ class Context:
         plan, name = self.plan, f"{part}_stages"
         stride = {"a": plan.a_stride, "b": plan.b_stride, "scale": plan.scale_stride}[part]
         return self.shared[name] + stage * named(f"{part.upper()}_BYTES", stride, f"of one stage in {name}")
-
-    def tensor_map(self, argument: Argument, box: tuple[int, int], swizzle: int, **options: bool) -> Expr:
-        access, var = argument.access, Var(f"{argument.name}_map", "TensorMap")
-        assert access.inner is not None
-        param = MapParam(var, self.positions[argument], access.inner, box, swizzle, access.batch, **options)
-        return self.code.param(param).var
-
-
-def map_coordinates(argument: Argument, row: Expr, column: Expr, batch: Sequence[Expr]) -> list[Expr]:
-    """An element's coordinates, in the order of the argument's tensor map."""
-    access = argument.access
-    return [*((column, row) if access.inner else (row, column)), *(batch[axis] for axis in access.batch)]
-
-
-def ragged_coordinates(at: Sequence[Expr], end: Expr) -> list[Expr]:
-    """A box's coordinates in a ragged map, in which the lines from `end` on do not exist."""
-    (along, line), window = at, named("WINDOW", RAGGED_WINDOW, "the lines of a ragged tensor map")
-    return [along, window - end + line, end, window]
 
 
 class KernelPart:

@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+from matweld.codegen.constants import prefix_constants
 from matweld.codegen.expr import Expr, lift, named
 from matweld.codegen.instructions import sync, tma
 from matweld.codegen.ir import KernelIR, Statement, shared_bytes
 from matweld.codegen.launch import Launch, MapParam, Param, SizeParam
 from matweld.codegen.primitives import elect_one
-from matweld.codegen.text import prefix_constants
 from matweld.scheduler.context import ALWAYS, PRODUCER_WARPS, Context, KernelPart
 from matweld.scheduler.epilogue.loop import Epilogue
 from matweld.scheduler.header import header

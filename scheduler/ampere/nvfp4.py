@@ -10,8 +10,9 @@ from matweld.codegen.instructions import memory, tma
 from matweld.codegen.primitives import choose
 from matweld.scheduler.ampere.operands import OperandReader
 from matweld.scheduler.ampere.plan import SCALE_LINE
-from matweld.scheduler.context import Context, KernelPart, map_coordinates
+from matweld.scheduler.context import Context, KernelPart
 from matweld.scheduler.mainloop.tma_loader import TmaLoader
+from matweld.scheduler.memory.tensor_maps import map_coordinates, tensor_map
 from matweld.scheduler.work import WorkTile
 
 WORDS = SCALE_LINE // 4  # in a row; a macro takes one
@@ -23,7 +24,7 @@ class ScaleLoader(TmaLoader):
         plan, self.boxes, offset = self.plan, [], 0
         for side, rows in enumerate((plan.tile_rows, plan.tile_columns)):
             for scales in filter(None, (operand.scales for operand in plan.signature.products[0][side])):
-                self.boxes.append((side, scales, context.tensor_map(scales, (SCALE_LINE, rows), 0), offset))
+                self.boxes.append((side, scales, tensor_map(context, scales, (SCALE_LINE, rows), 0), offset))
                 offset += rows * SCALE_LINE
 
     def load(self, tile: WorkTile, step: Expr, stage: Expr, barrier: Expr, product: int = 0) -> None:
@@ -31,10 +32,10 @@ class ScaleLoader(TmaLoader):
         first = self.code.let(
             "first_scale", (tile.k_ranges[0].first + step) // (WORDS // self.plan.k_steps) * SCALE_LINE
         )
-        for side, scales, tensor_map, offset in self.boxes:
+        for side, scales, own_map, offset in self.boxes:
             at = map_coordinates(scales, tile.origin[side], first, tile.batch)
             to = self.context.stage("scale", stage) + offset
-            self.code.emit(tma.load(len(at), scope=self.plan.tma_scope)(to, tensor_map, *at, barrier))
+            self.code.emit(tma.load(len(at), scope=self.plan.tma_scope)(to, own_map, *at, barrier))
 
 
 class ScaleWords(KernelPart):

@@ -1,20 +1,24 @@
 """The combine kernel: each thread gathers its columns of a few rows, and adds them up in a fixed order."""
 
-import math
 from dataclasses import dataclass
 
-from matweld.codegen.expr import BLOCK, THREAD, Expr, Registers, ceil_div, lift
+from matweld.codegen.expr import Expr, Registers, ceil_div, lift
 from matweld.codegen.instructions import memory
 from matweld.codegen.ir import KernelIR
 from matweld.codegen.primitives import minimum, widen
 from matweld.codegen.target import Target
 from matweld.fusion.formula import Formula
 from matweld.scheduler.arguments import Argument, scalars
-from matweld.scheduler.elementwise.kernels import LOADS_IN_FLIGHT, RUN, THREADS, FormulaBuilder, words_in_run
-from matweld.scheduler.memory.elements import compute
-from matweld.scheduler.memory.indices import picked_row, unravel
-
-WORDS_IN_FLIGHT = 48  # a thread's registers for loads that have not arrived
+from matweld.scheduler.elementwise.kernels import (
+    LOADS_IN_FLIGHT,
+    RUN,
+    THREADS,
+    WORDS_IN_FLIGHT,
+    FormulaBuilder,
+    words_in_run,
+)
+from matweld.scheduler.formula import compute
+from matweld.scheduler.memory.indices import picked_row
 
 
 @dataclass(frozen=True)
@@ -58,18 +62,16 @@ class _CombineBuilder(FormulaBuilder):
         self.rows = {index: self.size(f"{self.tensors[index].name}_rows", at, 0) for index, at in sources.items()}
 
     def combine(self) -> KernelIR:
-        code, sizes, step = self.code, [*self.outer, ceil_div(self.columns, RUN)], self.signature.slots_in_flight
-        count, index = math.prod(sizes[1:], start=sizes[0]), code.let("index", BLOCK * THREADS + THREAD)
-        with code.when(index < count):
-            *outer, run = unravel(code, index, sizes)
-            column, totals = code.let("column", run * RUN), code.registers("totals", "float", RUN)
+        code, step = self.code, self.signature.slots_in_flight
+        with self.own_run() as (column, outer):
+            totals = code.registers("totals", "float", RUN)
             code.fill(totals, 0.0)
             with code.loop("first_slot", self.slots, 0, step) as first:
                 self._add_slots(totals, first, column, outer)
             self.compute(RUN, [totals], column, [*outer, lift(0)])
         summary = self.summary(f"a sum of gathered rows, on {RUN} columns in each thread", ["sum(term)"])
         summary[2:2] = (f"  {line}" for line in self._term_text())
-        return self.kernel("combine", summary, THREADS, ceil_div(count, THREADS))
+        return self.kernel("combine", summary, THREADS, ceil_div(self.runs, THREADS))
 
     def _term_text(self) -> list[str]:
         names = [x.name if index is None else f"{x.name}[{self.tensors[index].name}]" for x, index in self.reads]

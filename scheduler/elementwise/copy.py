@@ -1,11 +1,10 @@
 """A kernel that copies tensors, bit for bit, into buffers whose rows start at multiples of 16 bytes."""
 
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from matweld.codegen.builder import Builder
-from matweld.codegen.expr import BLOCK, THREAD, Expr, ceil_div, lift
+from matweld.codegen.expr import BLOCK, THREAD, Expr, ceil_div, lift, product
 from matweld.codegen.instructions import memory
 from matweld.codegen.ir import KernelIR
 from matweld.codegen.launch import ALIGNMENT
@@ -30,7 +29,7 @@ class CopySignature(NamedTuple):
             dtype, columns = source.dtype, builder.size(f"columns{number}", source.position, 1)
             sizes = [builder.size(f"Z{number}_{axis}", source.position, 2 + axis) for axis in source.access.batch]
             sizes.append(ceil_div(columns, ALIGNMENT // dtype.itemsize))
-            count = math.prod(sizes[1:], start=sizes[0])
+            count = product(sizes)
             threads += count
             code.comment(f"Each thread gathers {ALIGNMENT} bytes of {source.name}. Its last column fills the padding.")
             first, end = end, code.let(f"end{number}", end + count)

@@ -1,11 +1,10 @@
 """The kernel that finishes a reduction: it combines the partial results, and computes what follows from theirs."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from matweld.codegen.builder import Builder
-from matweld.codegen.expr import BLOCK, THREAD, Expr, Registers, ceil_div
+from matweld.codegen.expr import BLOCK, THREAD, Expr, Registers, ceil_div, product
 from matweld.codegen.instructions import memory, sync
 from matweld.codegen.ir import KernelIR, SharedBuffer
 from matweld.codegen.primitives import Maths, as_bits, as_float, minimum
@@ -36,6 +35,10 @@ class Sums(Reducer):
     @property
     def totals(self) -> list[str]:
         return [f"reduce(add, {name})" for name in self.names]
+
+    @property
+    def independent(self) -> list[tuple[int, Reducer]]:
+        return [(number, Sums(1)) for number in range(self.count)]
 
     def merged(self, code: Builder, a: Sequence[Expr], b: Sequence[Expr]) -> list[Expr]:
         return [x + y for x, y in zip(a, b, strict=True)]
@@ -73,9 +76,8 @@ class _FinishBuilder(FormulaBuilder):
             code.assign(total[0], neutral)
         code.comment(f"Each {'thread' if self.spreads else 'warp'} combines its share of the parts, in a fixed order.")
         own, step = (THREAD, threads) if self.spreads else (warp, FINISHING_WARPS)
-        apart = range(self.reducer.count) if isinstance(self.reducer, Sums) else ()
-        for which in [slice(number, number + 1) for number in apart] or [slice(0, None)]:
-            self._add_parts(which, own, step, column, outer)
+        for start, reducer in self.reducer.independent:
+            self._add_parts(start, reducer, own, step, column, outer)
         if self.spreads:
             self.reducer.merge_lanes(code, self.totals, 0, lane, 32)
         for number, total in enumerate(self.totals):
@@ -91,13 +93,13 @@ class _FinishBuilder(FormulaBuilder):
             with code.when(lane.equals(0) if self.spreads else ALWAYS):
                 self.compute(1, self.totals, column, outer)
         title = f"the end of a reduction, on {'one column' if self.spreads else '32 columns'} in each CTA"
-        grid = math.prod(sizes[1:], start=sizes[0])
-        return self.kernel("finish", self.summary(title, self.reducer.totals), threads, grid, buffer)
+        return self.kernel("finish", self.summary(title, self.reducer.totals), threads, product(sizes), buffer)
 
-    def _add_parts(self, which: slice, own: Expr, step: int, column: Expr, outer: Sequence[Expr]) -> None:
-        """Merges the part number `own`, and each that lies a `step` further on, for `which` of the floats."""
-        code, parts = self.code, self.size(f"parts{which.start or ''}", which.start, 0)
-        partials, reducer = self.partials[which], Sums(1) if which.stop else self.reducer
+    def _add_parts(self, start: int, reducer: Reducer, own: Expr, step: int, column: Expr, outer: list[Expr]) -> None:
+        """Merges part `own`, and each that lies a `step` further on, into the reducer's floats from `start` on."""
+        code, parts = self.code, self.size(f"parts{start or ''}", start, 0)
+        which = slice(start, start + len(reducer.names))
+        partials = self.partials[which]
         firsts = [code.let("first", x.at(minimum(column, self.columns - 1), outer)) for x in partials]
         strides = [x.stride(0, "part") for x in partials]
         with code.loop("first_part", parts, 0, step * LOADS_IN_FLIGHT) as first_part:

@@ -1,11 +1,11 @@
 """Kernels with no MMA: what they share, and the one that computes pointwise ops, such as an operand's prologue."""
 
-import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from matweld.codegen.builder import Builder
-from matweld.codegen.expr import BLOCK, THREAD, Expr, ExprLike, Registers, Var, ceil_div, lift
+from matweld.codegen.expr import BLOCK, THREAD, Expr, ExprLike, Registers, Var, ceil_div, lift, product
 from matweld.codegen.instructions import memory, sync
 from matweld.codegen.ir import KernelIR, SharedBuffer, shared_bytes
 from matweld.codegen.launch import Launch, PointerParam, ScalarParam, SizeParam, StrideParam
@@ -13,12 +13,14 @@ from matweld.codegen.primitives import minimum, widen
 from matweld.codegen.target import Target
 from matweld.fusion.formula import Formula
 from matweld.scheduler.arguments import Access, Argument, scalars
-from matweld.scheduler.memory.elements import compute, element, words_of
+from matweld.scheduler.formula import compute
+from matweld.scheduler.memory.elements import element, words_of
 from matweld.scheduler.memory.indices import unravel
 
 RUN = 8  # columns that one thread of a pointwise kernel computes
 THREADS = 256
 LOADS_IN_FLIGHT = 8
+WORDS_IN_FLIGHT = 48  # a thread's registers for loads that have not arrived
 
 
 @dataclass(frozen=True)
@@ -123,6 +125,14 @@ class ElementwiseBuilder:
         if self.dependent_launch:
             self.code.emit(sync.wait_for_previous_kernel(), sync.allow_next_kernel())
 
+    def declare(self, arguments: Sequence[Argument]) -> tuple[list[RowTensor], list[Var]]:
+        """Makes the kernel's parameters, for its tensors and then for its scalars."""
+        code, numbered = self.code, list(enumerate(arguments))
+        tensors = [RowTensor(code, x, i) for i, x in numbered if x.role != "scalar"]
+        return tensors, [
+            code.param(ScalarParam(Var(x.name, "float"), i)).var for i, x in numbered if x.role == "scalar"
+        ]
+
     def size(self, name: str, position: int, axis: int) -> Expr:
         return self.code.param(SizeParam(Var(name), position, axis)).var
 
@@ -138,22 +148,30 @@ class FormulaBuilder(ElementwiseBuilder):
     def __init__(self, maths: Formula, arguments: Sequence[Argument], batch_invariant: bool, target: Target) -> None:
         super().__init__(target, not batch_invariant)
         self.maths = maths
-        code, count = self.code, sum(x.role != "scalar" for x in arguments)
-        self.tensors = [RowTensor(code, argument, position) for position, argument in enumerate(arguments[:count])]
+        self.tensors, self.scalars = self.declare(arguments)
         self.inputs, self.outputs = ([x for x in self.tensors if x.role == role] for role in ("input", "output"))
-        numbers = enumerate(arguments[count:], start=count)
-        self.scalars = [code.param(ScalarParam(Var(x.name, "float"), position)).var for position, x in numbers]
         self.columns = self.size("columns", 0, 1)
         self.outer = [self.size(f"Z{axis}", 0, 2 + axis) for axis in self.tensors[0].access.batch]
 
     def pointwise(self) -> KernelIR:
-        code, sizes = self.code, [*self.outer, ceil_div(self.columns, RUN)]
-        count, index = math.prod(sizes[1:], start=sizes[0]), code.let("index", BLOCK * THREADS + THREAD)
-        with code.when(index < count):
-            *outer, run = unravel(code, index, sizes)
-            self.compute(RUN, (), code.let("column", run * RUN), outer)
+        with self.own_run() as (column, outer):
+            self.compute(RUN, (), column, outer)
         summary = f"pointwise ops, on {RUN} columns in each thread"
-        return self.kernel("pointwise", self.summary(summary, ()), THREADS, ceil_div(count, THREADS))
+        return self.kernel("pointwise", self.summary(summary, ()), THREADS, ceil_div(self.runs, THREADS))
+
+    @property
+    def runs(self) -> Expr:
+        """The runs of `RUN` columns in the whole tensor."""
+        return product([*self.outer, ceil_div(self.columns, RUN)])
+
+    @contextmanager
+    def own_run(self) -> Iterator[tuple[Expr, list[Expr]]]:
+        """Surrounds a thread's work on its one run, and gives that run's first column and its outer indices."""
+        code = self.code
+        index = code.let("index", BLOCK * THREADS + THREAD)
+        with code.when(index < self.runs):
+            *outer, run = unravel(code, index, [*self.outer, ceil_div(self.columns, RUN)])
+            yield code.let("column", run * RUN), outer
 
     def summary(self, title: str, totals: Sequence[str]) -> list[str]:
         results, inputs = [f"{x.name} = {{}}" for x in self.outputs], [x.name for x in self.inputs]

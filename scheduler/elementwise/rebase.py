@@ -36,9 +36,7 @@ class _RebaseBuilder(ElementwiseBuilder):
     def __init__(self, signature: RebaseSignature, target: Target) -> None:
         super().__init__(target)
         self.width = signature.slab_columns
-        self.values, self.bands, self.maxima, *self.index = (
-            RowTensor(self.code, argument, position) for position, argument in enumerate(signature.arguments)
-        )
+        (self.values, self.bands, self.maxima, *self.index), _ = self.declare(signature.arguments)
         self.rows, self.columns = self.size("rows", 0, 0), self.size("columns", 0, 1)
         self.pitch, self.band_pitch = self.values.stride(0, "row"), self.bands.stride(0, "slab")
 

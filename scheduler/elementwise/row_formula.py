@@ -18,7 +18,7 @@ from matweld.codegen.expr import Expr, lift
 from matweld.codegen.primitives import Maths
 from matweld.fusion.formula import Formula, HeadSum, Permute, Read, Scalar, Select, operands_of
 from matweld.scheduler.elementwise.kernels import RUN
-from matweld.scheduler.memory.elements import term_value
+from matweld.scheduler.formula import term_value
 
 Table = tuple[int, ...]
 

@@ -9,10 +9,9 @@ from matweld.codegen.primitives import maximum, minimum
 from matweld.codegen.target import Target
 from matweld.fusion.formula import Formula
 from matweld.scheduler.arguments import Argument
-from matweld.scheduler.elementwise.kernels import RUN, THREADS, words_in_run
+from matweld.scheduler.elementwise.kernels import RUN, THREADS, WORDS_IN_FLIGHT, words_in_run
 
 MAX_LANES = 512
-WORDS_IN_FLIGHT = 48  # registers that a thread loads before it computes
 MAX_ROWS_IN_FLIGHT = 4
 LEAST_ROWS = 8  # in each partial result of a sum down the rows
 
@@ -56,7 +55,7 @@ class Section:
     maths: Formula
     tensors: tuple[Argument, ...]
     team: Team
-    is_ragged: bool  # whether the head is narrower than the team
+    is_padded: bool  # whether the head is narrower than the team
     rank: int  # of the outer axes
     walked: int
     rows: int
@@ -81,7 +80,7 @@ class Section:
         if self.summed:
             others = math.prod(outer[: self.walked] + outer[self.walked + 1 :])
             teams[self.walked] = least(teams[self.walked], most(self.most_teams // others, 1))
-        return teams, ceil_div(math.prod(teams[1:], start=teams[0]), self.team.per_cta)
+        return teams, ceil_div(math.prod(teams), self.team.per_cta)
 
     def summing(self, is_per_cta: bool, target: Target) -> "Section":
         """The same section with sums down the rows. Its teams fill the card once, and so leave few partial results."""

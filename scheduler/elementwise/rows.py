@@ -1,16 +1,14 @@
 """The row pass: one pass over heads or rows that shuffles, sums and scales them, and leaves partial sums of several."""
 
-import math
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from matweld.codegen.expr import BLOCK, THREAD, Expr, Registers, Var, lift
+from matweld.codegen.expr import BLOCK, THREAD, Expr, Registers, Var, lift, product
 from matweld.codegen.instructions import memory, sync
 from matweld.codegen.ir import KernelIR, SharedBuffer
-from matweld.codegen.launch import ScalarParam
 from matweld.codegen.primitives import Maths, as_bits, as_float, minimum, shuffle
 from matweld.codegen.target import Target
 from matweld.fusion.formula import HeadSum
@@ -35,22 +33,14 @@ class RowSignature(ElementwiseSignature):
 
     def build(self, target: Target) -> KernelIR:
         kernel = ElementwiseBuilder(target, not self.batch_invariant)
-        code, count = kernel.code, len(self.tensors)
-        tensors = iter([RowTensor(code, argument, position) for position, argument in enumerate(self.tensors)])
-        given = enumerate(self.arguments[count:], start=count)
-        numbers = iter([code.param(ScalarParam(Var(x.name, "float"), position)).var for position, x in given])
-        builders = [
-            _SectionBuilder(
-                kernel,
-                section,
-                [next(tensors) for _ in section.tensors],
-                [next(numbers) for _ in range(section.maths.arguments)],
-                f"_of_{number}" if len(self.sections) > 1 else "",
-            )
-            for number, section in enumerate(self.sections)
-        ]
-        buffers = [SharedBuffer("sums", 0, size) for size in [max(x.shared_bytes for x in builders)] if size]
-        shared, grid, end = code.shared(buffers[0]) if buffers else lift(0), lift(0), lift(0)
+        code, (tensors, numbers) = kernel.code, kernel.declare(self.arguments)
+        builders = []
+        for number, section in enumerate(self.sections):
+            own = [tensors.pop(0) for _ in section.tensors], [numbers.pop(0) for _ in range(section.maths.arguments)]
+            builders.append(_SectionBuilder(kernel, section, *own, f"_of_{number}" if len(self.sections) > 1 else ""))
+        size = max(builder.shared_bytes for builder in builders)
+        buffers = [SharedBuffer("sums", 0, size)] if size else []
+        shared, grid, end = code.shared(*buffers) if buffers else lift(0), lift(0), lift(0)
         for number, builder in enumerate(builders):
             start, grid = end, grid + builder.ctas
             end = code.let("end", start + builder.ctas) if builder is not builders[-1] else start
@@ -76,7 +66,7 @@ class _SectionBuilder:
         self.formula = RowFormula(maths, [i for i, x in enumerate(self.inputs) if x.access.kind == "column"])
         self.sums = {i: term.arg for i, term in enumerate(maths.terms) if isinstance(term, HeadSum)}
         position = tensors[-1].position
-        self.width = kernel.size(f"columns{suffix}", position, 1) if section.is_ragged else lift(team.columns)
+        self.width = kernel.size(f"columns{suffix}", position, 1) if section.is_padded else lift(team.columns)
         self.sizes = [kernel.size(f"Z{axis}{suffix}", position, 2 + axis) for axis in range(section.rank)]
         self.part_strides = {tensor: tensor.stride(0, "part") for tensor in self.partials}
         self.teams, self.ctas = section.grid(self.sizes)
@@ -108,12 +98,12 @@ class _SectionBuilder:
         code, section, team, walked = self.code, self.section, self.team, self.section.walked
         self.shared, self.lane = shared, code.let("lane", THREAD % team.lanes)
         teams = [code.let("teams", x) for x in self.teams]
-        count = code.let("count", math.prod(teams[1:], start=teams[0]))
+        count = code.let("count", product(teams))
         number = code.let("team", block * team.per_cta + THREAD // team.lanes)
         exists = code.let("exists", number < count) if team.per_cta > 1 else ALWAYS
         outer = unravel(code, code.let("index", minimum(number, count - 1)), teams)
         self.firsts = [code.let("column", (self.lane + run * team.lanes) * RUN) for run in range(team.runs)]
-        width = self.width if section.is_ragged else None
+        width = self.width if section.is_padded else None
         loads = HeadLoads(code, section, self.formula, self.inputs, self.runs, self.lane, width)
         self.totals = {x: [code.registers(f"{x.name}_total", "float", RUN) for _ in self.runs] for x in self.partials}
         for total in (total for own in self.totals.values() for total in own):
@@ -161,7 +151,7 @@ class _SectionBuilder:
         for columns, first in zip(self.runs, self.firsts, strict=True):
             with code.unrolled("i", RUN) as i:
                 for number, term in enumerate(values.of_element([self.sums[x] for x in sums], columns, i)):
-                    term = Maths.select(first + i < self.width, term, 0.0) if self.section.is_ragged else term
+                    term = Maths.select(first + i < self.width, term, 0.0) if self.section.is_padded else term
                     code.assign(totals[number], totals[number] + term)
         self._add_lanes(totals, 1, min(self.team.lanes, 32))
         if self.warps > 1:
@@ -206,7 +196,7 @@ class _SectionBuilder:
 
     def _write(self, tensor: RowTensor, values: Registers, run: int, outer: Sequence[Expr], offset: Expr) -> None:
         column = self.firsts[run]
-        with self.code.when(column < self.width if self.section.is_ragged else ALWAYS):
+        with self.code.when(column < self.width if self.section.is_padded else ALWAYS):
             tensor.write(values, column, own_axes(tensor, outer), self.width, offset)
 
     def _add_teams(self, totals: list[Registers]) -> None:

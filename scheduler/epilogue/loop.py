@@ -9,7 +9,7 @@ from matweld.scheduler.context import Context, KernelPart
 from matweld.scheduler.epilogue.spans import Passes, Span
 from matweld.scheduler.epilogue.staging import Staging
 from matweld.scheduler.epilogue.visitor import Visitor
-from matweld.scheduler.memory.elements import compute
+from matweld.scheduler.formula import compute
 from matweld.scheduler.memory.fragments import Fragment, Slab, slab_at, slabs
 from matweld.scheduler.work import WorkTile
 

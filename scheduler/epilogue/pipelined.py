@@ -11,9 +11,10 @@ from matweld.codegen.expr import Expr, ExprLike, Registers, lift, named
 from matweld.codegen.instructions import sync, tma
 from matweld.codegen.primitives import choose, maximum, minimum
 from matweld.scheduler.arguments import Argument
-from matweld.scheduler.context import ALWAYS, Context, KernelPart, map_coordinates
+from matweld.scheduler.context import ALWAYS, Context, KernelPart
 from matweld.scheduler.mainloop.pipeline import Pipeline, PipelineState
 from matweld.scheduler.memory.fragments import Fragment, SharedSlab, Slab
+from matweld.scheduler.memory.tensor_maps import map_coordinates, tensor_map
 from matweld.scheduler.memory.tiles import WARP_ROWS
 from matweld.scheduler.work import WorkTile
 
@@ -29,7 +30,7 @@ class PipelinedInputs(KernelPart):
         self.cells = plan.input_cells
         self.shapes = {x: plan.staged[x] for x in plan.pipelined_inputs}
         self.maps = {
-            x: context.tensor_map(x, (own.box_columns, plan.macro_m), own.swizzle) for x, own in self.shapes.items()
+            x: tensor_map(context, x, (own.box_columns, plan.macro_m), own.swizzle) for x, own in self.shapes.items()
         }
         self.cell_bytes = named("CELL_BYTES", self.cells.bytes, "of one box of an input's slab, for all warps")
         self.per_stage = named("STAGE_CELLS", self.cells.per_stage, "that one stage of the pipeline holds")

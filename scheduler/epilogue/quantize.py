@@ -11,7 +11,7 @@ from matweld.codegen.instructions.mma import FRAGMENT_COLUMN, FRAGMENT_ROW
 from matweld.codegen.primitives import Maths, as_bits, as_float, choose, permute, shuffle
 from matweld.fusion.dtypes import E4M3_MAX, LEAST_AMAX, SCALE_BLOCK
 from matweld.fusion.scaled import QUANTIZE
-from matweld.scheduler.context import ALWAYS, WARPGROUP
+from matweld.scheduler.context import ALWAYS, FIRST_EPILOGUE_BARRIER, WARPGROUP
 from matweld.scheduler.epilogue.blocks import BlockVisitor
 from matweld.scheduler.legality import BrokenRule
 from matweld.scheduler.memory.fragments import Slab, slabs, words_of_pair
@@ -23,7 +23,6 @@ if TYPE_CHECKING:
     from matweld.scheduler.plan.kernel import Plan
 
 
-FIRST_GROUP_BARRIER = 3  # after the CTA's and ping-pong's
 LOW_HALVES, HIGH_HALVES, OTHER_WORD = 0x5410, 0x7632, 0x4444  # picks of `permute`; the last swaps its two words
 
 
@@ -148,14 +147,14 @@ class QuantizeAlongN(_Quantize):
         own, apart = self.context.shared[f"{self.name}_largest"] + lane // 4 * 4, plan.warps // plan.groups_n
         with code.when((lane % 4).equals(0)), code.unrolled("i", self.blocks) as i:
             code.emit(memory.store("shared", 32)(own + (warp * self.blocks + i) * 32, as_bits(self.largest[i])))
-        code.emit(sync.named_barrier_sync(FIRST_GROUP_BARRIER, 32 * plan.warps))
+        code.emit(sync.named_barrier_sync(FIRST_EPILOGUE_BARRIER, 32 * plan.warps))
         first = code.let("first_warp", warp - warp // apart % groups * apart)
         with code.unrolled("other", groups) as other, code.unrolled("i", self.blocks) as i:
             word = code.registers("word", "u32", 1)[0]
             code.emit(memory.load("shared", 32)(word, own + ((first + other * apart) * self.blocks + i) * 32))
             self._include(i, as_float(word))
         if plan.has_tile_loop:  # before the next tile writes them again
-            code.emit(sync.named_barrier_sync(FIRST_GROUP_BARRIER, 32 * plan.warps))
+            code.emit(sync.named_barrier_sync(FIRST_EPILOGUE_BARRIER, 32 * plan.warps))
 
     def _write(self, slab: Slab, values: Registers) -> None:
         """The four lanes of a row trade their pairs, so that each stores 8 neighbouring bytes of every 32."""
@@ -223,11 +222,11 @@ class QuantizeAlongM(_Quantize):
         first = code.let("first", buffer + group * (self.blocks * 64) + lane % 4 * 16)
         with code.when(lane < 4), code.unrolled("i", self.blocks) as i:
             code.emit(memory.store("shared", 32)(first + i * 64 + warp % 4 * 4, as_bits(self.largest[i])))
-        code.emit(sync.named_barrier_sync(FIRST_GROUP_BARRIER + group, WARPGROUP))
+        code.emit(sync.named_barrier_sync(FIRST_EPILOGUE_BARRIER + group, WARPGROUP))
         with code.unrolled("i", self.blocks) as i:
             words = code.registers("words", "u32", 4)
             code.emit(memory.load("shared", 128)(words[0], first + i * 64))
             with code.unrolled("j", words.size) as j:
                 self._include(i, as_float(words[j]))
         if self.plan.has_tile_loop:  # before the next tile writes them again
-            code.emit(sync.named_barrier_sync(FIRST_GROUP_BARRIER + group, WARPGROUP))
+            code.emit(sync.named_barrier_sync(FIRST_EPILOGUE_BARRIER + group, WARPGROUP))

@@ -29,6 +29,11 @@ class Reducer:
         """What a kernel's header calls the floats of the final result."""
         return [f"reduce({name})" for name in self.names]
 
+    @property
+    def independent(self) -> list[tuple[int, "Reducer"]]:
+        """The reductions in it that have nothing to do with each other, each with the place of its first float."""
+        return [(0, self)]
+
     def merged(self, code: Builder, a: Sequence[Expr], b: Sequence[Expr]) -> list[Expr]:
         """No result reads a float of `a` that comes before its own, so they can be assigned to `a` in order."""
         raise NotImplementedError

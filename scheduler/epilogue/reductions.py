@@ -12,7 +12,7 @@ from matweld.scheduler.context import ALWAYS
 from matweld.scheduler.epilogue.reducers import NEUTRAL
 from matweld.scheduler.epilogue.visitor import Visitor
 from matweld.scheduler.legality import BrokenRule
-from matweld.scheduler.memory.fragments import Slab
+from matweld.scheduler.memory.fragments import Slab, thread_row
 from matweld.scheduler.memory.global_memory import GlobalTensor
 from matweld.scheduler.work import WorkTile
 
@@ -90,7 +90,7 @@ class ReduceAlongN(_ReductionVisitor):
         with code.unrolled("i", self.totals.size) as i:
             for distance in (1, 2):
                 self._add(i, shuffle(self.totals[i], lane ^ distance))
-            row = code.let("row", part.m + self.plan.strip_row(i // 2) + FRAGMENT_ROW(lane, i % 2 * 2))
+            row = code.let("row", thread_row(self.plan, part, lane, i))
             self._store((lane % 4).equals(0) & (row < part.m_end), number, row, part, i)
 
 

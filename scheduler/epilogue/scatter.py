@@ -4,10 +4,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from matweld.codegen.expr import Expr, ExprLike, Primitive, Registers, Var, ceil_div, lift
+from matweld.codegen.expr import Expr, ExprLike, Registers, ceil_div, lift
 from matweld.codegen.instructions import memory
 from matweld.codegen.instructions.mma import FRAGMENT_COLUMN, FRAGMENT_ROW
-from matweld.codegen.primitives import choose, minimum, shuffle_word, widen
+from matweld.codegen.primitives import Maths, choose, minimum, shuffle_word, widen
 from matweld.scheduler.arguments import Argument
 from matweld.scheduler.context import Context
 from matweld.scheduler.epilogue.staging import Staging
@@ -25,8 +25,6 @@ if TYPE_CHECKING:
 GROUP = 8  # the columns of one 8x8 matrix of accumulators
 QUAD = 4  # the lanes that share a row of it
 NOWHERE = ALL_BITS  # the high word of the offset of a line that is not stored
-
-low_word = Primitive("low_word", (Var("x", "u64"),), "u32", lambda x: x & ALL_BITS, c="u32($x)")
 
 
 @dataclass(unsafe_hash=True)
@@ -130,8 +128,8 @@ class ScatteredStore(Visitor):
                     at[axis], exists = minimum(picked, size - 1), exists & (picked < size)
             steps = (stride * at[2 + axis] for axis, stride in tensor.batch_strides.items())
             offset = code.let("offset", sum(steps, tensor.distance(widen(at[0]), widen(at[1]))))
-            code.assign(offsets[i * 2], low_word(offset))
-            code.assign(offsets[i * 2 + 1], choose(exists, low_word(offset >> 32), NOWHERE))
+            code.assign(offsets[i * 2], Maths.narrow(offset))
+            code.assign(offsets[i * 2 + 1], choose(exists, Maths.narrow(offset >> 32), NOWHERE))
         return offsets
 
     def _shuffled(self, side: int, line: Expr, further: ExprLike) -> tuple[Expr, Expr]:
@@ -157,10 +155,8 @@ class ScatteredStore(Visitor):
             rows.append((code.let("line", tensor.pointer + offset), exists))
 
         def store(column: tuple[Expr, Expr], width: int, words: Callable[[int], list[Expr]]) -> None:
-            offset, instruction = (
-                code.let("offset", column[0]),
-                memory.store("global", 8 * width * tensor.dtype.itemsize),
-            )
+            offset = code.let("offset", column[0])
+            instruction = memory.store("global", 8 * width * tensor.dtype.itemsize)
             for half, (line, exists) in enumerate(rows):
                 own = words(half)
                 with code.when(exists & column[1]):
@@ -173,7 +169,7 @@ class ScatteredStore(Visitor):
         if self._stores_groups(self.plan):
             with code.unrolled("i", groups // QUAD) as i:
                 column = self._column(slab, i * QUAD * GROUP, lift(0), lane % QUAD)
-                store(column, GROUP, lambda half: self._turned([pair(i * QUAD + j, half)[0] for j in range(QUAD)]))
+                store(column, GROUP, lambda half: self._transposed([pair(i * QUAD + j, half)[0] for j in range(QUAD)]))
         elif tensor.access.pairs:
             with code.unrolled("i", groups) as i:
                 store(self._column(slab, i * GROUP, own), 2, lambda half: pair(i, half))
@@ -182,7 +178,7 @@ class ScatteredStore(Visitor):
                 column = self._column(slab, i * GROUP + j, own)
                 store(column, 1, lambda half: words_of(tensor.dtype, values[i * 4 + half * 2 + j]))
 
-    def _turned(self, words: list[Expr]) -> list[Expr]:
+    def _transposed(self, words: list[Expr]) -> list[Expr]:
         """A lane has a pair of columns of each of four groups. A transpose within its quad gives it one whole group."""
         code, lane = self.code, self.context.lane
         words = [code.let("word", word) for word in words]

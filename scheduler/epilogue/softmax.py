@@ -15,7 +15,7 @@ from matweld.scheduler.epilogue.reducers import FirstExtreme, OnlineSoftmax, Red
 from matweld.scheduler.epilogue.reductions import check_row_order
 from matweld.scheduler.epilogue.tensors import accesses_of
 from matweld.scheduler.epilogue.visitor import Visitor
-from matweld.scheduler.memory.fragments import Slab
+from matweld.scheduler.memory.fragments import Slab, thread_row
 from matweld.scheduler.memory.global_memory import GlobalTensor
 from matweld.scheduler.memory.indices import ALL_BITS, picked_row
 from matweld.scheduler.work import WorkTile
@@ -30,10 +30,7 @@ def _place(half: ExprLike, number: Expr) -> Expr:
 
 
 class _RowVisitor(Visitor):
-    """A thread has a part of two rows in each strip, which it numbers from 0. Four neighbouring lanes share a row."""
-
-    def _row(self, part: WorkTile, number: Expr) -> Expr:
-        return part.m + self.plan.strip_row(number // 2) + FRAGMENT_ROW(self.context.lane, number % 2 * 2)
+    """It finds a value or a few for each row. Four neighbouring lanes share a row."""
 
     def _store(self, argument: Argument, line: ExprLike, row: Expr, part: WorkTile, value: Expr) -> None:
         address = self.tensors[argument].at(line, row, part.batch)
@@ -77,7 +74,7 @@ class _RowReduction(_RowVisitor):
         number = code.let("part", part.n // self.plan.warp_columns)
         with code.unrolled("i", 2 * self.plan.strips) as i:
             self.reducer.merge_lanes(code, self.totals, i, lane, 4)
-            row = code.let("row", self._row(part, i))
+            row = code.let("row", thread_row(self.plan, part, self.context.lane, i))
             with code.when((lane % 4).equals(0) & (row < part.m_end) & (part.n < part.n_end)):
                 for argument, total in zip(self.arguments[-len(self.totals) :], self.totals, strict=True):
                     self._store(argument, number, row, part, total[i])
@@ -186,12 +183,12 @@ class ArgExtreme(_RowReduction):
         self.code.fill(self.columns, 0)
 
     def visit(self, slab: Slab, values: Registers) -> None:
-        code, own = self.code, values
-        self._pad(slab, (own, self.reducer.neutral[0]))
-        with code.unrolled("i", own.size) as i:
+        code = self.code
+        self._pad(slab, (values, self.reducer.neutral[0]))
+        with code.unrolled("i", values.size) as i:
             best, column = (x[slab.strip * 2 + i // 2 % 2] for x in (self.totals[0], self.columns))
-            wins = code.let("wins", self.reducer.beats(own[i], best))
-            code.assign(best, Maths.select(wins, own[i], best))
+            wins = code.let("wins", self.reducer.beats(values[i], best))
+            code.assign(best, Maths.select(wins, values[i], best))
             code.assign(column, choose(wins, slab.first_column + FRAGMENT_COLUMN(0, i), column))
 
     def after_slabs(self, part: WorkTile) -> None:
@@ -229,7 +226,9 @@ class Pick(_RowVisitor):
         self.words = code.registers(f"{index.name}_words", "u32", 2 * self.plan.strips * self._words)
         self.part = part
         with code.unrolled("i", 2 * self.plan.strips) as i:
-            address = index.at(0, minimum(self._row(part, i), part.m_end - 1), part.batch)
+            address = index.at(
+                0, minimum(thread_row(self.plan, part, self.context.lane, i), part.m_end - 1), part.batch
+            )
             code.emit(memory.load("global", 32 * self._words)(self.words[i * self._words], address))
         if self.plan.pingpong:  # it waits for its turn anyway, and a column takes one register
             self._resolve()
@@ -272,6 +271,6 @@ class Pick(_RowVisitor):
             code.when(part.n.equals(0) & (self.context.lane % 4).equals(0)),
             code.unrolled("i", self.columns.size) as i,
         ):
-            row = code.let("row", self._row(part, i))
+            row = code.let("row", thread_row(self.plan, part, self.context.lane, i))
             with code.when(self.columns[i].equals(ALL_BITS) & (row < part.m_end)):
                 self._store(self.arguments[1], 0, row, part, as_float(0x7FFFFFFF))

@@ -25,7 +25,7 @@ from matweld.fusion.formula import (
     operands_of,
 )
 from matweld.scheduler.context import Context, KernelPart
-from matweld.scheduler.memory.elements import term_value
+from matweld.scheduler.formula import term_value
 from matweld.scheduler.memory.fragments import Fragment
 from matweld.scheduler.memory.lookup import lookup, lookup_by_lane
 

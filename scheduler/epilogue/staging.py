@@ -12,10 +12,11 @@ from matweld.codegen.instructions import memory, sync, tma
 from matweld.codegen.layout import swizzled
 from matweld.codegen.primitives import elect_one
 from matweld.scheduler.arguments import Argument
-from matweld.scheduler.context import ALWAYS, Context, KernelPart, map_coordinates, ragged_coordinates
+from matweld.scheduler.context import ALWAYS, Context, KernelPart
 from matweld.scheduler.epilogue.pipelined import PipelinedInputs
 from matweld.scheduler.memory.fragments import Fragment, SharedSlab, Slab, slabs
 from matweld.scheduler.memory.global_memory import GlobalTensor, Unflattener
+from matweld.scheduler.memory.tensor_maps import map_coordinates, ragged_coordinates, tensor_map
 from matweld.scheduler.memory.tiles import WARP_ROWS
 from matweld.scheduler.work import WorkTile
 
@@ -142,9 +143,8 @@ class TmaTensor(StagedTensor):
     def __init__(self, context: Context, argument: Argument) -> None:
         super().__init__(context, argument)
         self.ragged_side = self.plan.signature.ragged_side if argument.role == "output" else None
-        self.map = context.tensor_map(
-            argument, self.shape.box, self.shape.swizzle, is_ragged=self.ragged_side is not None
-        )
+        is_ragged = self.ragged_side is not None
+        self.map = tensor_map(context, argument, self.shape.box, self.shape.swizzle, is_ragged=is_ragged)
         self.unflattener = Unflattener(context, argument)
 
     def place(self, slab: Slab) -> Slab:

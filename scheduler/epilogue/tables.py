@@ -92,15 +92,9 @@ def _room(plan: "Plan") -> int:
     return plan.registers - min(plan.held_registers, plan.accumulators) - SPARE_REGISTERS
 
 
-def words_of_tables(plan: "Plan") -> int:
-    """The registers that it would take to keep all tables for a strip, in the part of the launch that has most."""
-    parts = (part.loads for part in plan.signature.parts or [plan.signature])
-    return max(sum(2 * x.loads(plan, 0).words for x in loads if isinstance(x, TableLoad)) for loads in parts)
-
-
 def _kept_words(plan: "Plan") -> int:
     """It is 0 if the tables do not fit."""
-    return words if (words := words_of_tables(plan)) <= _room(plan) else 0
+    return words if (words := plan.wanted_registers) <= _room(plan) else 0
 
 
 def _is_tight(plan: "Plan") -> bool:
@@ -121,12 +115,16 @@ class TableLoad(Visitor):
     per_head: bool  # whether the tensor differs between heads
 
     issue_slots = 1
+    is_traded = False  # whether the lanes have traded the words that were fetched last
 
     def loads(self, plan: "Plan", slab: int) -> Loads:
         return loads_of(self.columns, self.arguments[0].access, self.per_head, plan.warp_columns, slab)
 
     def _chosen(self, plan: "Plan") -> Loads:
         return self.loads(plan, 0 if _kept_words(plan) else plan.slab_columns)
+
+    def wanted_registers(self, plan: "Plan") -> int:
+        return 2 * self.loads(plan, 0).words
 
     def registers(self, plan: "Plan") -> int:
         words = 2 * self._chosen(plan).words
@@ -158,7 +156,7 @@ class TableLoad(Visitor):
         if not self.is_traded and own.together > 1:
             with self.code.when(first.equals(0)):
                 self._trade()
-        self.is_traded: bool = True
+        self.is_traded = True
         code, words, dtype = self.code, self.words, self.tensor.dtype
         values = code.registers(f"{self.name}_values", "float", self.plan.slab_columns // 2)
         zero = lift(0)

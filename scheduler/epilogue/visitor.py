@@ -84,6 +84,10 @@ class Visitor:
         """A thread's registers that it fills slab by slab, and for which it can reuse the accumulators."""
         return 0
 
+    def wanted_registers(self, plan: "Plan") -> int:
+        """A thread's registers with which it would load less, and without which it can do."""
+        return 0
+
     def global_accesses(self, plan: "Plan") -> float:
         """A thread's loads and stores of global memory, for each element."""
         return 0

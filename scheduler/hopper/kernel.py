@@ -6,7 +6,7 @@ from matweld.codegen.expr import Expr, lift
 from matweld.codegen.instructions import sync
 from matweld.codegen.primitives import choose, elect_one, minimum, uniform
 from matweld.fusion.errors import counted
-from matweld.scheduler.context import ALWAYS, WARPGROUP, Context
+from matweld.scheduler.context import ALWAYS, FIRST_TURN_BARRIER, WARPGROUP, Context
 from matweld.scheduler.gemm_builder import TmaGemmBuilder
 from matweld.scheduler.hopper.mainloops import DrainedLoop, MainLoop, OverlappedLoop, PromotedLoop
 from matweld.scheduler.hopper.mma import WarpgroupMma
@@ -15,8 +15,6 @@ from matweld.scheduler.hopper.prologue import Prologue
 from matweld.scheduler.mainloop.pipeline import Arrivals, PipelineState
 from matweld.scheduler.marks import Activity
 from matweld.scheduler.work import WorkTile
-
-FIRST_TURN_BARRIER = 1  # ping-pong's named barriers are 1 and 2; 0 is the CTA's
 
 
 class HopperKernel(TmaGemmBuilder):

@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-from matweld.scheduler.epilogue import tables
 from matweld.scheduler.legality import BrokenRule
 from matweld.scheduler.mainloop.split_k import owner_warps
 from matweld.scheduler.memory.global_memory import vector_registers
@@ -53,7 +52,7 @@ class HopperPlan(Plan):
         enough = self.held_registers + 40 + column_scales
         if self.signature.has_block_scales and pool - warpgroups * enough >= SCALE_LOADER_REGISTERS:
             return SCALE_LOADER_REGISTERS
-        held = self.accumulators + tables.words_of_tables(self)
+        held = self.accumulators + self.wanted_registers
         return 32 if warpgroups > 2 else 24 if held > 160 and not self.gather_warps else 40
 
     def _registers(self) -> None:
@@ -95,8 +94,8 @@ class HopperPlan(Plan):
         signature = self.signature
         if self.producer_registers and self.a.chunks + self.b.chunks > self.producer_registers // 3:
             return True
-        if (side := signature.gathered_side) is not None and self.producer_registers:
-            loads_indices = not (self.a, self.b)[side].k_major  # in every step
+        if (gathered := self.gathered_tile) and self.producer_registers:
+            loads_indices = not gathered.k_major  # in every step
             if self.producer_registers < 40 or (loads_indices and (self.tile_k > 64 or self.accumulators > 128)):
                 return True
         needed = self.accumulators + working_registers(self)

@@ -9,7 +9,7 @@ from matweld.codegen.instructions.mma import FRAGMENT_COLUMN
 from matweld.codegen.instructions.wgmma import MACRO_M
 from matweld.codegen.primitives import choose, pack
 from matweld.scheduler.context import Context, KernelPart
-from matweld.scheduler.memory.elements import compute
+from matweld.scheduler.formula import compute
 from matweld.scheduler.memory.fragments import SharedSlab
 from matweld.scheduler.memory.global_memory import PrefetchedVector
 from matweld.scheduler.work import WorkTile

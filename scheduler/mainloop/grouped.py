@@ -4,13 +4,12 @@ A tile with nothing to multiply takes one step past the end of K, in which both 
 loop has a case for it.
 """
 
-import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from matweld.codegen.expr import Expr, ExprLike, ceil_div, lift
+from matweld.codegen.expr import Expr, ExprLike, ceil_div, lift, product
 from matweld.codegen.instructions import memory
 from matweld.codegen.primitives import choose, maximum, minimum
 from matweld.scheduler.context import ALWAYS, Context
@@ -132,6 +131,6 @@ class GroupedDepthScheduler(_GroupedScheduler):
         end = code.let(
             "k_end",
             maximum(clamped_offset(words[1], k), start),
-            counted_as=k // math.prod(grid.batch_sizes, start=lift(1)),
+            counted_as=k // product(grid.batch_sizes),
         )
         return KRange(lift(0), code.let("own_steps", maximum(ceil_div(end - start, tile_k), 1)), end, start)

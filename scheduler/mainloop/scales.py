@@ -57,7 +57,7 @@ class Scales(KernelPart):
             return lambda r: factors[r // 4 * 2 + r % 2]
         return lambda r: factors[r // (columns // 2 // across) * down + r // 2 % down]
 
-    def _gather(self, load: Callable[[int, Expr, Expr, Expr, int], None]) -> None:
+    def _for_each(self, load: Callable[[int, Expr, Expr, Expr, int], None]) -> None:
         """Calls `load` with a side, a place among its words, a weight, an entry and how many of these follow."""
         code, plan, lane = self.code, self.plan, self.context.lane
         if shape := self.sides.get(0):
@@ -111,7 +111,7 @@ class DirectScales(Scales):
                     with self.code.when(self._exist(tile)):
                         self.code.emit(memory.load("global", 32)(self.ahead[side][place + i], at))
 
-        self._gather(load)
+        self._for_each(load)
 
     def take(self) -> None:
         for side, words in self.words.items():
@@ -153,13 +153,13 @@ class StagedScales(Scales):
     ) -> None:
         code, ((first_step, steps, *_),) = self.code, tile.k_ranges
         shape, threads = self.plan.scales[job[0]], 32 * self.loaders[job]
-        each, is_ragged = ceil_div(shape.count, threads), shape.count % threads > 0
+        each, has_remainder = ceil_div(shape.count, threads), shape.count % threads > 0
         is_cramped = self.plan.tile_scheduler.loops_over_tiles and 0 < self.plan.producer_registers < 40
         ahead = max(1, IN_FLIGHT // (1 + is_cramped) // each)
         with code.loop("step", steps, 0, ahead) as step:
             held = {scales: code.registers("words", "u32", ahead * each) for scales in job}
             with code.unrolled("i", each) as i:
-                entry = minimum(i * threads + thread, shape.count - 1) if is_ragged else i * threads + thread
+                entry = minimum(i * threads + thread, shape.count - 1) if has_remainder else i * threads + thread
                 block = self._block(job[0], tile, entry)
                 with code.unrolled("later", ahead) as later:
                     for scales, words in held.items():
@@ -171,7 +171,7 @@ class StagedScales(Scales):
                 pipeline.wait_empty(writer)
                 with code.unrolled("i", each) as i:
                     entry = i * threads + thread
-                    with code.when(entry < shape.count if is_ragged else lift(True)):
+                    with code.when(entry < shape.count if has_remainder else lift(True)):
                         for scales, words in held.items():
                             first = self.context.stage("scale", writer.stage) + self.plan.scales[scales].offset
                             code.emit(memory.store("shared", 32)(first + entry * 4, words[later * each + i]))
@@ -186,4 +186,4 @@ class StagedScales(Scales):
             at = self.context.stage("scale", stage) + first.offset + weight * first.bytes + entry * 4
             self.code.emit(memory.load("shared", 32 * count)(self.words[side][place], at))
 
-        self._gather(load)
+        self._for_each(load)

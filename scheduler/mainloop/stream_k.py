@@ -16,9 +16,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from matweld.codegen.expr import Expr, ExprLike, Named, Registers, Var, ceil_div, lift, named
 from matweld.codegen.instructions import counters, memory, sync
-from matweld.codegen.launch import ScratchParam, select
-from matweld.codegen.primitives import Maths, as_bits, as_float, choose, minimum, uniform, widen
-from matweld.scheduler.context import Context
+from matweld.codegen.launch import ScratchParam
+from matweld.codegen.primitives import Maths, as_bits, as_float, choose, least, minimum, select, uniform, widen
+from matweld.scheduler.context import FIRST_FIXUP_BARRIER, Context
 from matweld.scheduler.legality import BrokenRule
 from matweld.scheduler.mainloop.tile_queue import Reader
 from matweld.scheduler.mainloop.tile_scheduler import TileScheduler
@@ -31,7 +31,6 @@ if TYPE_CHECKING:
 MAX_WAVES = 3  # that the parts may take
 STORED = named("STORED", 1 << 16, "a counter has the tickets in its low half, and the warps that have stored above")
 WORDS = 4  # that a thread moves at once
-FIRST_VOTE_BARRIER = 8  # after those of the epilogue
 BYTES_PER_CLOCK, ROUND_TRIP_CLOCKS = 40, 1200  # between an SM and L2, while all SMs are at work
 
 
@@ -54,23 +53,19 @@ def cuts(plan: "Plan", tiles: Any, steps: list[Any], let: Callable[[str, Any], A
     """
     slots = plan.resident_clusters
     step_clocks = max(plan.tile_m * plan.tile_n * plan.k_steps // 128, plan.stage_bytes // BYTES_PER_CLOCK)
-    toll = ceil_div(4 * plan.tile_m * plan.tile_n // BYTES_PER_CLOCK + ROUND_TRIP_CLOCKS, step_clocks)  # in steps
+    fixup_steps = ceil_div(4 * plan.tile_m * plan.tile_n // BYTES_PER_CLOCK + ROUND_TRIP_CLOCKS, step_clocks)
     last, every = let("cut_tiles", (tiles - 1) % slots + 1), sum(steps[1:], steps[0])
-    most = select(every < 2 * toll, 2, every // toll)
+    most = select(every < 2 * fixup_steps, 2, every // fixup_steps)
     for own in steps:
-        most = _least(most, own)
+        most = least(most, own)
     most = let("most_parts", most)
-    best, least = 1, select(tiles > slots // 2, every, 2**31)
+    best, shortest = 1, select(tiles > slots // 2, every, 2**31)
     for waves in range(1, MAX_WAVES + 1):
-        parts = let(f"parts_in_{waves}", _least(waves * slots // last, most))
-        time = let(f"steps_in_{waves}", ceil_div(last * parts, slots) * (every // parts + 2 * toll))
-        best = let(f"best_of_{waves}", select(time < least, parts, best))
-        least = _least(time, least) if waves < MAX_WAVES else least
+        parts = let(f"parts_in_{waves}", least(waves * slots // last, most))
+        time = let(f"steps_in_{waves}", ceil_div(last * parts, slots) * (every // parts + 2 * fixup_steps))
+        best = let(f"best_of_{waves}", select(time < shortest, parts, best))
+        shortest = least(time, shortest)
     return Cuts(last, best)
-
-
-def _least(one: Any, other: Any) -> Any:
-    return minimum(one, other) if isinstance(one, Expr) or isinstance(other, Expr) else min(one, other)
 
 
 class StreamKScheduler(TileScheduler):
@@ -137,9 +132,8 @@ class StreamKScheduler(TileScheduler):
             each = code.let("each", every // sharers)
             longer = code.let("longer", every - each * sharers)
             first = code.let("first_step", part * each + minimum(part, longer), counted_as=lift(0))
-            k_ranges.append(
-                KRange(first, code.let("own_steps", each + choose(part < longer, 1, 0), counted_as=every), k)
-            )
+            steps = code.let("own_steps", each + choose(part < longer, 1, 0), counted_as=every)
+            k_ranges.append(KRange(first, steps, k))
         return part, sharers, tuple(k_ranges)
 
     @contextmanager
@@ -180,7 +174,7 @@ class StreamKScheduler(TileScheduler):
         with code.when(is_first):
             code.emit(counters.take_ticket(ticket, counter))
         is_last = (uniform(ticket) % STORED).equals(count - 1)
-        barrier = FIRST_VOTE_BARRIER + self.context.consumer_warp // together
+        barrier = FIRST_FIXUP_BARRIER + self.context.consumer_warp // together
         if together > 1:
             code.emit(sync.named_barrier_any(ticket, barrier, 32 * together, is_last))
             is_last = uniform(ticket) > 0
@@ -191,11 +185,8 @@ class StreamKScheduler(TileScheduler):
             at = slots + widen(own * stride) * self._slot_bytes + i * (32 * 4 * WORDS)
             code.emit(memory.store("global", 32 * WORDS)(at, *words))
         with code.when(is_last):
-            code.emit(
-                self.context.wait_for_count(
-                    counter, (count - 1) * (STORED * together if together > 1 else STORED) + count
-                )
-            )
+            stored = STORED * together if together > 1 else STORED
+            code.emit(self.context.wait_for_count(counter, (count - 1) * stored + count))
             code.emit(sync.named_barrier_sync(barrier, 32 * together) if together > 1 else sync.sync_warp())
             code.remark("for the next launch")
             with code.when(is_first):

@@ -6,7 +6,8 @@ from matweld.codegen.expr import Expr, ceil_div, constant, lift, named
 from matweld.codegen.instructions import sync, tma
 from matweld.fusion.dtypes import DataType
 from matweld.scheduler.arguments import Argument
-from matweld.scheduler.context import Context, KernelPart, map_coordinates, ragged_coordinates
+from matweld.scheduler.context import Context, KernelPart
+from matweld.scheduler.memory.tensor_maps import map_coordinates, ragged_coordinates, tensor_map
 from matweld.scheduler.memory.tiles import OperandTile
 from matweld.scheduler.work import KRange, WorkTile
 
@@ -41,7 +42,7 @@ class TmaLoader(KernelPart):
         operands = [operand.values for operand in signature.products[product][side]]
         is_streamed = self.plan.evict_weights and operands[0].role == "weights"
         options = dict(rounds_to_tf32=to_tf32, is_streamed=is_streamed, is_ragged=signature.has_ragged_k)
-        maps = {x: self.context.tensor_map(x, box, tile.swizzle, **options) for x in operands}
+        maps = {x: tensor_map(self.context, x, box, tile.swizzle, **options) for x in operands}
         if (bits := constant(mask)) is not None:
             mask = named(f"{name.upper()}_CTAS", bits, "a bit for each CTA that a multicast reaches")
         return _Side(tile, side, maps, multicast_ctas, share, mask, is_streamed)
@@ -85,10 +86,10 @@ class TmaLoader(KernelPart):
                     half = tile.rows // tile.parts
                     row = code.let("row", row, f"the stage takes {half} rows from each weight in turn")
                     weight, row = row // half % 2, row // (2 * half) * half + row % half
-                for number, (argument, tensor_map) in enumerate(side.maps.items()):
+                for number, (argument, own_map) in enumerate(side.maps.items()):
                     at = map_coordinates(argument, first_row + row, first_k + k, work.batch)
                     if signature.has_ragged_k:
                         at = ragged_coordinates(at, k_range.end)
                     load = tma.load(len(at), multicast_ctas > 1, side.is_streamed, self.plan.tma_scope)
                     with code.when(weight.equals(number)):
-                        code.emit(load(to, tensor_map, *at, barrier, *masks))
+                        code.emit(load(to, own_map, *at, barrier, *masks))

@@ -47,6 +47,11 @@ def slab_at(plan: "Plan", part: WorkTile, strip: Expr, slab: Expr) -> Slab:
     return Slab(**place, number=strip * across + slab, strip=strip, first_column=first)
 
 
+def thread_row(plan: "Plan", part: WorkTile, lane: Expr, number: Expr) -> Expr:
+    """A thread has values of two rows in each strip of its warp's part. This is the row with that `number`."""
+    return part.m + plan.strip_row(number // 2) + FRAGMENT_ROW(lane, number % 2 * 2)
+
+
 def words_of_pair(dtype: DataType, values: Registers, pair: ExprLike) -> list[Expr]:
     """Two neighbouring columns, rounded to `dtype`: one word or two."""
     return words_of(dtype, values[pair * 2], values[pair * 2 + 1])

@@ -12,7 +12,7 @@ from matweld.codegen.primitives import minimum, shuffle, widen
 from matweld.scheduler.arguments import Argument
 from matweld.scheduler.context import Context, KernelPart
 from matweld.scheduler.memory.elements import element, words_of
-from matweld.scheduler.memory.fragments import Fragment, Slab, assign_pair, words_of_pair
+from matweld.scheduler.memory.fragments import Fragment, Slab, assign_pair, thread_row, words_of_pair
 from matweld.scheduler.work import WorkTile
 
 if TYPE_CHECKING:
@@ -106,10 +106,8 @@ class GlobalTensor(KernelPart):
         column = code.let("column", slab.n + FRAGMENT_COLUMN(context.lane, 0))
         first = code.let("first", self.at(row, column, slab.batch))
         with code.unrolled("i", self.plan.slab_columns // 2 // width) as i:
-            down, across = (
-                code.let("down", FRAGMENT_ROW(0, i * width)),
-                code.let("right", FRAGMENT_COLUMN(0, i * width)),
-            )
+            down = code.let("down", FRAGMENT_ROW(0, i * width))
+            across = code.let("right", FRAGMENT_COLUMN(0, i * width))
             address = first + self.distance(down, across)
             if self.access.is_unflattened:
                 address = code.let("address", self.at(row + down, column + across, slab.batch))
@@ -151,7 +149,7 @@ class PrefetchedVector(GlobalTensor):
             if self.access.kind == "row":
                 address = self.at(0, minimum(part.n + i * 32 + context.lane, part.n_end - 1), part.batch)
             else:
-                row = part.m + self.plan.strip_row(i // 2) + FRAGMENT_ROW(context.lane, i % 2 * 2)
+                row = thread_row(self.plan, part, context.lane, i)
                 address = self.at(minimum(row, part.m_end - 1), 0, part.batch)
             code.emit(memory.load("global", 8 * self.dtype.itemsize)(bits[i], address))
 

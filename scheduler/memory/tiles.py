@@ -85,9 +85,8 @@ class OperandTile:
             return line, chunk * self.line
         if self.macro_rows % self.line == 0:
             return chunk * self.line, line
-        return Layout(((self.chunks_per_macro, self.rows // self.macro_rows),), ((self.line, self.macro_rows),))(
-            chunk
-        ), line
+        first_rows = Layout(((self.chunks_per_macro, self.rows // self.macro_rows),), ((self.line, self.macro_rows),))
+        return first_rows(chunk), line
 
 
 @dataclass(frozen=True)

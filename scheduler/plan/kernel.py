@@ -59,9 +59,7 @@ class Plan(MainLoopPlan):
 
     def stageable(self, signature: Signature) -> tuple[list[Argument], list[Argument]]:
         """The outputs and the inputs that these params would stage."""
-        turns, inputs = self.stmatrix_count > 0, signature.having("input") if self.choices["smem_inputs"] else []
-        outputs = [x for x in signature.having("output") if can_stage(x.access, turns)]
-        return outputs, [x for x in inputs if x.access.tma and can_stage(x.access, turns)]
+        return stageable(signature, self.stmatrix_count > 0, self.choices["smem_inputs"])
 
     def _store(self) -> None:
         """Decides which tensors pass through shared memory, and how many columns the epilogue takes at a time."""
@@ -245,7 +243,14 @@ class Plan(MainLoopPlan):
         raise NotImplementedError
 
 
-def can_stage(access: Access, stmatrix: bool) -> bool:
+def stageable(signature: Signature, stmatrix: bool, smem_inputs: bool) -> tuple[list[Argument], list[Argument]]:
+    """The outputs and the inputs that can pass through shared memory."""
+    outputs = [x for x in signature.having("output") if _can_stage(x.access, stmatrix)]
+    inputs = [x for x in signature.having("input") if smem_inputs and x.access.tma and _can_stage(x.access, stmatrix)]
+    return outputs, inputs
+
+
+def _can_stage(access: Access, stmatrix: bool) -> bool:
     """A column-major slab needs stmatrix or ldmatrix to turn it, and TMA to move it."""
     if access.inner == 0:
         return access.tma and access.dtype.itemsize == 2 and stmatrix

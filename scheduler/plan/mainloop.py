@@ -197,6 +197,12 @@ class MainLoopPlan:
                 " use a smaller tile"
             )
 
+    @property
+    def wanted_registers(self) -> int:
+        """What the epilogue's visitors would like to have, in the part of the launch that wants most."""
+        parts = self.signature.parts or [self.signature]
+        return max(sum(visitor.wanted_registers(self._whole) for visitor in part.visitors) for part in parts)
+
     def _hands_over(self) -> bool:
         """Whether the producer may give registers to the consumers. setmaxnreg acts on whole warpgroups."""
         return self.warp_specialized and self.warps % 4 == 0
@@ -302,6 +308,11 @@ class MainLoopPlan:
         """Counts the operands that cp.async copies in lines of less than 128 bytes, which have bank conflicts."""
         copied = [side for side in (0, 1) if not self.uses_tma or side == self.signature.gathered_side]
         return sum(tiles[side].swizzle < 128 for tiles in self.tiles for side in copied)
+
+    @property
+    def gathered_tile(self) -> OperandTile | None:
+        side = self.signature.gathered_side
+        return None if side is None else (self.a, self.b)[side]
 
     @property
     def gather_warps(self) -> int:

@@ -18,7 +18,7 @@ from matweld.scheduler.legality import BrokenRule, NearestMiss
 from matweld.scheduler.params import SWIZZLES, MatmulParams
 from matweld.scheduler.problem import Problem
 from matweld.scheduler.search import cost, occupancy
-from matweld.scheduler.search.defaults import LINE_BYTES, Choices, stores, usual, with_tile_order
+from matweld.scheduler.search.defaults import LINE_BYTES, Choices, stores, usual, with_dynamic_tiles
 from matweld.scheduler.search.tilings import Tiling, hopper_tilings
 
 CLUSTERS = ((1, 1), (1, 2), (2, 1), (2, 2), (1, 4), (4, 1))
@@ -88,8 +88,8 @@ class CostedSchedule:
         free = (name for name in names if name not in self.forced.given() and not (name == "tile_k" and is_tiled))
         return filter(None, map(replace(self, best=tiling).rival, free))
 
-    def turned(self, tiling: Candidate) -> list[Candidate]:
-        return _CostSearch(self.problem, self.forced.given(), tiling.plan.target).turned(tiling)
+    def transposed_order(self, tiling: Candidate) -> list[Candidate]:
+        return _CostSearch(self.problem, self.forced.given(), tiling.plan.target).transposed_order(tiling)
 
 
 def select_by_cost(problem: Problem, forced: MatmulParams, target: Target) -> CostedSchedule:
@@ -130,9 +130,8 @@ class _CostSearch:
         is_ordered = signature.batch_invariant and given.get("split_k", 1) > 1
         narrowest = min(signature.dtype.itemsize, signature.arguments[0].dtype.itemsize)
         self.accepts_spills, self.usual_k = False, LINE_BYTES // (signature.dtype.itemsize if is_ordered else narrowest)
-        if (
-            not signature.promotes and not is_ordered and signature.gathered_side is None
-        ):  # a short K needs no whole line
+        # A short K needs no whole line.
+        if not signature.promotes and not is_ordered and signature.gathered_side is None:
             self.usual_k = min(self.usual_k, max(SWIZZLES[0] // narrowest, 1 << (max(problem.depths) - 1).bit_length()))
         self.usual = usual(problem, target)
         tile = given.get("cta_tile") or given.get("warp_tile")
@@ -152,7 +151,7 @@ class _CostSearch:
                 if len(found) == full:
                     break
                 tried.add(tiling)
-                ways = [self._smaller(x) for x in [self.complete(tiling, {})] if x]
+                ways = [self._sharing_sms(x) for x in [self.complete(tiling, {})] if x]
                 if self._may_pipeline_inputs and not (tiling.pingpong or tiling.stream_k or tiling.split_k > 1):
                     piped = self.complete(tiling, {"pipelined_inputs": True})
                     # Boxes of 32 bytes a line load much more slowly than the cost model knows.
@@ -196,7 +195,7 @@ class _CostSearch:
         if is_free and min(problem.depths) >= STREAM_K_STEPS * self.usual_k:
             yield from ((every, unit, places, 1, True) for unit, places in ((64, 4), (16, 3), (1, 2)))
 
-    def _smaller(self, first: Candidate) -> Candidate:
+    def _sharing_sms(self, first: Candidate) -> Candidate:
         """The best of this plan and those whose shorter pipelines let CTAs share an SM."""
         plan, found = first.plan, [first]
         if first.estimate.counts.waves <= FEW_WAVES and not first.tiling.stream_k and "stages" not in self.given:
@@ -218,10 +217,10 @@ class _CostSearch:
     def _regrouped(self, first: Candidate) -> Candidate:
         """The best cluster depends on the tile order, so it is chosen again if that changes."""
         grouped = self._reordered(first, "tile_group")
-        best = min([grouped, *self.turned(grouped)], key=BY_TIME)
+        best = min([grouped, *self.transposed_order(grouped)], key=BY_TIME)
         return best if best is first else self._reordered(best, "cluster")
 
-    def turned(self, first: Candidate) -> list[Candidate]:
+    def transposed_order(self, first: Candidate) -> list[Candidate]:
         """Transposes the cluster and the rasterization together, since either change alone often loses."""
         if "cluster" in self.given or "tile_group" in self.given:
             return []
@@ -264,7 +263,7 @@ class _CostSearch:
         }
         for store in stores(signature, tiling.warp[1] // signature.b_parts, tiling.macro.n, fixed):
             try:
-                choices = with_tile_order(self.problem, {**self.usual, **tiled, **store, **fixed}, self.target)
+                choices = with_dynamic_tiles(self.problem, {**self.usual, **tiled, **store, **fixed}, self.target)
                 plan = HopperPlan(signature, choices, self.target)
             except BrokenRule as broken:
                 self.nearest.note(broken)

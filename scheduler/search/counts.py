@@ -117,6 +117,7 @@ def count(problem: Problem, plan: HopperPlan) -> Counts:
     # The few CTAs of such a last wave cannot keep DRAM busy.
     tail = 1 + 0.25 * min(1, plan.target.sm_count / (items * plan.cluster)) if signature.ragged else 1
     a_values = plan.tile_m * plan.groups_n * plan.tile_k / WARPGROUP  # warpgroups side by side repeat a prologue
+    own_slots = signature.prologue_issue_slots * plan.warp_m * plan.tile_k / WARPGROUP
     return Counts(
         tiles=items * plan.cluster,
         waves=waves,
@@ -144,12 +145,7 @@ def count(problem: Problem, plan: HopperPlan) -> Counts:
         staged_scales=sum(tile.count for tile in plan.scales.values()),
         waits=waits,
         own_clocks=plan.warp_m * plan.warp_n * plan.k_steps * 16 / FMAS_PER_CLOCK * bool(waits),
-        own_prologue_clocks=2
-        * PROLOGUE_CLOCKS
-        * signature.prologue_issue_slots
-        * plan.warp_m
-        * plan.tile_k
-        / WARPGROUP,
+        own_prologue_clocks=2 * PROLOGUE_CLOCKS * own_slots,
         multicast=math.log2(plan.multicast_ctas),
         stage_dram_clocks=operand_bytes * clocks_per_byte / (waves * steps),
         **_load_counts(problem, plan, rows, columns, waves),
@@ -192,13 +188,14 @@ def _load_counts(problem: Problem, plan: HopperPlan, rows: float, columns: float
     issued = straddled = unaligned = outside = received = shared = private = repeated = hot = new = 0.0
     wave_rows, wave_columns = _wave(plan, rows, columns)
     down_first = min(plan.tile_group, rows) > 1  # then neighbouring clusters load the same B, and otherwise the same A
+    gathered = plan.gathered_tile
     a_rows, b_rows = problem.m * plan.signature.a_parts, problem.n * plan.signature.b_parts
     for tile, multicast_ctas, size, tiles, alignment in (
         (plan.a, plan.cluster_n, a_rows, rows * plan.cluster_m, problem.pitch_alignments[0]),
         (plan.b, plan.cluster_m, b_rows, columns * plan.cluster_n, problem.pitch_alignments[1]),
     ):
         lines = tile.bytes / tile.swizzle
-        if plan.signature.gathered_side == (tile is plan.b):
+        if tile is gathered:
             multicast_ctas = 1
         own, overhang = lines / multicast_ctas, tiles - size / tile.rows
         inside = 1 - overhang / tiles
@@ -225,10 +222,8 @@ def _load_counts(problem: Problem, plan: HopperPlan, rows: float, columns: float
         lines_private=private,
         lines_repeated=repeated,
         hot_requests=hot,
-        lines_gathered=0
-        if (side := plan.signature.gathered_side) is None
-        else (plan.a, plan.b)[side].bytes / 128 / plan.gather_warps,
-        index_loads=side is not None and not (plan.a, plan.b)[side].k_major,
+        lines_gathered=gathered.bytes / 128 / plan.gather_warps if gathered else 0,
+        index_loads=gathered is not None and not gathered.k_major,
         lines_received=received,
         lines_multicast=shared,
     )

@@ -9,7 +9,7 @@ from matweld.codegen.expr import ceil_div
 from matweld.codegen.target import Target
 from matweld.scheduler.mainloop.tile_queue import MAX_QUEUE_STAGES
 from matweld.scheduler.params import DIRECT_STORE, SWIZZLES
-from matweld.scheduler.plan.kernel import can_stage
+from matweld.scheduler.plan.kernel import stageable
 from matweld.scheduler.problem import Problem, Signature
 
 Choices = Mapping[str, Any]
@@ -34,7 +34,7 @@ def usual(problem: Problem, target: Target) -> Choices:
     }
 
 
-def with_tile_order(problem: Problem, choices: Choices, target: Target) -> Choices:
+def with_dynamic_tiles(problem: Problem, choices: Choices, target: Target) -> Choices:
     """Adds `dynamic_tiles`, unless it is forced. It serves a persistent kernel whose CTAs take several tiles."""
     (tile_m, tile_n, _), signature = choices["cta_tile"], problem.signature
     tiles = problem.tile_count((ceil_div(tile_m, signature.a_parts), ceil_div(tile_n, signature.b_parts)))
@@ -47,8 +47,7 @@ def stores(signature: Signature, width: int, unit: int, fixed: Choices, by_tma: 
 
     A stmatrix covers at most `unit` columns.
     """
-    outputs = [x for x in signature.having("output") if can_stage(x.access, by_tma)]
-    inputs = [x for x in signature.having("input") if by_tma and x.access.tma and can_stage(x.access, True)]
+    outputs, inputs = stageable(signature, stmatrix=by_tma, smem_inputs=by_tma)
     has_halves = by_tma and any(x.dtype.itemsize == 2 for x in outputs or inputs)
     swizzles = [size for size in SWIZZLES[::-1] if 4 * width % size == 0]
     staged: dict[str, Sequence[Any]] = {

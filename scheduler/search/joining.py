@@ -11,9 +11,7 @@ from matweld.scheduler.search.schedule import Schedule
 from matweld.scheduler.search.variants import LoweredVariant, VariantSearch
 
 CLEARLY_SLOWER = 1.1
-TIMING_MICROSECONDS = (
-    1.0  # of each of the cost model's launches are those of the small kernel that follows a timed call
-)
+TIMING_MICROSECONDS = 1.0  # which each prediction includes, for the small kernel that follows a timed call
 
 
 def is_worth_joining(
@@ -46,5 +44,5 @@ def predicted_microseconds(schedule: Schedule) -> float:
 def _cost(search: VariantSearch[Any], variant: LoweredVariant, schedule: Schedule) -> float:
     """In microseconds, or with no cost model as the outputs that the busiest SM computes."""
     if isinstance(schedule, CostedSchedule):
-        return search._microseconds(variant, schedule.best.estimate) - TIMING_MICROSECONDS
+        return search.microseconds(variant, schedule.best.estimate) - TIMING_MICROSECONDS
     return rules.waves(schedule.problem, schedule.plan) * schedule.plan.tile_m * schedule.plan.tile_n

@@ -16,7 +16,7 @@ from matweld.scheduler.legality import BrokenRule, NearestMiss
 from matweld.scheduler.params import MatmulParams
 from matweld.scheduler.plan.kernel import Plan
 from matweld.scheduler.problem import Problem
-from matweld.scheduler.search.defaults import LINE_BYTES, stores, usual, with_tile_order
+from matweld.scheduler.search.defaults import LINE_BYTES, stores, usual, with_dynamic_tiles
 from matweld.scheduler.search.tilings import Tiling, ampere_tilings, blackwell_tilings
 
 LEAST_STAGES = 3
@@ -143,7 +143,9 @@ class _RuleSearch:
             for k in list(depths):
                 tiled = {"mma_macro": str(tiling.macro), "cta_tile": (*tiling.cta, k), "warp_tile": (*tiling.warp, k)}
                 try:
-                    choices = with_tile_order(self.problem, {**self.usual, **tiled, **store, **self.given}, self.target)
+                    choices = with_dynamic_tiles(
+                        self.problem, {**self.usual, **tiled, **store, **self.given}, self.target
+                    )
                     yield FAMILIES[self.family].plan(self.signature, choices, self.target)
                 except BrokenRule as broken:
                     self.nearest.note(broken)

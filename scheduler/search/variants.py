@@ -107,7 +107,7 @@ class VariantSearch(Generic[V]):
             nearby.setdefault(other[1].plan.params, other)
         if len(nearby) == 1:
             return own
-        return min(nearby.values(), key=lambda x: self._microseconds(x[0], cost.estimate(x[0].problem, x[1].plan)))
+        return min(nearby.values(), key=lambda x: self.microseconds(x[0], cost.estimate(x[0].problem, x[1].plan)))
 
     def shortlist(self, count: int, m: int) -> list[MatmulParams]:
         """The best schedule, and then others by their rank at this M. The first few tilings come in variations too."""
@@ -116,10 +116,10 @@ class VariantSearch(Generic[V]):
             plans = rules.ranked(first)
         else:
             tilings = [(x, own, tiling) for x, own in self._by_cost(lambda _: m, self.lower) for tiling in own.tilings]
-            tilings.sort(key=lambda entry: self._microseconds(entry[0], entry[2].estimate))
+            tilings.sort(key=lambda entry: self.microseconds(entry[0], entry[2].estimate))
             varied = (own.variations(tiling, names) for (_, own, tiling), names in zip(tilings, VARIED, strict=False))
-            turned = (own.turned(tiling) for _, own, tiling in tilings[:2])
-            others = [other.plan for other in itertools.chain(*turned, *varied)]
+            transposed = (own.transposed_order(tiling) for _, own, tiling in tilings[:2])
+            others = [other.plan for other in itertools.chain(*transposed, *varied)]
             plans = [tiling.plan for *_, tiling in tilings]
             place = max(count - len(others) - 1, count // 2)
             plans[place:place] = others
@@ -163,7 +163,7 @@ class VariantSearch(Generic[V]):
                 why_apart = "the cost model finds that faster" if fused else why_apart
         if not found:
             raise ScheduleError(refusals.get(False) or f"fuse_prologue=True, but {refusals[True]}")
-        return sorted(found, key=lambda x: self._microseconds(x[0], x[1].best.estimate))
+        return sorted(found, key=lambda x: self.microseconds(x[0], x[1].best.estimate))
 
     def _choices(self) -> Iterator[tuple[bool, bool]]:
         """Whether A and B swap, and whether the prologue of what is then A runs in the main loop."""
@@ -180,7 +180,8 @@ class VariantSearch(Generic[V]):
             wrong_side = f"the prologue's operand must lie along the MMA's M, and swap_ab={swaps[0]} puts it along N"
             raise ScheduleError(f"fuse_prologue=True, but {wrong_side if any(self.fusable) else ONE_PROLOGUE}")
 
-    def _microseconds(self, variant: V, estimate: cost.Estimate) -> float:
+    def microseconds(self, variant: V, estimate: cost.Estimate) -> float:
+        """What variants are compared by: the kernel, the passes before it, and a margin."""
         problem, total = variant.problem, estimate.microseconds + PASS_MICROSECONDS * variant.passes
         total += variant.moved_bytes / (1000 * self.target.dram_gb_per_s)
         if problem.signature.prologue:
