@@ -8,14 +8,21 @@ from typing import Any
 
 import numpy as np
 
+from matweld.analysis.banks.layouts import (
+    padded,
+    padding_text,
+    paddings,
+    pitches_between,
+    swizzle_text,
+    swizzles_within,
+)
 from matweld.analysis.banks.notation import CuteLayout, read_addresses, read_index, read_layout
 from matweld.analysis.banks.report import AccessReport, BankReport, Fix, Sample, Skipped
 from matweld.analysis.banks.rules import LANES, WAVEFRONT, WORD, BankRule, Flags, Integers, Unanalysed, cost_of, rule_of
-from matweld.codegen.layout import Swizzle, flatten
-from matweld.fusion.errors import InputError, counted
+from matweld.codegen.layout import flatten
+from matweld.fusion.errors import InputError
 
 Addresses = Iterable[int | None] | str
-_TMA_SWIZZLES = {Swizzle(1, 4, 3): 32, Swizzle(2, 4, 3): 64, Swizzle(3, 4, 3): 128}
 
 
 def wavefronts(instruction: str, addresses: Addresses, *, sources: Addresses | None = None) -> int:
@@ -152,62 +159,22 @@ def _lanes(rule: BankRule, given: Any, what: str, bits: int) -> tuple[Integers, 
     return np.array([value or 0 for value in values], np.int64), np.array([value is not None for value in values])
 
 
-def swizzles_within(last: int, unit: int) -> list[Swizzle]:
-    """Lists swizzles that keep `unit` bytes together: TMA's first, then those that change the fewest bits."""
-    others = (
-        Swizzle(bits, base, shift)
-        for bits in range(1, 6)
-        for base in range(7 - bits, unit.bit_length() - 2, -1)
-        for shift in range(bits, last.bit_length() - base)
-    )
-    return [*_TMA_SWIZZLES, *others]
-
-
-def swizzle_text(swizzle: Swizzle, element: int) -> tuple[str, dict[str, int]]:
-    """Returns a fix's description and its changes."""
-    in_elements = replace(swizzle, base=swizzle.base - element.bit_length() + 1)
-    known = f" (TMA's {_TMA_SWIZZLES[swizzle]}-byte swizzle)" if swizzle in _TMA_SWIZZLES else ""
-    return (
-        f"use {in_elements} on {element}-byte elements{known}, which in bytes is"
-        f" address ^ (address >> {swizzle.shift} & {swizzle.mask:#x})",
-        {"swizzle_bits": swizzle.bits, "swizzle_base": swizzle.base, "swizzle_shift": swizzle.shift},
-    )
-
-
 def _swizzles(access: _WarpAccess, element: int) -> Iterator[Fix]:
     swizzles = swizzles_within(int(access.addresses.max()), max(WORD, access.rule.width, element))
     for swizzle in itertools.compress(swizzles, access.clean_at([each(access.addresses) for each in swizzles])):
         yield Fix(*swizzle_text(swizzle, element), access.moved(swizzle(access.addresses)).report())
 
 
-def pitches_between(addresses: Integers, active: Flags) -> list[int]:
-    """Lists the gaps between lanes that may be the length of a row."""
-    partners = (LANES ^ 1 << bit for bit in range(5))
-    gaps = {int(gap) for other in partners for gap in (addresses[other] - addresses)[active & active[other]]}
-    return sorted(gap for gap in gaps if gap >= WAVEFRONT // 4)
-
-
 def _pads(access: _WarpAccess, element: int, cute: CuteLayout | None) -> Iterator[tuple[int, int]]:
     """Yields pairs of a row pitch and a padding. The layout's strides come first, then the gaps between lanes."""
     unit = max(WORD, access.rule.width, element)
     strides = {stride * element for stride in flatten(cute.layout.stride)} if cute else set()
-    pitches = dict.fromkeys([*sorted(strides), *pitches_between(access.addresses, access.active)])
-    for pitch in [pitch for pitch in pitches if unit < pitch < 1 << 32 and pitch % unit == 0][:12]:
-        yield from ((pitch, pad) for pad in range(unit, min(WAVEFRONT, pitch), unit))
-
-
-def padding_text(pitch: int, pad: int, element: int) -> tuple[str, dict[str, int]]:
-    """Returns a fix's description and its changes."""
-    elements = f"{counted(pad // element, 'element')} of {element}"
-    return (
-        f"pad by {pad} bytes ({elements}) after every {pitch} bytes, which is address + address / {pitch} * {pad}",
-        {"pitch_bytes": pitch, "padding_bytes": pad},
-    )
+    return paddings([*sorted(strides), *pitches_between(access.addresses, access.active)], unit, 1 << 32)
 
 
 def _paddings(access: _WarpAccess, element: int, cute: CuteLayout | None) -> Iterator[Fix]:
     pads, addresses = list(_pads(access, element, cute)), access.addresses
-    moves = [addresses + addresses // pitch * pad for pitch, pad in pads]
+    moves = [padded(pitch, pad, addresses) for pitch, pad in pads]
     for (pitch, pad), moved in itertools.compress(zip(pads, moves, strict=True), access.clean_at(moves)):
         yield Fix(*padding_text(pitch, pad, element), access.moved(moved).report())
 
@@ -220,7 +187,7 @@ def _packings(access: _WarpAccess, element: int, cute: CuteLayout | None) -> Ite
                 f"remove the {pad} bytes of padding that end every {pitch} bytes, which is"
                 f" address - address / {pitch} * {pad}",
                 {"pitch_bytes": pitch, "padding_bytes": -pad},
-                access.moved(access.addresses - access.addresses // pitch * pad).report(),
+                access.moved(padded(pitch, -pad, access.addresses)).report(),
             )
 
 

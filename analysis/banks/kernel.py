@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from matweld.analysis.banks.report import AccessReport, BankReport, Place, Sample, Skipped
-from matweld.analysis.banks.rules import Flags, Integers, Unanalysed, cost_of, rule_of
+from matweld.analysis.banks.rules import CORE_MATRICES, Flags, Integers, Unanalysed, cost_of, rule_of
 from matweld.analysis.descriptors import unit_addresses
 from matweld.analysis.executions import Executions, LaunchValues, Scope
 from matweld.codegen.instructions.mma import OperandRead
@@ -57,7 +57,7 @@ def _calls(body: Sequence[Statement], scope: Scope) -> Iterator[tuple[Instructio
 def _access(place: Place, smem_access: SmemAccess, executions: Executions) -> AccessReport:
     (addresses, *sources), active = executions.results, executions.active
     if isinstance(smem_access, OperandRead):
-        rule, (wavefronts, ideal, ways, addresses, active) = _BLOCKS, _operand(smem_access, addresses, active)
+        rule, (wavefronts, ideal, ways, addresses, active) = CORE_MATRICES, _operand(smem_access, addresses, active)
     else:
         try:
             rule = rule_of(smem_access.kind)
@@ -77,9 +77,6 @@ def _access(place: Place, smem_access: SmemAccess, executions: Executions) -> Ac
     return AccessReport(*vars(place).values(), int(ways.max()), *totals, sample)  # type: ignore[call-arg]
 
 
-_BLOCKS = rule_of("ldmatrix.x4")  # wgmma reads 8x8 blocks as ldmatrix does
-
-
 def _operand(
     smem_access: OperandRead, descriptors: Integers, active: Flags
 ) -> tuple[Integers, Integers, Integers, Integers, Flags]:
@@ -90,7 +87,7 @@ def _operand(
     distinct, back = np.unique(of_first_lane, return_inverse=True)
     units = unit_addresses(distinct, smem_access.rows, smem_access.k_major).reshape(len(distinct), -1)
     padded = np.pad(units, ((0, 0), (0, -units.shape[1] % 32)), constant_values=-1).reshape(len(units), -1, 32)
-    cost = cost_of(_BLOCKS, padded, padded >= 0)
+    cost = cost_of(CORE_MATRICES, padded, padded >= 0)
     worst = padded[np.arange(len(units)), cost.ways.argmax(-1)][back.reshape(reads.shape)]
     wavefronts, ideal, ways = (
         each[back.reshape(reads.shape)] for each in (cost.wavefronts.sum(-1), cost.ideal.sum(-1), cost.ways.max(-1))

@@ -79,6 +79,9 @@ def rule_of(instruction: str) -> BankRule:
     )
 
 
+CORE_MATRICES = rule_of("ldmatrix.x4")  # an MMA reads its 8x8 blocks as ldmatrix does
+
+
 class Cost(NamedTuple):
     """The wavefronts of each access in an array of accesses."""
 

@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from matweld.analysis.banks.rules import Integers
-from matweld.analysis.ptx.doubts import Doubts
 from matweld.analysis.ptx.flow import EXIT
 from matweld.analysis.ptx.memory import Buffer
 from matweld.analysis.ptx.ordering import Ordering, Unordered
 from matweld.analysis.ptx.places import SourceLine
 from matweld.analysis.ptx.shared import SharedMemory
 from matweld.analysis.ptx.special import special_register
+from matweld.analysis.ptx.taints import Taints
 from matweld.analysis.ptx.values import Registers, Threads
 from matweld.analysis.simulator.barriers import MBarrier
 from matweld.analysis.simulator.faults import Fault, Site
@@ -63,7 +63,7 @@ class Cluster:
             self.registers.write(register, self.alive, special_register(name, launch.shape, index, launch.workspace))
         self.registers.values.update(launch.addresses(self.ranks))
         self.ordering = Ordering(self.size) if launch.finds_faults else Unordered()
-        self.shared, self.doubts = SharedMemory(self), Doubts(self)
+        self.shared, self.taints = SharedMemory(self), Taints(self)
         self.local = Buffer("local memory", None, np.zeros(self.size * launch.local_bytes, np.uint8), in_place=True)
         self.mbarriers: dict[int, MBarrier] = {}
         self.state: dict[Any, Any] = {}  # what families of instructions keep, each under a key of its own
@@ -76,7 +76,7 @@ class Cluster:
 
     @property
     def unknown(self) -> int:
-        """The doubt of a value that the running instruction cannot tell."""
+        """The taint of a value that the running instruction cannot tell."""
         return self.position + 1
 
     def site(self, thread: int | None = None, position: int | None = None) -> ThreadSite:
@@ -194,8 +194,8 @@ class Cluster:
                 self.position, active, work = position, threads, work + step.work
                 if step.guard:
                     holds = registers.values[step.guard] != step.is_negated
-                    if step.guard in registers.doubts:
-                        threads, active = self.doubts.guarded(threads, registers.doubts[step.guard])
+                    if step.guard in registers.taints:
+                        threads, active = self.taints.guarded(threads, registers.taints[step.guard])
                     active = active.where(holds)
                     self.thread = active.first
                 self.active = active

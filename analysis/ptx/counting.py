@@ -11,7 +11,7 @@ import numpy as np
 
 from matweld.analysis.banks.kernel import EXEMPT
 from matweld.analysis.banks.report import BankReport, Sample, Sampling, SourceAccess, SourceSkipped
-from matweld.analysis.banks.rules import LANES, BankRule, Integers, Unanalysed, rule_of
+from matweld.analysis.banks.rules import CORE_MATRICES, LANES, BankRule, Integers, Unanalysed, rule_of
 from matweld.analysis.descriptors import unit_addresses
 from matweld.analysis.ptx.dependences import written_spaces
 from matweld.analysis.ptx.fragments import fragment, shape_of, wmma_fragment
@@ -23,7 +23,6 @@ from matweld.analysis.ptx.semantics.decoding import listed
 from matweld.analysis.ptx.shared import source_name
 from matweld.analysis.ptx.tally import Executions
 
-_BLOCKS = rule_of("ldmatrix.x4")
 _BATCH = 4096  # of executions that are priced at once
 
 
@@ -80,7 +79,7 @@ def _wmma(instruction: Instruction, opcodes: Opcodes, executions: Executions) ->
     per_execution = lines.size // (32 if rule.kind != "matrix" else rule.lanes)
     if len(opcodes) > 1 or opcodes.total() % per_execution or (rule.kind != "matrix" and (places % run).any()):
         raise Unanalysed("its machine code is of a form that has not been measured")
-    return _BLOCKS if rule.kind == "matrix" else rule, _rows(executions, starts + lines * pitches + places * size)
+    return CORE_MATRICES if rule.kind == "matrix" else rule, _rows(executions, starts + lines * pitches + places * size)
 
 
 def machine_accesses(opcode: str, executions: Executions) -> Iterator[tuple[str, BankRule, Executions]]:
@@ -107,7 +106,7 @@ def _instructions(
     if instruction.opcode in ("wgmma", "tcgen05"):
         assert executions.sources is not None
         units = unit_addresses(executions.sources[executions.active], *part)
-        yield f"{instruction.opcode}{'.mma' * (instruction.opcode != 'wgmma')}", _BLOCKS, _rows(executions, units)
+        yield f"{instruction.opcode}{'.mma' * (instruction.opcode != 'wgmma')}", CORE_MATRICES, _rows(executions, units)
     elif instruction.name.startswith("st.async"):  # it conflicts as a store does, but ncu counts no wavefronts
         rule = rule_of(f"st.b{bits_of(instruction.types[0]) * len(listed(instruction.operands[1]))}")
         yield rule.name.replace("st.", "st.async."), rule, executions._replace(weights=0 * executions.weights)
@@ -139,9 +138,8 @@ def priced_accesses(launch: Launch, machine: MachineCode) -> list[Priced]:
     """Whatever cannot be priced becomes a note of the launch."""
     assert launch.tally
     found: list[Priced] = []
-    for (position, part), executions in sorted(
-        launch.tally.executions(launch.weights()).items(), key=lambda x: x[0][0]
-    ):
+    tallied = launch.tally.executions(launch.weights())
+    for (position, part), executions in sorted(tallied.items(), key=lambda x: x[0][0]):
         try:
             if position in machine.unclear:
                 raise Unanalysed(machine.unclear[position])

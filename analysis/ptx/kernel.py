@@ -29,9 +29,9 @@ class Coverage(NamedTuple):
     def __str__(self) -> str:
         lines = [f"NOT ANALYSED: {entry.label}, because {entry.reason}." for entry in self.unanalysed]
         lines += [f"ASSUMED: {entry.label} is no race, though {entry.reason}." for entry in self.assumed]
-        return "\n".join(
-            [*lines, *([f"{self.sampled}, so a fault in another would be missed."] if self.sampled else [])]
-        )
+        if self.sampled:
+            lines.append(f"{self.sampled}, so a fault in another would be missed.")
+        return "\n".join(lines)
 
 
 class LoadedKernel:
@@ -46,20 +46,10 @@ class LoadedKernel:
         args: list[Any],
         machine: Callable[[], list[sass.Instruction]],
     ) -> None:
-        self.name, self.arch, self.args, self._program, self._shape, self._machine = (
-            name,
-            arch,
-            args,
-            program,
-            shape,
-            machine,
-        )
-        self.grid, self.block, self.cluster, self.dynamic_smem = (
-            shape.grid,
-            shape.block,
-            shape.cluster,
-            shape.dynamic_smem,
-        )
+        self.name, self.arch, self.args = name, arch, args
+        self._program, self._shape, self._machine = program, shape, machine
+        self.grid, self.block, self.cluster = shape.grid, shape.block, shape.cluster
+        self.dynamic_smem = shape.dynamic_smem
         used = Launch(program, shape, args, "check").layout.static_bytes + shape.dynamic_smem
         limit = (TARGETS.get(arch) or TARGETS.get(f"{arch}a") or TARGETS["sm_90a"]).smem_bytes
         if used > limit:
@@ -77,9 +67,8 @@ class LoadedKernel:
 
     def bank_conflicts(self) -> BankReport:
         """Every shared-memory access of the launch. A conflict comes with changes that were checked to remove it."""
-        launch = Launch(
-            self._program, self._shape, self.args, "count", Tally(self._machine_code.unrolled, self._machine_code.sunk)
-        )
+        tally = Tally(self._machine_code.unrolled, self._machine_code.sunk)
+        launch = Launch(self._program, self._shape, self.args, "count", tally)
         launch.run()
         accesses = counting.priced_accesses(launch, self._machine_code)
         report = counting.report_of(launch, accesses)
@@ -102,14 +91,13 @@ class LoadedKernel:
 
     def simulate(self) -> None:
         """Runs the whole grid, with no check for races, and writes the results into the tensors of `args`."""
-        if any(
-            isinstance(each, torch.Tensor) and each.is_cuda for each in (getattr(x, "tensor", x) for x in self.args)
-        ):
+        given = (getattr(x, "tensor", x) for x in self.args)
+        if any(isinstance(each, torch.Tensor) and each.is_cuda for each in given):
             raise InputError("simulate writes its results in place, so it takes tensors on the CPU")
         launch = Launch(self._program, self._shape, self.args, "run")
         launch.run()
         for _, buffer in launch.tensors:
-            if buffer.doubts is not None and (worst := int(buffer.doubts.max())):
+            if buffer.taints is not None and (worst := int(buffer.taints.max())):
                 launch.note(min(worst, len(launch.steps)) - 1, f"what {buffer.name} gets {launch.dependence(worst)}")
         _require_whole(Coverage(counting.skipped(launch, launch.notes), None), "the results are incomplete")
 

@@ -12,15 +12,16 @@ import numpy as np
 
 from matweld.analysis.ptx.arguments import bind
 from matweld.analysis.ptx.cluster import Cluster, ThreadSite
-from matweld.analysis.ptx.doubts import Abandoned
 from matweld.analysis.ptx.linking import Instruction
 from matweld.analysis.ptx.memory import Buffer, GlobalMemory
 from matweld.analysis.ptx.program import Program
-from matweld.analysis.ptx.shared import RANK_SHIFT, SharedLayout
+from matweld.analysis.ptx.shared import SharedLayout
 from matweld.analysis.ptx.special import Shape, Triple
+from matweld.analysis.ptx.taints import Abandoned
 from matweld.analysis.ptx.tally import Tally
 from matweld.analysis.ptx.values import UNWRITTEN
 from matweld.analysis.simulator.faults import Fault
+from matweld.analysis.simulator.shared import RANK_SHIFT
 from matweld.codegen.expr import round_up
 from matweld.fusion.errors import SimulationError
 
@@ -52,9 +53,7 @@ class Launch:
         self.layout = SharedLayout([x for x in variables if x.space == "shared"], shape.dynamic_smem, uses_reserved)
         self.memory, self.local_bytes = GlobalMemory(), 0
         self._addresses, self.tensors = bind(program, arguments, self.memory, in_place=purpose == "run")
-        self.workspace = self.memory.add(
-            Buffer("the grid's barrier", 8, np.zeros(8, np.uint8))
-        )  # of a cooperative launch
+        self.workspace = self.memory.add(Buffer("the grid's barrier", 8, np.zeros(8, np.uint8)))  # for grid.sync()
         for variable in variables:
             if variable.space in ("local", "param"):
                 self._addresses[variable] = start = round_up(self.local_bytes, max(16, variable.alignment))
@@ -81,34 +80,30 @@ class Launch:
     def note(self, position: int, reason: str) -> None:
         self.notes.setdefault(position, reason)
 
-    def dependence(self, doubt: int) -> str:
-        if doubt >= UNWRITTEN - 1:
+    def dependence(self, taint: int) -> str:
+        if taint >= UNWRITTEN - 1:
             return "depends on shared memory that nothing has written"
-        origin, where = self.program.code[doubt - 1], self.where(doubt - 1)
-        if origin.address is None or doubt - 1 in self.notes:
+        origin, where = self.program.code[taint - 1], self.where(taint - 1)
+        if origin.address is None or taint - 1 in self.notes:
             return f"depends on the result of {origin.name} at {where}, which is not known"
         if origin.spaces == ["shared"]:
             return f"depends on shared memory that nothing has written, read at {where}"
         return f"depends on memory that was not given, read at {where}"
 
-    def forget_global(self, instruction: Instruction, doubt: int) -> None:
+    def forget_global(self, instruction: Instruction, taint: int) -> None:
         """A store that was skipped may have written any tensor whose pointer its address comes from."""
         params = self.program.params_behind(instruction)
         for buffer in [buffer for param, buffer in self.tensors if param in params] or dict(self.tensors).values():
-            buffer.forget(doubt)
+            buffer.forget(taint)
 
     def charge(self, cluster: Cluster, work: int) -> None:
         work += work * cluster.size // 2048
         cluster.work += work
         self.work += work
         if cluster.work > MAX_WORK or (self.purpose == "run" and self.work > MAX_WORK):
-            site, whose = (
-                cluster.site(),
-                "one CTA or cluster" if cluster.work > MAX_WORK else "a launch that runs whole",
-            )
-            self._refuse(
-                f"{site} is still running at", f"{whose}; a loop may be endless, or else use smaller sizes", site
-            )
+            whose = "one CTA or cluster" if cluster.work > MAX_WORK else "a launch that runs whole"
+            site, advice = cluster.site(), "a loop may be endless, or else use smaller sizes"
+            self._refuse(f"{site} is still running at", f"{whose}; {advice}", site)
 
     def _refuse(self, what: str, whose: str, *sites: ThreadSite) -> None:
         raise self.error(Fault("limit", f"{what} the limit of {MAX_WORK:,} steps for {whose}", *sites))

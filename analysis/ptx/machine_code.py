@@ -23,6 +23,7 @@ _ONE_FOR_ONE = re.compile(r"(FADD|FMUL|FFMA|DADD|DMUL|DFMA|LDG|STG)\b")
 _AGGREGATES = re.compile(r"VOTE|REDUX|SHFL")
 _ENDS_BLOCK = re.compile(r"BRA|BRX|EXIT|RET|CALL")
 _PLAIN = ("ld", "st")
+_UNCOUNTED = ("wgmma", "tcgen05", "mbarrier", "cvta", "mapa", "isspacep", "fence", "getctarank")
 Opcodes = Counter[str]
 
 
@@ -45,17 +46,13 @@ def _own_width(instruction: Instruction) -> int:
 
 def is_counted(instruction: Instruction) -> bool:
     """Says whether an instruction may access shared memory through the load and store unit."""
-    is_other = (
-        instruction.opcode in ("wgmma", "tcgen05") or instruction.has("bulk") or instruction.name.startswith("st.async")
-    )
-    return (
-        not is_other
-        and "shared" in read_spaces(instruction) + written_spaces(instruction) + instruction.spaces
-        and (
-            instruction.opcode not in ("mbarrier", "cvta", "mapa", "isspacep", "fence", "getctarank")
-            and not instruction.has("mbarrier")
-        )
-    )
+    if (
+        instruction.opcode in _UNCOUNTED
+        or instruction.has("bulk", "mbarrier")
+        or instruction.name.startswith("st.async")
+    ):
+        return False
+    return "shared" in read_spaces(instruction) + written_spaces(instruction) + instruction.spaces
 
 
 @dataclass

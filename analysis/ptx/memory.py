@@ -6,19 +6,14 @@ from typing import Any
 import numpy as np
 
 from matweld.analysis.banks.rules import Integers
-from matweld.analysis.ptx.values import Doubt, larger, simplified
+from matweld.analysis.ptx.values import Taint, larger, simplified
 from matweld.analysis.simulator.faults import Fault
-from matweld.analysis.simulator.tensors import POINTER_SHIFT
+from matweld.analysis.simulator.tensors import POINTER_SHIFT, window_of
 
 # A generic address is a buffer's number above POINTER_SHIFT and an offset below. The first numbers are windows.
 SHARED_WINDOW, LOCAL_WINDOW = 1 << POINTER_SHIFT, 2 << POINTER_SHIFT
 _FIRST_BUFFER = 3
 _NARROW_SHIFT = 18  # constant memory has 64 KiB
-
-
-def window_of(addresses: Any) -> Any:
-    """The number is rounded, since an offset may be negative."""
-    return addresses + (1 << POINTER_SHIFT - 1) >> POINTER_SHIFT
 
 
 def narrowed(addresses: Any) -> Any:
@@ -41,7 +36,7 @@ class Buffer:
 
     def __init__(self, name: str, size: int | None, contents: Any = None, in_place: bool = False) -> None:
         self.name, self.size, self.contents, self._is_own = name, size, contents, in_place
-        self.doubts: Any = None  # for each byte, once any has one
+        self.taints: Any = None  # for each byte, once any has one
 
     def require_inside(self, offsets: Integers, size: int) -> None:
         if self.size is not None and ((first := int(offsets.min())) < 0 or int(offsets.max()) + size > self.size):
@@ -52,35 +47,35 @@ class Buffer:
     def _as(self, dtype: Any) -> Any:
         return self.contents[: len(self.contents) // dtype.itemsize * dtype.itemsize].view(dtype)
 
-    def read(self, offsets: Integers, dtype: Any, unknown: int) -> tuple[Any, Doubt]:
-        """Returns an element and its doubt for each offset. `unknown` is the doubt of what was not given."""
+    def read(self, offsets: Integers, dtype: Any, unknown: int) -> tuple[Any, Taint]:
+        """Returns an element and its taint for each offset. `unknown` is the taint of what was not given."""
         self.require_inside(offsets, dtype.itemsize)
         if self.contents is None:
             return None, unknown
         values = self._as(dtype).take(offsets // dtype.itemsize)
-        if self.doubts is None:
+        if self.taints is None:
             return values, 0
-        return values, simplified(self.doubts.take(offsets[..., None] + np.arange(dtype.itemsize)).max(-1))
+        return values, simplified(self.taints.take(offsets[..., None] + np.arange(dtype.itemsize)).max(-1))
 
-    def write(self, offsets: Integers, values: Any, doubt: Doubt) -> None:
+    def write(self, offsets: Integers, values: Any, taint: Taint) -> None:
         self.require_inside(offsets, size := values.dtype.itemsize)
         if self.contents is None:
             return
         if not self._is_own:
             self.contents, self._is_own = self.contents.copy(), True
         self._as(values.dtype)[offsets // size] = values
-        if self.doubts is not None or np.any(doubt):
-            self._doubts()[offsets[..., None] + np.arange(size)] = np.asarray(doubt)[..., None]
+        if self.taints is not None or np.any(taint):
+            self._taints()[offsets[..., None] + np.arange(size)] = np.asarray(taint)[..., None]
 
-    def _doubts(self) -> Any:
-        if self.doubts is None:
-            self.doubts = np.zeros(len(self.contents), np.int32)
-        return self.doubts
+    def _taints(self) -> Any:
+        if self.taints is None:
+            self.taints = np.zeros(len(self.contents), np.int32)
+        return self.taints
 
-    def forget(self, doubt: int) -> None:
+    def forget(self, taint: int) -> None:
         """Follows a write to an address that is not known."""
         if self.contents is not None:
-            np.maximum(self._doubts(), doubt, out=self.doubts)
+            np.maximum(self._taints(), taint, out=self.taints)
 
 
 class GlobalMemory:
@@ -105,17 +100,17 @@ class GlobalMemory:
                 )
             yield self.buffers[number - _FIRST_BUFFER], which, addresses[which] - (number << POINTER_SHIFT)
 
-    def read(self, addresses: Integers, dtype: Any, unknown: int) -> tuple[Any, Doubt]:
-        values, doubts = np.zeros(addresses.shape, dtype), 0
+    def read(self, addresses: Integers, dtype: Any, unknown: int) -> tuple[Any, Taint]:
+        values, taints = np.zeros(addresses.shape, dtype), 0
         for buffer, which, offsets in self._parts(addresses):
-            found, doubt = buffer.read(offsets, dtype, unknown)
+            found, taint = buffer.read(offsets, dtype, unknown)
             if which is ...:
-                return found, doubt
+                return found, taint
             own = np.zeros(addresses.shape, np.int32)
-            values[which], own[which] = 0 if found is None else found, doubt
-            doubts = larger(doubts, own)
-        return values, doubts
+            values[which], own[which] = 0 if found is None else found, taint
+            taints = larger(taints, own)
+        return values, taints
 
-    def write(self, addresses: Integers, values: Any, doubt: Doubt) -> None:
+    def write(self, addresses: Integers, values: Any, taint: Taint) -> None:
         for buffer, which, offsets in self._parts(addresses):
-            buffer.write(offsets, values[which], doubt if type(doubt) is int else doubt[which])
+            buffer.write(offsets, values[which], taint if type(taint) is int else taint[which])

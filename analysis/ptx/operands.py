@@ -63,13 +63,11 @@ TYPE = re.compile(r"pred|[bsu](?:1|4|8|16|32|64|128|1024)|[su]16x2|b?f16(?:x2)?|
 def bits_of(kind: str) -> int:
     """The width of a type, such as 32 for f16x2."""
     single, _, count = kind.partition("x")
-    return (
-        1
-        if single == "pred"
-        else int(single[1]) + int(single[3]) + 1
-        if single[0] == "e"
-        else int(single.lstrip("bsutf"))
-    ) * int(count or 1)
+    if single == "pred":
+        return 1
+    if single[0] == "e":  # a sign, and the bits of the exponent and of the mantissa
+        return (1 + int(single[1]) + int(single[3])) * int(count or 1)
+    return int(single.lstrip("bsutf")) * int(count or 1)
 
 
 def number(text: str) -> Any:

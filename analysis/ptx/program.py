@@ -72,7 +72,7 @@ class Program:
 
 def _not_modelled(reason: str, cluster: Any, threads: Any) -> None:
     cluster.launch.note(cluster.position, reason)
-    cluster.doubts.skip([cluster.position], threads, cluster.unknown)
+    cluster.taints.skip([cluster.position], threads, cluster.unknown)
 
 
 def _smallest_access(instruction: Instruction) -> int:

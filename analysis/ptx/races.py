@@ -6,13 +6,16 @@ a write takes its own cells out of it.
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from matweld.analysis.banks.rules import Flags, Integers
 from matweld.analysis.ptx.ordering import COPY, FENCED, READ, WRITE, Ordering
-from matweld.analysis.simulator.faults import Fault, Site
+from matweld.analysis.simulator.faults import Fault, Kind, Site
+
+if TYPE_CHECKING:
+    from matweld.analysis.ptx.cluster import Cluster
 
 
 class Access(NamedTuple):
@@ -41,9 +44,9 @@ class _Read:
 
 
 class Races:
-    def __init__(self, cells: int, ordering: Ordering, is_strict: bool, machine: Any) -> None:
-        """`is_strict` asks for the rules of generated kernels. `machine` names sites and bytes."""
-        self._ordering, self._is_strict, self._machine = ordering, is_strict, machine
+    def __init__(self, cells: int, ordering: Ordering, is_strict: bool, cluster: "Cluster") -> None:
+        """`is_strict` asks for the rules of generated kernels."""
+        self._ordering, self._is_strict, self._cluster = ordering, is_strict, cluster
         self._time, self._clock, self._writer, self._position = (np.zeros(cells, np.int32) for _ in range(4))
         self._is_atomic, self._has_atomics = np.zeros(cells, bool), False
         self._rows = np.zeros(cells, np.int32)  # during a write, one more than the row that writes each cell
@@ -80,14 +83,14 @@ class Races:
         """Follows a store. Where several of its threads wrote one cell, only one has been recorded."""
         if (lost := self._writer.take(access.cells) != access.threads[:, None]).any():
             if not self._is_strict:
-                if (lost & self._machine.shared.is_unknown(access.cells)).any():
-                    self._machine.launch.assumed_equal.add(access.position)
+                if (lost & self._cluster.shared.is_unknown(access.cells)).any():
+                    self._cluster.launch.assumed_equal.add(access.position)
                 lost &= access.differs() if access.differs else False
             if lost.any():
                 row, column = np.argwhere(lost)[0]
                 cell, values = int(access.cells[row, column]), "" if self._is_strict else "different values to "
-                other = self._machine.site(int(self._writer[cell]), access.position)
-                text = f"writes {values}{self._machine.shared.describe(cell)} from several threads, as does {other}"
+                other = self._cluster.site(int(self._writer[cell]), access.position)
+                text = f"writes {values}{self._cluster.shared.describe(cell)} from several threads, as does {other}"
                 raise self._fault("race", access, row, text, other)
 
     def forget_reads(self) -> None:
@@ -103,26 +106,25 @@ class Races:
             if access.is_atomic:
                 known |= self._is_atomic.take(cells)
             elif access.kind != READ and not self._is_strict and not access.event:
-                is_twin = (self._position.take(cells) == access.position) & (
-                    self._writer.take(cells) != access.threads[:, None]
-                )
-                if (is_twin & ~known & self._machine.shared.is_unknown(cells)).any():
-                    self._machine.launch.assumed_equal.add(access.position)
+                by_another = self._writer.take(cells) != access.threads[:, None]
+                is_twin = by_another & (self._position.take(cells) == access.position)
+                if (is_twin & ~known & self._cluster.shared.is_unknown(cells)).any():
+                    self._cluster.launch.assumed_equal.add(access.position)
                 known |= is_twin & ~access.differs() if access.differs else is_twin
             self._require(known, "race", access)
         if access.is_async_proxy and (self._is_strict or access.kind == READ):
             is_generic = (clocks >= 0) & (times > 0)
-            if not self._is_strict and self._machine.code[access.position].opcode == "wgmma":
+            if not self._is_strict and self._cluster.code[access.position].opcode == "wgmma":
                 is_generic &= clocks < COPY * size  # Triton goes from cp.async to wgmma with no fence
             if is_generic.any():
                 fenced = self._ordering.knows(access.threads, np.maximum(clocks, 0) + FENCED * size, times)
                 self._require(fenced | ~is_generic, "fence", access)
 
-    def _require(self, known: Flags, kind: Any, access: Access) -> None:
+    def _require(self, known: Flags, kind: Kind, access: Access) -> None:
         if not known.all():
             row, column = np.argwhere(~known)[0]
             cell = int(access.cells[row, column])
-            old = self._machine.site(int(self._writer[cell]), int(self._position[cell]))
+            old = self._cluster.site(int(self._writer[cell]), int(self._position[cell]))
             raise self._conflict(kind, access, row, cell, old, wrote=True)
 
     def _after_reads(self, access: Access) -> None:
@@ -134,27 +136,27 @@ class Races:
                 continue
             rows, readers = rows[is_hit] - 1, read.threads[is_hit][:, None]
             clocks, times = np.full_like(readers, -1) if read.is_event else readers, np.full_like(readers, read.time)
-            checks = [("race", clocks)]
+            checks: list[tuple[Kind, Integers]] = [("race", clocks)]
             if self._is_strict and access.is_async_proxy and not read.is_event:
                 checks.append(("fence", clocks + FENCED * size))
             for kind, needed in checks:
                 if not (known := self._ordering.knows(access.threads[rows], needed, times)).all():
                     at = int(known.argmin())
-                    old = self._machine.site(int(readers[at, 0]), read.position)
+                    old = self._cluster.site(int(readers[at, 0]), read.position)
                     raise self._conflict(kind, access, rows[at], int(read.cells[is_hit][at]), old, wrote=False)
             if is_hit.all():
                 del self._reads[key]
             else:
                 read.threads, read.cells = read.threads[~is_hit], read.cells[~is_hit]
 
-    def _conflict(self, kind: Any, access: Access, row: int, cell: int, old: Site, wrote: bool) -> Fault:
-        does = f"{'writes' if access.kind in (WRITE, COPY) else 'reads'} {self._machine.shared.describe(cell)}"
+    def _conflict(self, kind: Kind, access: Access, row: int, cell: int, old: Site, wrote: bool) -> Fault:
+        does = f"{'writes' if access.kind in (WRITE, COPY) else 'reads'} {self._cluster.shared.describe(cell)}"
         if kind == "fence":
             text = f"{does}, which {old} {'wrote' if wrote else 'read'}, with no fence.proxy.async between them"
         else:
             text = f"{does} while {old} may still be {'writing' if wrote else 'reading'} them"
         return self._fault(kind, access, row, text, old)
 
-    def _fault(self, kind: Any, access: Access, row: int, text: str, old: Site) -> Fault:
-        self._machine.thread = int(access.threads[row])
+    def _fault(self, kind: Kind, access: Access, row: int, text: str, old: Site) -> Fault:
+        self._cluster.thread = int(access.threads[row])
         return Fault(kind, text, old)

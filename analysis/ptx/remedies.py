@@ -5,7 +5,14 @@ import itertools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from matweld.analysis.banks.access import padding_text, pitches_between, swizzle_text, swizzles_within
+from matweld.analysis.banks.layouts import (
+    padded,
+    padding_text,
+    paddings,
+    pitches_between,
+    swizzle_text,
+    swizzles_within,
+)
 from matweld.analysis.banks.report import Fix
 from matweld.analysis.banks.rules import WAVEFRONT, WORD, Integers, Unanalysed
 from matweld.analysis.ptx.counting import Priced, costs, report_of
@@ -18,10 +25,6 @@ class _Change(NamedTuple):
     description: str
     numbers: dict[str, int]
     move: Callable[[Integers], Integers]  # of offsets in the variable
-
-
-def _padded(pitch: int, pad: int, offsets: Integers) -> Integers:
-    return offsets + offsets // pitch * pad
 
 
 class _Variable:
@@ -53,11 +56,8 @@ class _Variable:
         unit = 16 if any(each.opcode == "wmma" for each in self.instructions) else self.unit
         pitches = pitches_between(self.worst.executions.addresses[0], self.worst.executions.active[0])
         pitches = pitches[:1] if unit > self.unit else [*pitches, WAVEFRONT]
-        for pitch in [pitch for pitch in dict.fromkeys(pitches) if unit < pitch < len(self.span) and pitch % unit == 0][
-            :12
-        ]:
-            for pad in range(unit, min(WAVEFRONT, pitch), unit):
-                yield _Change(*padding_text(pitch, pad, self.element), functools.partial(_padded, pitch, pad))
+        for pitch, pad in paddings(pitches, unit, len(self.span)):
+            yield _Change(*padding_text(pitch, pad, self.element), functools.partial(padded, pitch, pad))
 
     def swizzles(self) -> Iterator[_Change]:
         if not any(each.opcode == "wmma" for each in self.instructions):

@@ -10,15 +10,13 @@ from matweld.analysis.ptx.memory import require_aligned
 from matweld.analysis.ptx.operands import Variable
 from matweld.analysis.ptx.ordering import READ, WRITE, Ordering
 from matweld.analysis.ptx.races import Access, Races
-from matweld.analysis.ptx.values import UNWRITTEN, Doubt, simplified
+from matweld.analysis.ptx.values import UNWRITTEN, Taint, simplified
 from matweld.analysis.simulator.faults import Fault
-from matweld.analysis.simulator.shared import SMEM_START
+from matweld.analysis.simulator.shared import RANK_SHIFT, SMEM_START
 from matweld.codegen.expr import round_up
 
 if TYPE_CHECKING:
     from matweld.analysis.ptx.cluster import Cluster
-
-RANK_SHIFT = 24  # a shared address has its CTA's rank from this bit up
 
 
 class SharedLayout:
@@ -59,10 +57,9 @@ class SharedMemory:
         self._cluster, self.layout, self._cell = cluster, launch.layout, launch.program.smallest_access
         self.pitch = round_up(self.layout.whole.stop, 1024)
         self.bytes = np.zeros(self.pitch * cluster.ctas, np.uint8)
-        self._states = np.zeros(len(self.bytes) // self._cell, np.int32)  # a cell's doubt plus 1, or 0 if unwritten
-        self._states.reshape(cluster.ctas, -1)[:, : SMEM_START // self._cell] = (
-            1  # any bits will do in the driver's part
-        )
+        self._states = np.zeros(len(self.bytes) // self._cell, np.int32)  # a cell's taint plus 1, or 0 if unwritten
+        # Any bits will do in the driver's part.
+        self._states.reshape(cluster.ctas, -1)[:, : SMEM_START // self._cell] = 1
         self.races = None
         if isinstance(cluster.ordering, Ordering):
             self.races = Races(len(self._states), cluster.ordering, launch.program.is_strict, cluster)
@@ -98,7 +95,7 @@ class SharedMemory:
         cells = (offsets // self._cell)[..., None]
         return cells if size <= self._cell else cells + np.arange(size // self._cell)
 
-    def read(self, threads: Integers, offsets: Integers, dtype: Any, **how: Any) -> tuple[Any, Doubt]:
+    def read(self, threads: Integers, offsets: Integers, dtype: Any, **how: Any) -> tuple[Any, Taint]:
         """`offsets` has a row of elements for each thread. `how` gives further fields of the `Access`."""
         cells, cluster = self._cells(offsets, dtype.itemsize), self._cluster
         if how.pop("is_checked", True) and self.races:
@@ -107,21 +104,21 @@ class SharedMemory:
         lowest, highest = int(states.min()), int(states.max())
         if lowest > 1 and highest <= UNWRITTEN:
             return None, highest - 1
-        doubts: Any = 0 if lowest == highest == 1 else states - 1
+        taints: Any = 0 if lowest == highest == 1 else states - 1
         if not lowest:
             rows = np.nonzero(is_unwritten := states == 0)[0]
-            doubts[is_unwritten] = cluster.doubts.unwritten(threads[rows], cells[is_unwritten])
+            taints[is_unwritten] = cluster.taints.unwritten(threads[rows], cells[is_unwritten])
         values = self.bytes.view(dtype).take(offsets // dtype.itemsize)
-        return values, doubts if type(doubts) is int else simplified(doubts.max(-1))
+        return values, taints if type(taints) is int else simplified(taints.max(-1))
 
     def write(
-        self, threads: Integers, offsets: Integers, values: Any, doubt: Doubt, kind: int = WRITE, **how: Any
+        self, threads: Integers, offsets: Integers, values: Any, taint: Taint, kind: int = WRITE, **how: Any
     ) -> None:
         size, view = values.dtype.itemsize, self.bytes.view(values.dtype)
         cells, places = self._cells(offsets, size), offsets // size
 
         def differs() -> Any:
-            known = (self._states.take(cells) == 1) & (np.asarray(doubt) == 0)[..., None]
+            known = (self._states.take(cells) == 1) & (np.asarray(taint) == 0)[..., None]
             return (known & (view.take(places) != values)[..., None]).reshape(len(threads), -1)
 
         access = Access(self._cluster.position, threads, cells.reshape(len(threads), -1), kind, differs=differs, **how)
@@ -129,15 +126,15 @@ class SharedMemory:
             self.races.write(access)
             self._cluster.require_no_mbarrier(offsets, size)
         view[places] = values
-        self._states[cells] = doubt + 1 if type(doubt) is int else doubt[..., None] + 1
+        self._states[cells] = taint + 1 if type(taint) is int else taint[..., None] + 1
         if self.races and not access.is_atomic:
             self.races.check_overlap(access)
 
     def is_unknown(self, cells: Integers) -> Any:
         return self._states.take(cells) > 1
 
-    def forget(self, variable: Variable | None, doubt: int) -> None:
+    def forget(self, variable: Variable | None, taint: int) -> None:
         """Follows a write to an address that is not known, which may have gone anywhere in the variable."""
         span = self.layout.spans[variable] if variable else self.layout.whole
         states = self._states.reshape(self._cluster.ctas, -1)[:, span.start // self._cell : -(-span.stop // self._cell)]
-        np.maximum(states, doubt + 1, out=states)
+        np.maximum(states, taint + 1, out=states)

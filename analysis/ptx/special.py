@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from matweld.analysis.simulator.shared import RANK_SHIFT
 from matweld.codegen.expr import round_up
 
 Triple = tuple[int, ...]
@@ -69,7 +70,7 @@ def _in_any_cluster(name: str, shape: Shape) -> Any:
         "lanemask_le": 2 * bit - 1,
         "lanemask_ge": -bit,
         "lanemask_gt": -2 * bit,
-        "reserved_smem_offset_1": rank << 24 | 64,  # where cooperative groups keep the scratch of wide tiles
+        "reserved_smem_offset_1": rank << RANK_SHIFT | 64,  # where cooperative groups keep the scratch of wide tiles
         "dynamic_smem_size": shape.dynamic_smem,
     }
     value = np.asarray(values.get(base, 0)).astype(np.uint32)

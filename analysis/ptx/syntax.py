@@ -117,11 +117,8 @@ def _directive(module: Module, text: str) -> None:
 
 
 def _function(module: Module, statement: Statement) -> Function:
-    if (
-        found := _HEADER.match(
-            statement.text, statement.text.index(".entry" if ".entry" in statement.text else ".func")
-        )
-    ) is None:
+    start = statement.text.index(".entry" if ".entry" in statement.text else ".func")
+    if (found := _HEADER.match(statement.text, start)) is None:
         raise module.error(statement.line, f"is not PTX: {shortened(statement.text)!r} names no function")
     kind, results, name, params, rest = found.groups()
     lists = ([each.strip() for each in (text or "").split(",") if each.strip()] for text in (results, params))

@@ -50,11 +50,8 @@ class Tally:
             ranks, offsets = np.divmod(offsets, cluster.shared.pitch)
             is_own = ranks == cluster.ranks[threads.index]
             if not is_own.all() and not cluster.code[cluster.position].has("async"):
-                threads, offsets, sources = (
-                    threads.chosen(is_own),
-                    offsets[is_own],
-                    None if sources is None else sources[is_own],
-                )
+                threads, offsets = threads.chosen(is_own), offsets[is_own]
+                sources = None if sources is None else sources[is_own]
         if cluster.position in self._unrolled:
             part = self._iteration(cluster, threads, offsets)
         if cluster.position in self._sunk:

@@ -60,12 +60,8 @@ def launch_of(compiled: Any, program: Program, given: dict[str, Any], args: Any)
     for kind, value in _flattened(types, args):
         if kind.startswith("tensordesc"):
             flat += _described(value, next(metas, None))
+        elif kind.startswith("fp"):
+            flat.append(float(value))
         elif kind != "constexpr":
-            flat.append(
-                float(value)
-                if kind.startswith("fp")
-                else getattr(value, "base", value)
-                if hasattr(value, "data_ptr")
-                else value
-            )
+            flat.append(getattr(value, "base", value) if hasattr(value, "data_ptr") else value)
     return own, flat + [None] * (count - len(flat))  # Triton adds pointers to scratch memory

@@ -1,8 +1,8 @@
 """Sets of threads, and the registers of all threads of a cluster.
 
 A register holds an array with an element for each thread, or one scalar if all threads agree. Beside it stands its
-*doubt*, in the same form. That is 0 for a known value, and otherwise a code for the instruction that could not tell the
-value. A result has the largest doubt of its operands, and the codes from UNWRITTEN up stand for reads of shared memory
+*taint*, in the same form. That is 0 for a known value, and otherwise a code for the instruction that could not tell the
+value. A result has the largest taint of its operands, and the codes from UNWRITTEN up stand for reads of shared memory
 that nothing had written.
 """
 
@@ -16,7 +16,7 @@ from matweld.analysis.banks.rules import Flags, Integers
 from matweld.analysis.ptx.operands import Register
 
 UNWRITTEN = 1 << 24
-Doubt = Any  # an int, or an array of them
+Taint = Any  # an int, or an array of them
 STORAGE: dict[int, Any] = {1: np.bool_, 8: np.uint8, 16: np.uint16, 32: np.uint32, 64: np.uint64}
 _ZEROS = {bits: kind(0) for bits, kind in STORAGE.items()}
 
@@ -65,7 +65,7 @@ class Threads:
         return Threads.of(self.spread(condition))
 
     def pick(self, value: Any) -> Any:
-        """Returns these threads' elements of a register's value or doubt."""
+        """Returns these threads' elements of a register's value or taint."""
         if not isinstance(value, np.ndarray) or not value.ndim:
             return np.full(self.count, value)
         return value if self.is_all else value[self.index]
@@ -78,8 +78,8 @@ class Threads:
         whole[..., self.index] = picked
         return whole
 
-    def worst(self, doubt: Doubt) -> int:
-        return doubt if type(doubt) is int else int(self.pick(doubt).max())
+    def worst(self, taint: Taint) -> int:
+        return taint if type(taint) is int else int(self.pick(taint).max())
 
 
 @functools.lru_cache(maxsize=8192)
@@ -87,17 +87,17 @@ def _interned(flags: bytes) -> Threads:
     return Threads(np.frombuffer(flags, bool))
 
 
-def larger(first: Doubt, second: Doubt) -> Doubt:
+def larger(first: Taint, second: Taint) -> Taint:
     if type(first) is int and type(second) is int:
         return first if first > second else second
     return second if type(first) is int and not first else np.maximum(first, second)
 
 
-def simplified(doubts: Any) -> Doubt:
-    """An array of doubts becomes one int if that loses nothing, so that later instructions need not compute."""
-    if type(doubts) is int or not (worst := int(doubts.max())):
-        return doubts if type(doubts) is int else 0
-    return worst if worst < UNWRITTEN and doubts.all() else doubts
+def simplified(taints: Any) -> Taint:
+    """An array of taints becomes one int if that loses nothing, so that later instructions need not compute."""
+    if type(taints) is int or not (worst := int(taints.max())):
+        return taints if type(taints) is int else 0
+    return worst if worst < UNWRITTEN and taints.all() else taints
 
 
 class _Values(dict[Any, Any]):
@@ -108,19 +108,19 @@ class _Values(dict[Any, Any]):
 class Registers:
     def __init__(self, threads: int) -> None:
         self.values = _Values()
-        self.doubts: dict[Register, Doubt] = {}  # only those that have one
+        self.taints: dict[Register, Taint] = {}  # only those that have one
         self.alive = threads  # how many have not exited
         self._writers: dict[Register, Threads | None] = {}  # the one set that has written it, or None for several
 
-    def doubt(self, sources: Iterable[Register]) -> Doubt:
+    def taint(self, sources: Iterable[Register]) -> Taint:
         total = 0
         for source in sources:
-            if (own := self.doubts.get(source)) is not None:
+            if (own := self.taints.get(source)) is not None:
                 total = larger(total, own)
         return total
 
-    def write(self, register: Register | None, threads: Threads, value: Any, doubt: Doubt = 0) -> None:
-        """`value` may be None where the doubt is total. Threads that have never written need not be spared."""
+    def write(self, register: Register | None, threads: Threads, value: Any, taint: Taint = 0) -> None:
+        """`value` may be None where the taint is total. Threads that have never written need not be spared."""
         if register is None:
             return
         if value is not None and value.dtype != (kind := STORAGE[register.bits]):
@@ -131,12 +131,12 @@ class Registers:
             self._writers[register] = threads
             self.values[register] = _ZEROS[register.bits] if value is None else value
         else:
-            self._writers[register], old = None, self.doubts.get(register, 0)
+            self._writers[register], old = None, self.taints.get(register, 0)
             if value is not None:
                 self.values[register] = np.where(threads.flags, value, self.values[register])
-            if type(old) is not int or type(doubt) is not int or not (old == doubt or 0 < old < UNWRITTEN > doubt > 0):
-                doubt = np.where(threads.flags, doubt, old)
-        if type(doubt) is int and not doubt:
-            self.doubts.pop(register, None)
+            if type(old) is not int or type(taint) is not int or not (old == taint or 0 < old < UNWRITTEN > taint > 0):
+                taint = np.where(threads.flags, taint, old)
+        if type(taint) is int and not taint:
+            self.taints.pop(register, None)
         else:
-            self.doubts[register] = doubt
+            self.taints[register] = taint

@@ -7,6 +7,16 @@ from matweld.analysis.simulator.faults import Fault, Site, WarpSite
 from matweld.analysis.simulator.ordering import EventCounter, Events, contains
 from matweld.fusion.errors import counted
 
+NAMED_BARRIERS = 16
+
+
+def require_named_barrier(number: int, threads: int | None) -> None:
+    """With no count of `threads`, it is for the whole CTA."""
+    if number >= NAMED_BARRIERS or (threads is not None and (threads % 32 or not threads)):
+        raise Fault(
+            "barrier", f"counts {threads} threads at barrier {number}; it takes whole warps at barriers 0 to 15"
+        )
+
 
 @dataclass
 class MBarrier:
@@ -27,6 +37,10 @@ class MBarrier:
     completions: tuple[int, ...] = ()  # the events of the last two phases
     passed_waits: dict[int, Site] = field(default_factory=dict)  # the waits that passed in this phase
     remote_store: Site | None = None  # the last st.async that signals it
+
+    def __post_init__(self) -> None:
+        if not 0 < self.count < 1 << 20:
+            raise Fault("barrier", f"sets a count of {self.count}, and an mbarrier takes 1 to 2^20 - 1")
 
     def arrive(self, known: Events, site: Site, bytes_expected: int) -> None:
         if self.arrivals == self.count:

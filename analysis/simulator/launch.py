@@ -13,7 +13,7 @@ from matweld.analysis.simulator.faults import Fault, Site
 from matweld.analysis.simulator.interpreter import prepare
 from matweld.analysis.simulator.ordering import ALL_LANES, contains
 from matweld.analysis.simulator.scratch import ScratchMemory
-from matweld.analysis.simulator.shared import SMEM_START, SharedMemory
+from matweld.analysis.simulator.shared import RANK_SHIFT, SMEM_START, SharedMemory
 from matweld.analysis.simulator.state import Cluster, Cta, Wait, Warp
 from matweld.analysis.simulator.tensors import POINTER_SHIFT, BoundMap, GlobalMemory
 from matweld.codegen.cuda import Source
@@ -97,7 +97,7 @@ def _warps(cluster: Cluster, values: dict[Var, Any]) -> Iterator[Warp]:
         cta = Cta(cluster, first + rank, SharedMemory(kernel), kernel.launch.threads // 32)
         cluster.ctas.append(cta)
         for index in range(kernel.launch.threads // 32):
-            own = values | {BLOCK: cta.index, THREAD: 32 * index + LANES, SMEM: rank << 24 | SMEM_START}
+            own = values | {BLOCK: cta.index, THREAD: 32 * index + LANES, SMEM: rank << RANK_SHIFT | SMEM_START}
             yield Warp(cta, index, own, kernel.body[0], kernel.launch.registers, may_touch_global)
 
 

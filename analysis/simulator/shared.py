@@ -13,6 +13,8 @@ from matweld.codegen.expr import round_up
 from matweld.codegen.ir import KernelIR, SharedBuffer
 
 SMEM_START = 1024  # the driver keeps the first KiB
+RANK_SHIFT = 24  # a shared address has its CTA's rank from this bit up
+OFFSET_MASK = (1 << RANK_SHIFT) - 1
 
 
 class Footprint(NamedTuple):
@@ -25,7 +27,7 @@ class Footprint(NamedTuple):
     @staticmethod
     def of(starts: Integers, size: int) -> "Footprint":
         first, end = int(starts.min()), int(starts.max()) + size
-        if first < 0 or end > 1 << 24:
+        if first < 0 or end > 1 << RANK_SHIFT:
             return Footprint(first, end, 0)  # in no buffer
         flags = np.zeros(end - first, bool)
         flags[starts.reshape(-1, 1) - first + np.arange(size)] = True

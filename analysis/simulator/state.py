@@ -14,7 +14,7 @@ from matweld.analysis.simulator.barriers import MBarrier, ThreadBarrier
 from matweld.analysis.simulator.faults import Fault, Site, WarpSite
 from matweld.analysis.simulator.ordering import ALL_LANES, EventCounter, Events, KnownEvents, Lanes
 from matweld.analysis.simulator.scratch import LaunchEvents
-from matweld.analysis.simulator.shared import Footprint, SharedMemory, SmemRecord
+from matweld.analysis.simulator.shared import OFFSET_MASK, RANK_SHIFT, Footprint, SharedMemory, SmemRecord
 from matweld.analysis.simulator.tensor_memory import TensorMemory
 from matweld.analysis.simulator.tensors import GlobalMemory
 from matweld.codegen.expr import Var
@@ -182,13 +182,13 @@ class Warp:
             )
 
     def locate(self, address: int) -> tuple[Cta, int]:
-        """Splits a shared address into its CTA, whose rank is in the bits from 24 up, and its offset."""
-        ctas, rank = self.cta.cluster.ctas, address >> 24
+        """Splits a shared address into its CTA and its offset."""
+        ctas, rank = self.cta.cluster.ctas, address >> RANK_SHIFT
         if not 0 <= rank < len(ctas):
             raise Fault("bounds", f"is out of bounds: it names rank {rank} in a cluster of {len(ctas)}")
         if not ctas[rank].running:
             raise Fault("exit", f"reaches into CTA {ctas[rank].index}, which has exited")
-        return ctas[rank], address & 0xFFFFFF
+        return ctas[rank], address & OFFSET_MASK
 
     def base_buffers(self, operand: int) -> list[SharedBuffer]:
         """Returns the buffers that the running instruction's shared-memory operand of this index derives from."""

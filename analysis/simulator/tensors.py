@@ -1,6 +1,7 @@
 """Global memory: a launch's tensors, as pointers and as tensor maps."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,6 +13,11 @@ from matweld.codegen.launch import TensorLayout, TensorMap
 
 Bytes = NDArray[np.uint8]
 POINTER_SHIFT = 48  # a global address is its argument's number above this bit, and a byte offset below
+
+
+def window_of(addresses: Any) -> Any:
+    """Returns the number above POINTER_SHIFT. It is rounded, since an offset may be negative."""
+    return addresses + (1 << POINTER_SHIFT - 1) >> POINTER_SHIFT
 
 
 class GlobalMemory:

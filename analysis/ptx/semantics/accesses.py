@@ -8,14 +8,15 @@ import numpy as np
 from matweld.analysis.banks.rules import Integers
 from matweld.analysis.ptx import dependences
 from matweld.analysis.ptx.cluster import Cluster
-from matweld.analysis.ptx.memory import LOCAL_WINDOW, SHARED_WINDOW, require_aligned, widened, window_of
+from matweld.analysis.ptx.memory import LOCAL_WINDOW, SHARED_WINDOW, require_aligned, widened
 from matweld.analysis.ptx.operands import Operand, bits_of
 from matweld.analysis.ptx.semantics import floats
 from matweld.analysis.ptx.semantics.barriers import groups
 from matweld.analysis.ptx.semantics.decoding import Decoding, Run, assign, dtype_of, listed, means
 from matweld.analysis.ptx.semantics.remote import reach
-from matweld.analysis.ptx.values import Doubt, Threads, larger
+from matweld.analysis.ptx.values import Taint, Threads, larger
 from matweld.analysis.simulator.faults import Fault
+from matweld.analysis.simulator.tensors import window_of
 
 SPACES = r"global const local param(::\w+)? shared(::\w+)?"
 ORDERS = "weak volatile relaxed acquire release acq_rel cta cluster gpu sys"
@@ -38,8 +39,8 @@ class Location:
         self, cluster: Cluster, threads: Threads, by_warp: bool = False
     ) -> Iterator[tuple[str, Threads, Integers]]:
         """Yields each state space that the threads point into, with those threads and their addresses in it."""
-        value, doubt = self._address(cluster)
-        if not (threads := cluster.doubts.certain(threads, doubt, by_warp)).count:
+        value, taint = self._address(cluster)
+        if not (threads := cluster.taints.certain(threads, taint, by_warp)).count:
             return
         addresses = threads.pick(value)
         if self._space != "generic":
@@ -83,7 +84,7 @@ class Location:
 
 def read(
     cluster: Cluster, space: str, threads: Threads, offsets: Integers, dtype: Any, **how: Any
-) -> tuple[Any, Doubt]:
+) -> tuple[Any, Taint]:
     """`offsets` has a row for each thread."""
     if space == "shared":
         return cluster.shared.read(threads.index, offsets, dtype, **how)
@@ -91,14 +92,14 @@ def read(
 
 
 def write(
-    cluster: Cluster, space: str, threads: Threads, offsets: Integers, values: Any, doubt: Doubt, **how: Any
+    cluster: Cluster, space: str, threads: Threads, offsets: Integers, values: Any, taint: Taint, **how: Any
 ) -> None:
     if space == "shared":
-        cluster.shared.write(threads.index, offsets, values, doubt, **how)
+        cluster.shared.write(threads.index, offsets, values, taint, **how)
     elif space == "local":
-        cluster.local.write(offsets, values, doubt)
+        cluster.local.write(offsets, values, taint)
     else:
-        cluster.launch.memory.write(offsets, values, cluster.doubts.use(doubt, "stores it"))
+        cluster.launch.memory.write(offsets, values, cluster.taints.use(taint, "stores it"))
 
 
 def _synchronizing(x: Decoding, run: Run) -> Run:
@@ -157,11 +158,8 @@ def _is_atomic(x: Decoding) -> bool:
 @means("ld", "ldu", modifiers=f"{SPACES} {ORDERS} {_HINTS}")
 def _load(x: Decoding) -> Run:
     results, dtype, is_atomic = x.results(), dtype_of(x.types[0]), _is_atomic(x)
-    location, steps = (
-        Location(x, x.operands[1], dtype.itemsize * len(results)),
-        dtype.itemsize * np.arange(len(results)),
-    )
-    is_plain = not dependences.is_strong(x.instruction)
+    location = Location(x, x.operands[1], dtype.itemsize * len(results))
+    steps, is_plain = dtype.itemsize * np.arange(len(results)), not dependences.is_strong(x.instruction)
 
     def run(cluster: Cluster, threads: Threads) -> None:
         for space, part, offsets in location.each(cluster, threads):
@@ -181,8 +179,8 @@ def _store(x: Decoding) -> Run:
     def run(cluster: Cluster, threads: Threads) -> None:
         for space, part, offsets in location.each(cluster, threads):
             if cluster.launch.needs_result[x.position]:
-                values, doubt = table(cluster, part)
-                write(cluster, space, part, offsets[:, None] + steps, values.view(bits), doubt, is_atomic=is_atomic)
+                values, taint = table(cluster, part)
+                write(cluster, space, part, offsets[:, None] + steps, values.view(bits), taint, is_atomic=is_atomic)
 
     return _synchronizing(x, run)
 
@@ -209,18 +207,17 @@ def update_of(x: Decoding, kind: str) -> Callable[..., Any]:
     update, single = _UPDATES[x.one_of(*_UPDATES)], kind.removesuffix("x2")
     if not floats.is_float(kind):
         return update
-    return floats.by_element(
-        kind,
-        lambda a, b: floats.encoded(
-            single, update(*(floats.decoded(single, each).astype(np.float64) for each in (a, b)))
-        ),
-    )
+
+    def rounded(*operands: Any) -> Any:
+        return floats.encoded(single, update(*(floats.decoded(single, each).astype(np.float64) for each in operands)))
+
+    return floats.by_element(kind, rounded)
 
 
 def updated(
-    update: Callable[..., Any], offsets: Integers, old: Any, operands: list[Any], doubts: Any
+    update: Callable[..., Any], offsets: Integers, old: Any, operands: list[Any], taints: Any
 ) -> tuple[Any, Any, Any]:
-    """Applies atomics in the order of their threads. Returns what each found, the final values, and doubts."""
+    """Applies atomics in the order of their threads. Returns what each found, the final values, and taints."""
     _, first, back, counts = np.unique(offsets.ravel(), return_index=True, return_inverse=True, return_counts=True)
     order = back.argsort(kind="stable")
     starts, current, found = counts.cumsum() - counts, old.ravel()[first], np.empty(offsets.size, old.dtype)
@@ -229,9 +226,9 @@ def updated(
         members = order[starts[places] + turn]
         found[members] = current[places]
         current[places] = update(current[places], *(operand.ravel()[members] for operand in operands))
-    if type(doubts) is not int:
-        doubts = np.maximum.reduceat(doubts.ravel()[order], starts)[back].reshape(offsets.shape)
-    return found.reshape(offsets.shape), current[back].reshape(offsets.shape), doubts
+    if type(taints) is not int:
+        taints = np.maximum.reduceat(taints.ravel()[order], starts)[back].reshape(offsets.shape)
+    return found.reshape(offsets.shape), current[back].reshape(offsets.shape), taints
 
 
 @means("atom", "red", modifiers=rf"{SPACES} {ORDERS} {REDUCTIONS} noftz L2::\w+ v[248]")
@@ -246,17 +243,17 @@ def _atomic(x: Decoding) -> Run:
             if not cluster.launch.needs_result[x.position]:
                 continue
             offsets = starts[:, None] + dtype.itemsize * np.arange(count)
-            old, doubt = read(cluster, space, part, offsets, dtype, is_checked=False)  # its write is checked
+            old, taint = read(cluster, space, part, offsets, dtype, is_checked=False)  # its write is checked
             operands = [table(cluster, part) for table in tables]
             for _, own in operands:
-                doubt = larger(doubt, own)
+                taint = larger(taint, own)
             found, new = None, operands[0][0]
-            if old is not None and (type(doubt) is not int or not doubt):
-                found, new, doubt = updated(update, offsets, old, [values for values, _ in operands], doubt)
+            if old is not None and (type(taint) is not int or not taint):
+                found, new, taint = updated(update, offsets, old, [values for values, _ in operands], taint)
                 cluster.launch.progress += bool((new != old).any())
                 cluster.launch.charge(cluster, 10 + 4 * part.count // len(set(starts.tolist())))
-            write(cluster, space, part, offsets, new, doubt, is_atomic=True)
+            write(cluster, space, part, offsets, new, taint, is_atomic=True)
             if results:
-                assign(cluster, part, results, found, doubt)
+                assign(cluster, part, results, found, taint)
 
     return _synchronizing(x, run)

@@ -8,9 +8,9 @@ from matweld.analysis.banks.rules import Integers
 from matweld.analysis.ptx.cluster import Cluster
 from matweld.analysis.ptx.semantics.decoding import Decoding, Run, means, reader, registers_in
 from matweld.analysis.ptx.values import Threads
+from matweld.analysis.simulator.barriers import require_named_barrier
 from matweld.analysis.simulator.faults import Fault
 from matweld.analysis.simulator.ordering import Events
-from matweld.analysis.simulator.semantics.sync import NAMED_BARRIERS
 from matweld.fusion.errors import counted
 
 
@@ -21,7 +21,7 @@ class _Meeting:
         self._cluster, self.name, self._scope, self.count = cluster, name, scope, count
         self.arrived, self.sites = scope - scope, dict[int, Threads]()
         self.known: Events = 0
-        self.is_over, self.ayes, self.doubt = False, 0, 0
+        self.is_over, self.votes, self.taint = False, 0, 0
         self.passing: list[tuple[int, int, Threads]] = []  # threads that were past a barrier when others waited at it
 
     def arrive(self, threads: Threads, known: Events, is_aligned: bool) -> None:
@@ -92,10 +92,7 @@ def _named_barrier(x: Decoding) -> Run:
     is_aligned, is_plain, x.work = x.opcode == "bar" or x.has("aligned"), not count and not result, 10
 
     def meeting_of(cluster: Cluster, rank: int, number: int, count: int | None = None) -> _Meeting:
-        if number >= NAMED_BARRIERS or (count is not None and (count % 32 or not count)):
-            raise Fault(
-                "barrier", f"counts {count} threads at barrier {number}; it takes whole warps at barriers 0 to 15"
-            )
+        require_named_barrier(number, count)
         scope, meeting = cluster.of_cta(rank), cluster.state.get(("barrier", rank, number))
         if meeting is None or meeting.settle():
             meeting = cluster.state["barrier", rank, number] = _Meeting(cluster, f"barrier {number}", scope, count)
@@ -112,8 +109,10 @@ def _named_barrier(x: Decoding) -> Run:
             cluster.ordering.acquire(threads, meeting.known, covers=True)
             if result:
                 total = meeting.arrived.count
-                value = meeting.ayes if x.has("popc") else meeting.ayes == total if x.has("and") else meeting.ayes > 0
-                cluster.registers.write(result, threads, np.uint32(value), meeting.doubt)
+                value = (
+                    meeting.votes if x.has("popc") else meeting.votes == total if x.has("and") else meeting.votes > 0
+                )
+                cluster.registers.write(result, threads, np.uint32(value), meeting.taint)
             return cluster.go(x.position + 1, threads)
 
         cluster.wait(threads, resume, meeting.cause)
@@ -135,8 +134,8 @@ def _named_barrier(x: Decoding) -> Run:
         for group, key in list(groups(threads, *columns)):
             meeting, cluster.thread = meeting_of(cluster, *key), group.first
             if vote:
-                meeting.ayes += int(group.pick(vote(cluster.registers.values)).sum())
-                meeting.doubt = max(meeting.doubt, group.worst(cluster.registers.doubt(voters)))
+                meeting.votes += int(group.pick(vote(cluster.registers.values)).sum())
+                meeting.taint = max(meeting.taint, group.worst(cluster.registers.taint(voters)))
             for at, everyone in ahead if is_aligned and not count and cluster.launch.finds_faults else ():
                 others, may_return = everyone.where(cluster.ranks == key[0]), x.position in x.program.flow.after(at)
                 if others.where(group.warps.flags).count or (others.count and not may_return):

@@ -49,7 +49,7 @@ def _call(x: Decoding) -> Run:
     callee = next((operand for operand in x.operands if isinstance(operand, Function)), None)
     if callee is None or callee.name != "vprintf":
         raise Unsupported("it calls a function that is recursive, external or reached through a pointer")
-    return _nothing(x)
+    return nothing(x)
 
 
 @means(
@@ -64,6 +64,6 @@ def _call(x: Decoding) -> Run:
 )
 @means("prefetch", "prefetchu", "applypriority", "discard", "cp.async.bulk.prefetch", modifiers=r"[\w:]+")
 @means("setmaxnreg", modifiers="inc dec sync aligned")
-def _nothing(x: Decoding) -> Run:
+def nothing(x: Decoding) -> Run:
     x.is_pure = True
     return lambda cluster, threads: None

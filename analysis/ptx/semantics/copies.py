@@ -21,7 +21,7 @@ from matweld.analysis.ptx.semantics.decoding import Decoding, Run, dtype_of, lis
 from matweld.analysis.ptx.semantics.mbarriers import mbarrier_at, shared_offsets
 from matweld.analysis.ptx.semantics.remote import outlive
 from matweld.analysis.ptx.tally import line_relative
-from matweld.analysis.ptx.values import Doubt, Threads, larger
+from matweld.analysis.ptx.values import Taint, Threads, larger
 from matweld.analysis.simulator.faults import Fault
 
 WORD, BYTE = np.dtype(np.uint32), np.dtype(np.uint8)
@@ -55,21 +55,21 @@ class Groups:
 
 def fetched(cluster: Cluster, addresses: Integers, is_read: Any, dtype: Any) -> tuple[Any, Any]:
     """Reads global memory where `is_read`, and gives zeros elsewhere."""
-    values, doubts = np.zeros(addresses.shape, dtype), np.zeros(addresses.shape, np.int32)
+    values, taints = np.zeros(addresses.shape, dtype), np.zeros(addresses.shape, np.int32)
     if (is_all := is_read.all()) or is_read.any():
-        found, doubt = cluster.launch.memory.read(addresses if is_all else addresses[is_read], dtype, cluster.unknown)
+        found, taint = cluster.launch.memory.read(addresses if is_all else addresses[is_read], dtype, cluster.unknown)
         if is_all:
-            return values if found is None else found, doubt
-        values[is_read], doubts[is_read] = 0 if found is None else found, doubt
-    return values, doubts
+            return values if found is None else found, taint
+        values[is_read], taints[is_read] = 0 if found is None else found, taint
+    return values, taints
 
 
-def as_words(values: Any, doubt: Doubt) -> tuple[Any, Doubt]:
+def as_words(values: Any, taint: Taint) -> tuple[Any, Taint]:
     """Regroups rows of smaller elements."""
     if values.itemsize >= 4:
-        return values, doubt
+        return values, taint
     words = values.view(WORD)
-    return words, doubt if type(doubt) is int else doubt.reshape(*words.shape, -1).max(-1)
+    return words, taint if type(taint) is int else taint.reshape(*words.shape, -1).max(-1)
 
 
 @means("cp.async.ca", "cp.async.cg", modifiers=r"shared(::cta)? global L2::\w+")
@@ -83,16 +83,16 @@ def _copy(x: Decoding) -> Run:
     x.work = 30
 
     def run(cluster: Cluster, threads: Threads) -> None:
-        origins, doubt = source(cluster)
-        doubt, counts = larger(doubt, cluster.registers.doubt(limiters)), limit(cluster.registers.values)
+        origins, taint = source(cluster)
+        taint, counts = larger(taint, cluster.registers.taint(limiters)), limit(cluster.registers.values)
         for _, part, addresses in location.parts(cluster, threads):
             offsets = location.resolved(cluster, "shared", part, addresses)
             sizes, sources = part.pick(size * ~counts if is_flag else counts).astype(np.int64), part.pick(origins)
-            if worst := part.worst(doubt):
-                cluster.doubts.use(worst, "takes an address from it")
+            if worst := part.worst(taint):
+                cluster.taints.use(worst, "takes an address from it")
                 if cluster.launch.tally or cluster.launch.checks_bounds:
                     cluster.launch.note(x.position, f"its source {cluster.launch.dependence(worst)}")
-                values, doubts = np.zeros((part.count, size // 4), WORD), worst
+                values, taints = np.zeros((part.count, size // 4), WORD), worst
             elif sizes.max() > size:
                 raise Fault("bounds", f"is out of bounds: it reads {sizes.max()} bytes for a copy of {size}")
             else:
@@ -103,8 +103,8 @@ def _copy(x: Decoding) -> Run:
                 require_aligned(sources * (sizes > 0), size, "global")
                 dtype = BYTE if (sizes % 4).any() else WORD
                 steps = np.arange(0, size, dtype.itemsize)
-                values, doubts = as_words(*fetched(cluster, sources[:, None] + steps, steps < sizes[:, None], dtype))
-            cluster.shared.write(part.index, offsets[:, None] + np.arange(0, size, 4), values, doubts, COPY)
+                values, taints = as_words(*fetched(cluster, sources[:, None] + steps, steps < sizes[:, None], dtype))
+            cluster.shared.write(part.index, offsets[:, None] + np.arange(0, size, 4), values, taints, COPY)
 
     return run
 
@@ -134,12 +134,12 @@ def _signal(cluster: Cluster, issuer: Threads, offset: int, size: int) -> int:
     return event
 
 
-def delivery(x: Decoding, after: int) -> Callable[[Cluster, Threads, Integers, Any, Doubt], int]:
+def delivery(x: Decoding, after: int) -> Callable[[Cluster, Threads, Integers, Any, Taint], int]:
     """Returns a function that writes a row of words, in each CTA of a multicast. The barrier is operand `after`."""
     barrier_of = shared_offsets(x, x.operands[after], 8, 8)
     mask_of = x.number(x.operands[after + 1], "u16") if x.has("multicast::cluster") else None
 
-    def deliver(cluster: Cluster, issuer: Threads, offsets: Integers, values: Any, doubt: Doubt) -> int:
+    def deliver(cluster: Cluster, issuer: Threads, offsets: Integers, values: Any, taint: Taint) -> int:
         pitch, barrier, event = cluster.shared.pitch, int(barrier_of(cluster, issuer)[0]), 0
         own = int(offsets.flat[0]) // pitch
         mask = int(mask_of(cluster, issuer)[0]) if mask_of else 1 << own
@@ -149,7 +149,7 @@ def delivery(x: Decoding, after: int) -> Callable[[Cluster, Threads, Integers, A
             event = _signal(cluster, issuer, rank * pitch + barrier % pitch, 4 * offsets.size)
             if cluster.launch.needs_result[x.position]:
                 places, words = offsets + (rank - own) * pitch, values.view(WORD)
-                cluster.shared.write(issuer.index, places, words, doubt, event=event, is_async_proxy=True)
+                cluster.shared.write(issuer.index, places, words, taint, event=event, is_async_proxy=True)
                 cluster.launch.charge(cluster, offsets.size // 100)
         return event
 
@@ -167,16 +167,16 @@ def send(
     cluster.launch.charge(cluster, offsets.size // 50)
     unit = np.dtype(f"u{max(min(4, dtype.itemsize), x.program.smallest_access)}")
     places = (offsets[..., None] + np.arange(0, 4, unit.itemsize)).reshape(1, -1)
-    found, doubt = cluster.shared.read(issuer.index, places, unit, event=event, is_async_proxy=True)
+    found, taint = cluster.shared.read(issuer.index, places, unit, event=event, is_async_proxy=True)
     if not inside.any():
         return
     values = (np.zeros(places.shape, unit) if found is None else found).view(dtype).reshape(addresses.shape)[inside]
-    if type(doubt) is not int:
-        doubt = doubt.repeat(unit.itemsize).reshape(*addresses.shape, -1).max(-1)[inside]
+    if type(taint) is not int:
+        taint = taint.repeat(unit.itemsize).reshape(*addresses.shape, -1).max(-1)[inside]
     if x.has("reduce"):
-        old, old_doubt = memory.read(addresses[inside], dtype, cluster.unknown)
-        values, doubt = values if old is None else accesses.update_of(x, kind)(old, values), larger(doubt, old_doubt)
-    memory.write(addresses[inside], values, cluster.doubts.use(doubt, "stores it"))
+        old, old_taint = memory.read(addresses[inside], dtype, cluster.unknown)
+        values, taint = values if old is None else accesses.update_of(x, kind)(old, values), larger(taint, old_taint)
+    memory.write(addresses[inside], values, cluster.taints.use(taint, "stores it"))
 
 
 @means("cp.async.bulk", modifiers=BULK)
@@ -193,7 +193,7 @@ def bulk_copy(x: Decoding) -> Run:
             if size % 16 or not size:
                 raise Fault("alignment", f"is misaligned: it copies {size} bytes, which is no multiple of 16")
             for address_of, operand, space in zip((to_of, from_of), x.operands, spaces, strict=False):
-                require_aligned(start := cluster.doubts.uniform(issuer, *address_of(cluster)), 16, space)
+                require_aligned(start := cluster.taints.uniform(issuer, *address_of(cluster)), 16, space)
                 sides.append(
                     cluster.shared.locate(start, size, 16, x.program.origin(operand)) if space == "shared" else start
                 )
@@ -204,8 +204,8 @@ def bulk_copy(x: Decoding) -> Run:
             elif spaces[1] == "global":
                 deliver(cluster, issuer, to, *fetched(cluster, origin, np.True_, WORD))
             else:
-                values, doubt = cluster.shared.read(issuer.index, origin, WORD, is_checked=False)
-                event = deliver(cluster, issuer, to, np.zeros(to.shape, WORD) if values is None else values, doubt)
+                values, taint = cluster.shared.read(issuer.index, origin, WORD, is_checked=False)
+                event = deliver(cluster, issuer, to, np.zeros(to.shape, WORD) if values is None else values, taint)
                 cluster.shared.read(issuer.index, origin, WORD, event=event, is_async_proxy=True)
 
     return run
@@ -230,22 +230,17 @@ def _bulk_groups(x: Decoding) -> Run:
 def _store_and_signal(x: Decoding) -> Run:
     words, dtype = listed(x.operands[1]), dtype_of(f"b{bits_of(x.types[0])}")
     size, table = dtype.itemsize * len(words), x.table(words, x.types[0])
-    offsets_of, barriers_of, x.work = (
-        shared_offsets(x, x.operands[0], size, size),
-        shared_offsets(x, x.operands[2], 8, 8),
-        60,
-    )
+    offsets_of, barriers_of = shared_offsets(x, x.operands[0], size, size), shared_offsets(x, x.operands[2], 8, 8)
+    x.work = 60
 
     def run(cluster: Cluster, threads: Threads) -> None:
         for group, (barrier,) in list(groups(threads, barriers_of(cluster, threads))):
-            offsets, (values, doubt) = offsets_of(cluster, group), table(cluster, group)
+            offsets, (values, taint) = offsets_of(cluster, group), table(cluster, group)
             if (offsets // cluster.shared.pitch != barrier // cluster.shared.pitch).any():
                 raise Fault("bounds", "is out of bounds: it must write to the CTA that has its barrier")
-            event, places = (
-                _signal(cluster, group, barrier, size * group.count),
-                offsets[:, None] + np.arange(0, size, dtype.itemsize),
-            )
+            event = _signal(cluster, group, barrier, size * group.count)
+            places = offsets[:, None] + np.arange(0, size, dtype.itemsize)
             cluster.count(group, offsets)
-            cluster.shared.write(group.index, places, values.view(dtype), doubt, event=event)
+            cluster.shared.write(group.index, places, values.view(dtype), taint, event=event)
 
     return run

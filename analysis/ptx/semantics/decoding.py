@@ -20,7 +20,7 @@ from matweld.analysis.ptx.operands import (
     bits_of,
     named_in,
 )
-from matweld.analysis.ptx.values import STORAGE, Doubt, Threads
+from matweld.analysis.ptx.values import STORAGE, Taint, Threads
 
 if TYPE_CHECKING:
     from matweld.analysis.ptx.program import Program
@@ -98,13 +98,10 @@ class Decoding:
 
     def __init__(self, program: "Program", position: int, instruction: Instruction) -> None:
         self.program, self.position, self.instruction = program, position, instruction
-        self.opcode, self.operands, self.types, self.has = (
-            instruction.opcode,
-            instruction.operands,
-            instruction.types,
-            instruction.has,
-        )
-        self.is_pure, self.work = False, 1  # the decoder may set these
+        self.opcode, self.operands = instruction.opcode, instruction.operands
+        self.types, self.has = instruction.types, instruction.has
+        # The decoder may set these: whether it only computes registers, and its cost towards the launch's limit.
+        self.is_pure, self.work = False, 1
 
     def one_of(self, *modifiers: str) -> str:
         return next((modifier for modifier in self.instruction.modifiers if modifier in modifiers), "")
@@ -127,14 +124,14 @@ class Decoding:
 
         def run(cluster: Cluster, threads: Threads) -> None:
             registers = cluster.registers
-            doubt = registers.doubt(sources) if registers.doubts else 0
-            if type(doubt) is int and doubt:
+            taint = registers.taint(sources) if registers.taints else 0
+            if type(taint) is int and taint:
                 for result in results:
-                    registers.write(result, threads, None, doubt)
+                    registers.write(result, threads, None, taint)
                 return
             values = function(*[read(registers.values) for read in readers])
             for result, value in zip(results, values if type(values) is tuple else (values,), strict=False):
-                registers.write(result, threads, value, doubt)
+                registers.write(result, threads, value, taint)
 
         return run
 
@@ -143,9 +140,9 @@ class Decoding:
         results, sources, self.is_pure = self.results(), registers_in(self.operands[1:]), True
 
         def run(cluster: Cluster, threads: Threads) -> None:
-            doubt = max(cluster.unknown, threads.worst(cluster.registers.doubt(sources)))
+            taint = max(cluster.unknown, threads.worst(cluster.registers.taint(sources)))
             for result in results:
-                cluster.registers.write(result, threads, None, doubt)
+                cluster.registers.write(result, threads, None, taint)
 
         return run
 
@@ -155,35 +152,35 @@ class Decoding:
 
         def number(cluster: Cluster, threads: Threads) -> Integers:
             registers = cluster.registers
-            return cluster.doubts.uniform(threads, read(registers.values), registers.doubt(sources)).astype(np.int64)
+            return cluster.taints.uniform(threads, read(registers.values), registers.taint(sources)).astype(np.int64)
 
         return number
 
-    def address(self, operand: Operand, is_shared: bool) -> Callable[[Cluster], tuple[Any, Doubt]]:
-        """Returns a function for an address, in the form of a register's value, and its doubt."""
+    def address(self, operand: Operand, is_shared: bool) -> Callable[[Cluster], tuple[Any, Taint]]:
+        """Returns a function for an address, in the form of a register's value, and its taint."""
         if not isinstance(operand, Address) or not -(2**63) <= operand.offset < 2**63:
             raise Unsupported("its address is in a form that is not known")
         base, offset, sources = operand.base, np.int64(operand.offset), registers_in(operand.base)
         is_short = is_shared or (isinstance(base, Register) and base.bits < 64)
 
-        def address(cluster: Cluster) -> tuple[Any, Doubt]:
+        def address(cluster: Cluster) -> tuple[Any, Taint]:
             value = offset if base is None else cluster.registers.values[base].astype(np.int64) + offset
-            return value & 0xFFFFFFFF if is_short else value, cluster.registers.doubt(sources)
+            return value & 0xFFFFFFFF if is_short else value, cluster.registers.taint(sources)
 
         return address
 
-    def table(self, operands: Sequence[Operand], kind: str) -> Callable[[Cluster, Threads], tuple[Any, Doubt]]:
-        """Returns a function for a row of these operands for each thread, with the doubts in the same form."""
+    def table(self, operands: Sequence[Operand], kind: str) -> Callable[[Cluster, Threads], tuple[Any, Taint]]:
+        """Returns a function for a row of these operands for each thread, with the taints in the same form."""
         readers, dtype = [reader(operand, kind) for operand in operands], dtype_of(kind)
         sources = [operand if isinstance(operand, Register) else None for operand in operands]
 
-        def table(cluster: Cluster, threads: Threads) -> tuple[Any, Doubt]:
+        def table(cluster: Cluster, threads: Threads) -> tuple[Any, Taint]:
             registers = cluster.registers
-            doubts = [registers.doubts.get(source, 0) for source in sources]  # type: ignore[arg-type]
-            if (is_uniform := all(type(doubt) is int for doubt in doubts)) and min(doubts):
-                return np.zeros((threads.count, len(readers)), dtype), max(doubts)
+            taints = [registers.taints.get(source, 0) for source in sources]  # type: ignore[arg-type]
+            if (is_uniform := all(type(taint) is int for taint in taints)) and min(taints):
+                return np.zeros((threads.count, len(readers)), dtype), max(taints)
             values = _rows([read(registers.values) for read in readers], dtype, threads)
-            return values, 0 if is_uniform and not max(doubts) else _rows(doubts, np.int32, threads)
+            return values, 0 if is_uniform and not max(taints) else _rows(taints, np.int32, threads)
 
         return table
 
@@ -211,9 +208,9 @@ def _rows(columns: list[Any], dtype: Any, threads: Threads) -> Any:
     return np.ascontiguousarray((rows if threads.is_all else rows[:, threads.index]).T)
 
 
-def assign(cluster: Cluster, threads: Threads, results: Sequence[Register | None], values: Any, doubt: Doubt) -> None:
+def assign(cluster: Cluster, threads: Threads, results: Sequence[Register | None], values: Any, taint: Taint) -> None:
     """Writes a row of values for each thread, as `Decoding.table` gives them."""
     columns = [None] * len(results) if values is None else threads.spread(np.ascontiguousarray(values.T))
-    doubts = [doubt] * len(results) if type(doubt) is int else threads.spread(np.ascontiguousarray(doubt.T))
-    for result, column, own in zip(results, columns, doubts, strict=True):
+    taints = [taint] * len(results) if type(taint) is int else threads.spread(np.ascontiguousarray(taint.T))
+    for result, column, own in zip(results, columns, taints, strict=True):
         cluster.registers.write(result, threads, column, own)

@@ -134,11 +134,8 @@ def arithmetic(x: Decoding) -> Run:
         return x.opaque()
     if x.has("NaN"):
         function = np.minimum if x.opcode == "min" else np.maximum
-    wide, finish = (
-        np.longdouble if single == "f64" and x.opcode in ("fma", "mad") else np.float64,
-        _finishing(x, single),
-    )
-    x.work = 2
+    wide = np.longdouble if single == "f64" and x.opcode in ("fma", "mad") else np.float64
+    finish, x.work = _finishing(x, single), 2
 
     def rounded(*operands: Any) -> Any:
         return finish(function(*(decoded(single, operand).astype(wide) for operand in operands)))

@@ -14,10 +14,10 @@ from matweld.analysis.ptx.operands import Operand, Unsupported, bits_of
 from matweld.analysis.ptx.ordering import READ, WRITE
 from matweld.analysis.ptx.semantics import accesses, floats
 from matweld.analysis.ptx.semantics.decoding import Decoding, Run, assign, dtype_of, listed, means
-from matweld.analysis.ptx.values import STORAGE, UNWRITTEN, Doubt, Threads, larger
+from matweld.analysis.ptx.values import STORAGE, UNWRITTEN, Taint, Threads, larger
 from matweld.analysis.simulator.faults import Fault
 
-Matrix = tuple[Any, Doubt]  # doubles, or None if none is known, and their doubt
+Matrix = tuple[Any, Taint]  # doubles, or None if none is known, and their taint
 _SHAPE = r"m\d+n\d+k\d+"
 _MMA_VARIANTS = r"satfinite r[nzmp] sp(::\w+)? xor and popc kind::\w+ block_scale scale_vec::\w+ ue\dm\d"
 
@@ -55,12 +55,12 @@ def _moving(
 
     def move(cluster: Cluster, space: str, threads: Threads, offsets: Integers) -> None:
         if not is_load:
-            values, doubt = table(cluster, threads)
-            doubt = doubt if type(doubt) is int else doubt.repeat(word.itemsize // size, 1)
-            return accesses.write(cluster, space, threads, offsets, values.view(element), doubt)
-        values, doubt = accesses.read(cluster, space, threads, offsets, element)
-        doubt = doubt if type(doubt) is int else doubt.reshape(threads.count, len(registers), -1).max(-1)
-        assign(cluster, threads, registers, None if values is None else np.ascontiguousarray(values).view(word), doubt)
+            values, taint = table(cluster, threads)
+            taint = taint if type(taint) is int else taint.repeat(word.itemsize // size, 1)
+            return accesses.write(cluster, space, threads, offsets, values.view(element), taint)
+        values, taint = accesses.read(cluster, space, threads, offsets, element)
+        taint = taint if type(taint) is int else taint.reshape(threads.count, len(registers), -1).max(-1)
+        assign(cluster, threads, registers, None if values is None else np.ascontiguousarray(values).view(word), taint)
 
     return move
 
@@ -84,12 +84,8 @@ def _move_matrices(x: Decoding) -> Run:
             if space != "shared" or part.count * 4 != part.warps.count * count:
                 raise Fault("bounds", "is out of bounds: its addresses are not all in shared memory")
             if cluster.launch.needs_result[x.position]:
-                move(
-                    cluster,
-                    space,
-                    part.warps,
-                    (offsets.reshape(-1, 8 * count)[:, rows] + within).reshape(part.warps.count, -1),
-                )
+                places = offsets.reshape(-1, 8 * count)[:, rows] + within
+                move(cluster, space, part.warps, places.reshape(part.warps.count, -1))
 
     return _together(x, run, is_load)
 
@@ -102,9 +98,9 @@ def _transpose(x: Decoding) -> Run:
         return np.ascontiguousarray(halves.reshape(-1, 8, 8).swapaxes(1, 2)).reshape(-1, 2)
 
     def run(cluster: Cluster, threads: Threads) -> None:
-        values, doubt = table(cluster, threads)
-        doubt = doubt if type(doubt) is int else turned(doubt.repeat(2, 1)).max(1, keepdims=True)
-        assign(cluster, threads, results, turned(values.view(np.uint16)).view(np.uint32), doubt)
+        values, taint = table(cluster, threads)
+        taint = taint if type(taint) is int else turned(taint.repeat(2, 1)).max(1, keepdims=True)
+        assign(cluster, threads, results, turned(values.view(np.uint16)).view(np.uint32), taint)
 
     return whole_warps(x, run)
 
@@ -153,13 +149,13 @@ class Operands:
         return matrices
 
     def read(self, cluster: Cluster, threads: Threads) -> Matrix:
-        words, doubt = self._table(cluster, threads)
-        if type(doubt) is int and doubt:
-            return None, doubt
-        doubt = doubt if type(doubt) is int else self._placed(doubt.repeat(self._per_register, 1))
-        return self._placed(as_doubles(self._kind, words)), doubt
+        words, taint = self._table(cluster, threads)
+        if type(taint) is int and taint:
+            return None, taint
+        taint = taint if type(taint) is int else self._placed(taint.repeat(self._per_register, 1))
+        return self._placed(as_doubles(self._kind, words)), taint
 
-    def write(self, cluster: Cluster, threads: Threads, matrices: Any, doubt: Doubt) -> None:
+    def write(self, cluster: Cluster, threads: Threads, matrices: Any, taint: Taint) -> None:
         words = None
         if matrices is not None:
             values = matrices[:, self._rows, self._columns].reshape(threads.count, -1)
@@ -169,10 +165,10 @@ class Operands:
                 else values.astype(np.int64).astype(np.int32)
             )
             words = stored.view(STORAGE[max(32, bits_of(self._kind))])
-        if type(doubt) is not int:
-            whole = np.broadcast_to(doubt, (threads.count // 32, *self._shape))[:, self._rows, self._columns]
-            doubt = whole.reshape(threads.count, len(self._registers), -1).max(-1)
-        assign(cluster, threads, self._registers, words, doubt)
+        if type(taint) is not int:
+            whole = np.broadcast_to(taint, (threads.count // 32, *self._shape))[:, self._rows, self._columns]
+            taint = whole.reshape(threads.count, len(self._registers), -1).max(-1)
+        assign(cluster, threads, self._registers, words, taint)
 
 
 def as_doubles(kind: str, words: Any) -> Any:
@@ -184,21 +180,21 @@ def as_doubles(kind: str, words: Any) -> Any:
 
 
 def product(a: Matrix, b: Matrix, c: Matrix) -> Matrix:
-    """Computes a @ b.T + c. A doubt spreads along its row of a, or its row of b."""
+    """Computes a @ b.T + c. A taint spreads along its row of a, or its row of b."""
     rows = a[1] if type(a[1]) is int else a[1].max(-1)[..., :, None]
     columns = b[1] if type(b[1]) is int else b[1].max(-1)[..., None, :]
-    doubts = [rows, columns, c[1]]
+    taints = [rows, columns, c[1]]
     if any(matrix is None for matrix, _ in (a, b, c)):
-        if (worst := max(int(np.max(each)) for each in doubts)) < UNWRITTEN:
+        if (worst := max(int(np.max(each)) for each in taints)) < UNWRITTEN:
             return None, worst
-        return None, functools.reduce(larger, doubts)
-    return a[0] @ b[0].swapaxes(-1, -2) + c[0], functools.reduce(larger, doubts)
+        return None, functools.reduce(larger, taints)
+    return a[0] @ b[0].swapaxes(-1, -2) + c[0], functools.reduce(larger, taints)
 
 
-def _scaled(a: Matrix, b: Matrix, words: Any, doubt: Doubt) -> tuple[Matrix, Matrix]:
+def _scaled(a: Matrix, b: Matrix, words: Any, taint: Taint) -> tuple[Matrix, Matrix]:
     """NVFP4 has a scale for 16 of K. Lane 4g gives those of row or column g, and lane 4g + 1 those of row g + 8."""
-    if a[0] is None or b[0] is None or np.any(doubt):
-        return (None, larger(a[1], int(np.max(doubt)))), b
+    if a[0] is None or b[0] is None or np.any(taint):
+        return (None, larger(a[1], int(np.max(taint)))), b
     scales = as_doubles("e4m3", words).reshape(-1, 8, 4, 2, 4).repeat(16, -1)
     return (a[0] * np.concatenate([scales[:, :, 0, 0], scales[:, :, 1, 0]], 1), a[1]), (b[0] * scales[:, :, 0, 1], b[1])
 
@@ -223,8 +219,8 @@ def _multiply(x: Decoding) -> Run:
         a, b, c = (matrix.read(cluster, threads) for matrix in matrices[1:])
         if scales_of:
             a, b = _scaled(a, b, *scales_of(cluster, threads))
-        result, doubt = product(a, b, c)
-        matrices[0].write(cluster, threads, result, doubt)
+        result, taint = product(a, b, c)
+        matrices[0].write(cluster, threads, result, taint)
         if result is not None:
             cluster.launch.charge(cluster, 40)
 

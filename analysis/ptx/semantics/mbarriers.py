@@ -22,7 +22,7 @@ def shared_offsets(x: Decoding, operand: Operand, size: int, alignment: int) -> 
     """Returns a function for the offsets of an operand in shared memory, which the run cannot go on without."""
     address, variable = x.address(operand, is_shared=True), x.program.origin(Address(operand.base, 0, []))
     return lambda cluster, threads: cluster.shared.locate(
-        cluster.doubts.uniform(threads, *address(cluster)), size, alignment, variable
+        cluster.taints.uniform(threads, *address(cluster)), size, alignment, variable
     )
 
 
@@ -46,13 +46,9 @@ def mbarrier_at(cluster: Cluster, threads: Threads, offset: int) -> MBarrier:
 
 def _each(x: Decoding, address: Operand, *numbers: Operand) -> Callable[[Cluster, Threads], Iterator[Any]]:
     """Returns a function that yields the threads that agree in the barrier and the numbers, with those."""
-    columns, x.work = (
-        [
-            shared_offsets(x, address, 8, 8),
-            *(x.number(each, "u64" if getattr(each, "bits", 0) == 64 else "u32") for each in numbers),
-        ],
-        30,
-    )
+    columns = [shared_offsets(x, address, 8, 8)]
+    columns += (x.number(each, "u64" if getattr(each, "bits", 0) == 64 else "u32") for each in numbers)
+    x.work = 30
 
     def each(cluster: Cluster, threads: Threads) -> Iterator[Any]:
         for group, row in list(groups(threads, *(column(cluster, threads) for column in columns))):
@@ -69,8 +65,6 @@ def _initialise(x: Decoding) -> Run:
     def run(cluster: Cluster, threads: Threads) -> None:
         history = cluster.ordering.history
         for group, offset, count in each(cluster, threads):
-            if not 0 < count < 1 << 20:
-                raise Fault("barrier", f"sets a count of {count}, and an mbarrier takes 1 to 2^20 - 1")
             event = history.event()
             cluster.mbarriers[offset] = MBarrier(_name(cluster, offset), count, cluster.site(), event, history)
             cluster.ordering.acquire(group, 1 << event)
@@ -156,10 +150,8 @@ def _wait(x: Decoding) -> Run:
             if not barrier.passes(parity):
                 return False
             cluster.ordering.acquire(threads, barrier.acquire(cluster.ordering.known(threads), cluster.site()))
-            if (
-                not x.program.is_strict or not cluster.shared.races
-            ):  # elsewhere one thread may answer for those that waited
-                barrier.passed_waits.clear()
+            if not x.program.is_strict or not cluster.shared.races:
+                barrier.passed_waits.clear()  # one thread may answer for those that waited
             return leave(True)
 
         def cause() -> Any:

@@ -4,11 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from matweld.analysis.ptx.memory import LOCAL_WINDOW, SHARED_WINDOW, narrowed, widened, window_of
+from matweld.analysis.ptx.memory import LOCAL_WINDOW, SHARED_WINDOW, narrowed, widened
 from matweld.analysis.ptx.operands import Register, bits_of
 from matweld.analysis.ptx.semantics.decoding import Decoding, Run, means
-from matweld.analysis.ptx.shared import RANK_SHIFT
 from matweld.analysis.ptx.values import STORAGE
+from matweld.analysis.simulator.shared import RANK_SHIFT
+from matweld.analysis.simulator.tensors import window_of
 
 _CLOCKS = {"%clock", "%clock64", "%globaltimer", "%globaltimer_lo"}
 

@@ -28,12 +28,12 @@ def _decided(x: Decoding, name: str, run: Run, predicates: list[Operand]) -> Run
 
     def deciding(cluster: Cluster, threads: Threads) -> None:
         registers, decides = cluster.registers, np.False_
-        for read, own in sides if any(source in registers.doubts for source in sources) else ():
-            decides = decides | (read(registers.values) == wanted) & (registers.doubt(own) == 0)
+        for read, own in sides if any(source in registers.taints for source in sources) else ():
+            decides = decides | (read(registers.values) == wanted) & (registers.taint(own) == 0)
         run(cluster, threads)
         if (decided := threads.where(decides)).count:
-            doubt = 0 if decided.count == threads.count else np.where(decides, 0, registers.doubts.get(result, 0))
-            registers.write(result, threads, np.where(decides, wanted, registers.values[result]), doubt)
+            taint = 0 if decided.count == threads.count else np.where(decides, 0, registers.taints.get(result, 0))
+            registers.write(result, threads, np.where(decides, wanted, registers.values[result]), taint)
 
     return deciding
 
@@ -66,21 +66,21 @@ def _compare(x: Decoding) -> Run:
 
 @means("selp")
 def _select(x: Decoding) -> Run:
-    """Only the chosen operand's doubt counts."""
+    """Only the chosen operand's taint counts."""
     (kind,), (result,), x.is_pure = x.types, x.results(), True
     first, second, choice = (reader(*each) for each in zip(x.operands[1:], (kind, kind, "pred"), strict=True))
     sources, bits = list(map(registers_in, x.operands[1:])), STORAGE[bits_of(kind)]
 
     def run(cluster: Cluster, threads: Threads) -> None:
         registers, values, holds = cluster.registers, cluster.registers.values, choice(cluster.registers.values)
-        a, b, c = map(registers.doubt, sources)
+        a, b, c = map(registers.taint, sources)
         if type(c) is int and (c or (type(a) is type(b) is int and bool(a) == bool(b))):
-            doubt = larger(c, larger(a, b))
+            taint = larger(c, larger(a, b))
         else:
-            doubt = np.where(c, larger(c, larger(a, b)), np.where(holds, a, b))
-            doubt = doubt if doubt.ndim else int(doubt)
-        is_unknown = type(doubt) is int and doubt
+            taint = np.where(c, larger(c, larger(a, b)), np.where(holds, a, b))
+            taint = taint if taint.ndim else int(taint)
+        is_unknown = type(taint) is int and taint
         value = None if is_unknown else np.where(holds, first(values).view(bits), second(values).view(bits))[()]
-        registers.write(result, threads, value, doubt)
+        registers.write(result, threads, value, taint)
 
     return run

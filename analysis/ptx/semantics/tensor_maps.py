@@ -9,12 +9,12 @@ import numpy as np
 from matweld.analysis.descriptors import swizzle
 from matweld.analysis.ptx.arguments import MAP, MAP_TYPES, SWIZZLES
 from matweld.analysis.ptx.cluster import Cluster
-from matweld.analysis.ptx.doubts import Abandoned
 from matweld.analysis.ptx.operands import Unsupported, bits_of
 from matweld.analysis.ptx.semantics import accesses, copies, floats
 from matweld.analysis.ptx.semantics.copies import BYTE, WORD
 from matweld.analysis.ptx.semantics.decoding import Decoding, Run, means
 from matweld.analysis.ptx.semantics.mbarriers import shared_offsets
+from matweld.analysis.ptx.taints import Abandoned
 from matweld.analysis.ptx.values import Threads
 from matweld.analysis.simulator.faults import Fault
 
@@ -60,11 +60,11 @@ _box_of = functools.lru_cache(maxsize=256)(_Box)
 
 
 def _box_at(cluster: Cluster, address: int, rank: int) -> _Box:
-    memory, encoded, doubt = cluster.launch.memory, cluster.launch.memory.tensor_maps.get(address), 0
+    memory, encoded, taint = cluster.launch.memory, cluster.launch.memory.tensor_maps.get(address), 0
     if encoded is None:
-        encoded, doubt = memory.read(address + np.arange(MAP.itemsize), BYTE, cluster.unknown)
+        encoded, taint = memory.read(address + np.arange(MAP.itemsize), BYTE, cluster.unknown)
     try:
-        if np.any(doubt):
+        if np.any(taint):
             raise Unsupported("its tensor map was not given; pass a TensorMap")
         memory.tensor_maps[address] = encoded
         return _box_of(encoded.tobytes(), rank)
@@ -90,14 +90,14 @@ def _copy_box(x: Decoding) -> Run:
     def run(cluster: Cluster, threads: Threads) -> None:
         for issuer in copies.alone(threads):
             cluster.thread = issuer.first
-            box = _box_at(cluster, int(cluster.doubts.uniform(issuer, *map_of(cluster))[0]), len(corner_of))
+            box = _box_at(cluster, int(cluster.taints.uniform(issuer, *map_of(cluster))[0]), len(corner_of))
             start = cluster.shared.locate(
-                cluster.doubts.uniform(issuer, *start_of(cluster)), int(box.words[0, -1]) + 4, 128, variable
+                cluster.taints.uniform(issuer, *start_of(cluster)), int(box.words[0, -1]) + 4, 128, variable
             )
-            offsets, values, doubt = start + box.words, np.zeros(box.words.shape, WORD), 0
+            offsets, values, taint = start + box.words, np.zeros(box.words.shape, WORD), 0
             if not cluster.launch.needs_result[x.position]:
                 if deliver:
-                    deliver(cluster, issuer, offsets, values, doubt)
+                    deliver(cluster, issuer, offsets, values, taint)
                 continue
             corner = [int(each(cluster, issuer)[0]) for each in corner_of]
             if corner[0] * box.itemsize % 16:
@@ -108,14 +108,10 @@ def _copy_box(x: Decoding) -> Run:
             if deliver is None:
                 copies.send(x, cluster, issuer, offsets, addresses, inside, box.kind.replace("tf32", "f32"))
                 continue
-            values, doubt = copies.as_words(*copies.fetched(cluster, addresses, inside, np.dtype(f"u{box.itemsize}")))
-            deliver(
-                cluster,
-                issuer,
-                offsets,
-                floats.encoded("tf32", values.view(np.float32)) if box.kind == "tf32" else values,
-                doubt,
-            )
+            values, taint = copies.as_words(*copies.fetched(cluster, addresses, inside, np.dtype(f"u{box.itemsize}")))
+            if box.kind == "tf32":
+                values = floats.encoded("tf32", values.view(np.float32))
+            deliver(cluster, issuer, offsets, values, taint)
 
     return run
 
@@ -123,10 +119,8 @@ def _copy_box(x: Decoding) -> Run:
 @means("tensormap.replace.tile", modifiers=rf"shared::cta {' '.join(MAP.names or ())}")
 def _replace_field(x: Decoding) -> Run:
     name = x.one_of(*MAP.names or ())
-    offsets_of, numbers = (
-        shared_offsets(x, x.operands[0], MAP.itemsize, 8),
-        [x.number(each, x.types[-1].replace("b", "u")) for each in x.operands[1:]],
-    )
+    offsets_of = shared_offsets(x, x.operands[0], MAP.itemsize, 8)
+    numbers = [x.number(each, x.types[-1].replace("b", "u")) for each in x.operands[1:]]
     if x.instruction.spaces != ["shared"] or len(numbers) != 1 + len(MAP[name].shape):
         raise Unsupported("only a tensor map in shared memory can be changed")
 
@@ -149,7 +143,7 @@ def _publish(x: Decoding) -> Run:
     to_of, offsets_of = x.address(x.operands[0], is_shared=False), shared_offsets(x, x.operands[1], MAP.itemsize, 8)
 
     def run(cluster: Cluster, threads: Threads) -> None:
-        addresses, offsets = cluster.doubts.uniform(threads, *to_of(cluster)), offsets_of(cluster, threads)
+        addresses, offsets = cluster.taints.uniform(threads, *to_of(cluster)), offsets_of(cluster, threads)
         for address, start in set(zip(addresses.tolist(), offsets.tolist(), strict=True)):
             cluster.launch.memory.tensor_maps[address] = cluster.shared.bytes[start : start + MAP.itemsize].copy()
         cluster.count(threads, offsets + 4 * (threads.index % 32))

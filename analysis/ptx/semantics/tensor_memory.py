@@ -9,14 +9,15 @@ import numpy as np
 
 from matweld.analysis.banks.rules import LANES
 from matweld.analysis.ptx.cluster import Cluster
-from matweld.analysis.ptx.doubts import Abandoned
 from matweld.analysis.ptx.fragments import fragment
 from matweld.analysis.ptx.operands import Address, Unsupported
+from matweld.analysis.ptx.semantics.control import nothing
 from matweld.analysis.ptx.semantics.copies import alone
 from matweld.analysis.ptx.semantics.decoding import Decoding, Run, assign, listed, means
 from matweld.analysis.ptx.semantics.matrices import product, whole_warps
 from matweld.analysis.ptx.semantics.mbarriers import arrive, mbarrier_at, shared_offsets
 from matweld.analysis.ptx.semantics.warpgroups import shared_operand
+from matweld.analysis.ptx.taints import Abandoned
 from matweld.analysis.ptx.values import Threads, simplified
 from matweld.analysis.simulator.faults import Fault
 from matweld.analysis.simulator.semantics.tcgen05 import decoded_descriptor
@@ -26,7 +27,7 @@ _ONE_CTA = "cta_group::1 sync aligned"
 
 
 def _memory(cluster: Cluster) -> tuple[Any, Any]:
-    """Returns the words of each CTA's tensor memory, and their doubts."""
+    """Returns the words of each CTA's tensor memory, and their taints."""
     if "tensor memory" not in cluster.state:
         shape = cluster.ctas, TMEM_LANES, TMEM_COLUMNS
         cluster.state["tensor memory"] = np.zeros(shape, np.uint32), np.zeros(shape, np.int32)
@@ -52,11 +53,9 @@ def _allocate(x: Decoding) -> Run:
     return whole_warps(x, run)
 
 
-@means("tcgen05.dealloc", "tcgen05.relinquish_alloc_permit", "tcgen05.wait::ld", "tcgen05.wait::st", modifiers=_ONE_CTA)
-@means("tcgen05.fence::before_thread_sync", "tcgen05.fence::after_thread_sync")
-def _nothing(x: Decoding) -> Run:
-    x.is_pure = True
-    return lambda cluster, threads: None
+means("tcgen05.dealloc", "tcgen05.relinquish_alloc_permit", modifiers=_ONE_CTA)(nothing)
+means("tcgen05.wait::ld", "tcgen05.wait::st", modifiers=_ONE_CTA)(nothing)
+means("tcgen05.fence::before_thread_sync", "tcgen05.fence::after_thread_sync")(nothing)
 
 
 @means("tcgen05.mma", modifiers="cta_group::1 kind::f16 kind::tf32 kind::f8f6f4")
@@ -69,10 +68,8 @@ def _multiply(x: Decoding) -> Run:
 
     def run(cluster: Cluster, threads: Threads) -> None:
         for issuer in alone(threads):
-            cluster.thread, (*descriptors, bits, is_adding) = (
-                issuer.first,
-                (int(each(cluster, issuer)[0]) for each in numbers),
-            )
+            cluster.thread = issuer.first
+            *descriptors, bits, is_adding = (int(each(cluster, issuer)[0]) for each in numbers)
             try:
                 m, n, types, k_major = decoded_descriptor(kind, bits)
             except Fault as fault:
@@ -83,15 +80,13 @@ def _multiply(x: Decoding) -> Run:
             sides = zip(descriptors, (m, n), k_major, types, strict=True)
             left, right = (shared_operand(cluster, issuer, *side, [(issuer.first, event)]) for side in sides)
             if cluster.launch.needs_result[x.position]:
-                lane, column = divmod(int(cluster.doubts.uniform(issuer, *d_of(cluster))[0]), 1 << 16)
+                lane, column = divmod(int(cluster.taints.uniform(issuer, *d_of(cluster))[0]), 1 << 16)
                 lanes = lane + np.arange(m) // (m // 4) * 32 + np.arange(m) % (m // 4)
                 _require_inside(lanes, column + n - 1)
-                (words, doubts), cells = (
-                    _memory(cluster),
-                    (cluster.ranks[issuer.first], lanes, slice(column, column + n)),
-                )
-                before = (words[cells].view(np.float32), simplified(doubts[cells])) if is_adding else (0.0, 0)
-                total, doubts[cells] = product(left, right, before)
+                words, taints = _memory(cluster)
+                cells = cluster.ranks[issuer.first], lanes, slice(column, column + n)
+                before = (words[cells].view(np.float32), simplified(taints[cells])) if is_adding else (0.0, 0)
+                total, taints[cells] = product(left, right, before)
                 words[cells] = 0 if total is None else total.astype(np.float32).view(np.uint32)
 
     return run
@@ -104,9 +99,8 @@ def _commit(x: Decoding) -> Run:
     def run(cluster: Cluster, threads: Threads) -> None:
         for issuer in alone(threads):
             barrier = mbarrier_at(cluster, issuer, int(offsets_of(cluster, issuer)[0]))
-            arrive(
-                cluster, barrier, cluster.ordering.release(issuer) | cluster.state.get(("issued", issuer.first), 0), 1
-            )
+            issued = cluster.state.get(("issued", issuer.first), 0)
+            arrive(cluster, barrier, cluster.ordering.release(issuer) | issued, 1)
 
     return run
 
@@ -115,12 +109,8 @@ def _commit(x: Decoding) -> Run:
 def _move(x: Decoding) -> Run:
     is_load = x.has("ld")
     registers, address = (x.results(), x.operands[1]) if is_load else (listed(x.operands[1]), x.operands[0])
-    address_of, table, count, x.work = (
-        x.address(address, is_shared=True),
-        x.table(registers, "b32"),
-        len(registers),
-        20 + len(registers),
-    )
+    address_of, table, count = x.address(address, is_shared=True), x.table(registers, "b32"), len(registers)
+    x.work = 20 + count
     rows, columns = (
         fragment(16, 2 * count, "f32", True, count)
         if x.has("16x256b")
@@ -128,13 +118,13 @@ def _move(x: Decoding) -> Run:
     )
 
     def run(cluster: Cluster, threads: Threads) -> None:
-        lane, column = np.divmod(cluster.doubts.uniform(threads, *address_of(cluster))[:, None], 1 << 16)
-        (words, doubts), own = _memory(cluster), threads.index % 32
+        lane, column = np.divmod(cluster.taints.uniform(threads, *address_of(cluster))[:, None], 1 << 16)
+        (words, taints), own = _memory(cluster), threads.index % 32
         cells = cluster.ranks[threads.index][:, None], lane + rows[own], column + columns[own]
         _require_inside(*cells[1:])
         if is_load:
-            assign(cluster, threads, registers, words[cells], simplified(doubts[cells]))
+            assign(cluster, threads, registers, words[cells], simplified(taints[cells]))
         else:
-            words[cells], doubts[cells] = table(cluster, threads)
+            words[cells], taints[cells] = table(cluster, threads)
 
     return whole_warps(x, run)

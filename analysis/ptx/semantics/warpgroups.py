@@ -14,7 +14,7 @@ from matweld.analysis.ptx.semantics.decoding import Decoding, Run, means
 from matweld.analysis.ptx.semantics.floats import encoded
 from matweld.analysis.ptx.semantics.matrices import Operands, as_doubles, product, whole_warps
 from matweld.analysis.ptx.semantics.remote import outlive
-from matweld.analysis.ptx.values import Doubt, Threads
+from matweld.analysis.ptx.values import Taint, Threads
 from matweld.analysis.simulator.faults import Fault
 from matweld.analysis.simulator.semantics.operands import FP8, operand_at
 from matweld.analysis.simulator.semantics.wgmma import fp8_accumulate
@@ -37,7 +37,7 @@ def shared_operand(
     k_major: bool,
     kind: str,
     readers: list[tuple[int, int]],
-) -> tuple[Any, Doubt]:
+) -> tuple[Any, Taint]:
     """Reads `rows` by 32 bytes. Each of `readers` is a thread and its event, and reads all of it."""
     if descriptor >> 49 & 7:
         raise Fault("descriptor", "has a base offset in a descriptor, which is not modelled")
@@ -51,13 +51,13 @@ def shared_operand(
     offsets = offsets.reshape(1, -1) + int(cluster.ranks[issuer.first]) * cluster.shared.pitch
     for thread, event in readers:
         how = {"event": event, "is_async_proxy": True}
-        values, doubt = cluster.shared.read(np.array([thread]), offsets, np.dtype("u4" if k_major else "u2"), **how)
+        values, taint = cluster.shared.read(np.array([thread]), offsets, np.dtype("u4" if k_major else "u2"), **how)
     cluster.launch.charge(cluster, len(readers) * (30 + rows // 4))
-    doubt = doubt if type(doubt) is int else doubt.reshape(rows, -1)
-    return None if values is None else as_doubles(kind, values.reshape(rows, -1)), doubt
+    taint = taint if type(taint) is int else taint.reshape(rows, -1)
+    return None if values is None else as_doubles(kind, values.reshape(rows, -1)), taint
 
 
-def _warpgroups(cluster: Cluster, threads: Threads) -> list[Threads]:
+def _warpgroups(threads: Threads) -> list[Threads]:
     if threads.count == WARPGROUP:
         return [threads]
     return [threads.chosen(np.arange(threads.count) // WARPGROUP == each) for each in range(threads.count // WARPGROUP)]
@@ -92,7 +92,7 @@ def _multiply(x: Decoding) -> Run:
     def run(cluster: Cluster, threads: Threads) -> None:
         groups, matrices = Groups.of(cluster, "wgmma"), []
         given = [each(cluster, threads)[::WARPGROUP].tolist() for each in descriptors]
-        for own, *addresses in zip(_warpgroups(cluster, threads), *given, strict=True):
+        for own, *addresses in zip(_warpgroups(threads), *given, strict=True):
             cluster.thread, issuer = own.first, own.chosen(own.index == own.first)
             readers = [(leader, groups[leader].add(cluster)) for leader in _leaders(x, own)]
             outlive(cluster, int(cluster.ranks[own.first]), readers[0][1])
@@ -105,13 +105,13 @@ def _multiply(x: Decoding) -> Run:
             matrices.append((own, rows, columns))
         if not cluster.launch.needs_result[x.position]:
             return
-        for own, (values, doubt), columns in matrices:
+        for own, (values, taint), columns in matrices:
             before = accumulators.read(cluster, own) if adds_of(cluster, own)[0] else (0.0, 0)
             signed = None if values is None else a_sign * b_sign * values
-            total, doubt = product((signed, doubt), columns, before)
+            total, taint = product((signed, taint), columns, before)
             if total is not None and a_kind in FP8:
                 total = _fp8_product((a_kind, b_kind), signed, columns[0], np.broadcast_to(before[0], total.shape))
-            accumulators.write(cluster, own, total, doubt)
+            accumulators.write(cluster, own, total, taint)
             cluster.launch.charge(cluster, n * (1 if values is None else 2))
 
     return whole_warps(x, run, WARPGROUP)

@@ -11,12 +11,12 @@ from matweld.analysis.ptx.operands import Operand
 from matweld.analysis.ptx.ordering import READ, WRITE
 from matweld.analysis.ptx.semantics.accesses import COMBINERS
 from matweld.analysis.ptx.semantics.decoding import Decoding, Run, dtype_of, means, reader, registers_in
-from matweld.analysis.ptx.values import Doubt, Threads, larger
+from matweld.analysis.ptx.values import Taint, Threads, larger
 from matweld.analysis.simulator.faults import Fault
 
 _FULL = 0xFFFFFFFF
-# It takes each thread's members as a mask, and returns the results' values and their doubt.
-Exchange = Callable[[Cluster, Threads, Any], tuple[tuple[Any, ...], Doubt]]
+# It takes each thread's members as a mask, and returns the results' values and their taint.
+Exchange = Callable[[Cluster, Threads, Any], tuple[tuple[Any, ...], Taint]]
 
 
 def _ballot(flags: Any) -> Any:
@@ -49,9 +49,9 @@ def _among_members(x: Decoding, exchange: Exchange) -> Run:
 
     def run(cluster: Cluster, threads: Threads) -> None:
         masks = members(cluster, threads)
-        values, doubt = exchange(cluster, threads, masks & _ballot(threads.flags) if x.opcode != "shfl" else masks)
+        values, taint = exchange(cluster, threads, masks & _ballot(threads.flags) if x.opcode != "shfl" else masks)
         for result, value in zip(results, values, strict=False):
-            cluster.registers.write(result, threads, value, doubt if result is results[0] or x.opcode != "shfl" else 0)
+            cluster.registers.write(result, threads, value, taint if result is results[0] or x.opcode != "shfl" else 0)
         if cluster.shared.races and not x.program.is_strict and (threads.pick(masks) == _FULL).all():
             cluster.ordering.sync_warps(threads, slice(READ, WRITE))
 
@@ -65,9 +65,9 @@ def _among_members(x: Decoding, exchange: Exchange) -> Run:
     return gathered
 
 
-def _operand(operand: Operand, kind: str) -> Callable[[Cluster], tuple[Any, Doubt]]:
+def _operand(operand: Operand, kind: str) -> Callable[[Cluster], tuple[Any, Taint]]:
     read, sources = reader(operand, kind), registers_in(operand)
-    return lambda cluster: (read(cluster.registers.values), cluster.registers.doubt(sources))
+    return lambda cluster: (read(cluster.registers.values), cluster.registers.taint(sources))
 
 
 def _by_member(cluster: Cluster, value: Any, masks: Any) -> tuple[Any, Any]:
@@ -75,40 +75,28 @@ def _by_member(cluster: Cluster, value: Any, masks: Any) -> tuple[Any, Any]:
     return _whole(cluster, value).reshape(-1, 32).repeat(32, 0), masks[:, None] >> LANES & 1 == 1
 
 
-def _worst_of_members(cluster: Cluster, doubt: Doubt, masks: Any) -> Doubt:
-    return doubt if type(doubt) is int else np.multiply(*_by_member(cluster, doubt, masks)).max(1)
+def _worst_of_members(cluster: Cluster, taint: Taint, masks: Any) -> Taint:
+    return taint if type(taint) is int else np.multiply(*_by_member(cluster, taint, masks)).max(1)
 
 
 @means("shfl.sync", modifiers="up down bfly idx")
 def _shuffle(x: Decoding) -> Run:
-    value, offset, limits = (
-        _operand(x.operands[1], "b32"),
-        _operand(x.operands[2], "s32"),
-        _operand(x.operands[3], "s32"),
-    )
-    mode = x.one_of("up", "down", "bfly", "idx")
+    value, offset, limits = map(_operand, x.operands[1:], ("b32", "s32", "s32"))
+    mode = x.one_of("up", "down", "bfly") or "idx"
 
-    def exchange(cluster: Cluster, threads: Threads, masks: Any) -> tuple[tuple[Any, ...], Doubt]:
-        (own, doubt), (b, b_doubt), (c, c_doubt) = value(cluster), offset(cluster), limits(cluster)
+    def exchange(cluster: Cluster, threads: Threads, masks: Any) -> tuple[tuple[Any, ...], Taint]:
+        (own, taint), (b, b_taint), (c, c_taint) = value(cluster), offset(cluster), limits(cluster)
         thread = np.arange(cluster.size)
         lane, b, segment = thread & 31, b & 31, c >> 8 & 31
         first = lane & segment
         last = first | c & 31 & ~segment
-        other = (
-            lane - b
-            if mode == "up"
-            else lane + b
-            if mode == "down"
-            else lane ^ b
-            if mode == "bfly"
-            else first | b & ~segment
-        )
+        other = {"up": lane - b, "down": lane + b, "bfly": lane ^ b, "idx": first | b & ~segment}[mode]
         is_inside = other >= last if mode == "up" else other <= last
         source = np.where(is_inside, thread - lane + other, thread)
-        doubt = doubt if type(doubt) is int else _whole(cluster, doubt)[source]
+        taint = taint if type(taint) is int else _whole(cluster, taint)[source]
         if threads.warps is not threads and not (is_there := threads.flags[source] | ~threads.flags).all():
-            doubt = np.where(is_there, doubt, cluster.unknown)
-        return (own[source] if own.ndim else own, is_inside), larger(doubt, larger(b_doubt, c_doubt))
+            taint = np.where(is_there, taint, cluster.unknown)
+        return (own[source] if own.ndim else own, is_inside), larger(taint, larger(b_taint, c_taint))
 
     return _among_members(x, exchange)
 
@@ -117,11 +105,11 @@ def _shuffle(x: Decoding) -> Run:
 def _vote(x: Decoding) -> Run:
     vote, mode = _operand(x.operands[1], "pred"), x.one_of("all", "any", "uni", "ballot")
 
-    def exchange(cluster: Cluster, threads: Threads, masks: Any) -> tuple[tuple[Any, ...], Doubt]:
-        holds, doubt = vote(cluster)
-        ayes = _ballot(_whole(cluster, holds)) & masks
-        results = {"ballot": ayes, "all": ayes == masks, "any": ayes != 0, "uni": (ayes == masks) | (ayes == 0)}
-        return (results[mode],), _worst_of_members(cluster, doubt, masks)
+    def exchange(cluster: Cluster, threads: Threads, masks: Any) -> tuple[tuple[Any, ...], Taint]:
+        holds, taint = vote(cluster)
+        votes = _ballot(_whole(cluster, holds)) & masks
+        results = {"ballot": votes, "all": votes == masks, "any": votes != 0, "uni": (votes == masks) | (votes == 0)}
+        return (results[mode],), _worst_of_members(cluster, taint, masks)
 
     return _among_members(x, exchange)
 
@@ -130,13 +118,12 @@ def _vote(x: Decoding) -> Run:
 def _match(x: Decoding) -> Run:
     value = _operand(x.operands[1], x.types[0])
 
-    def exchange(cluster: Cluster, threads: Threads, masks: Any) -> tuple[tuple[Any, ...], Doubt]:
-        own, doubt = value(cluster)
+    def exchange(cluster: Cluster, threads: Threads, masks: Any) -> tuple[tuple[Any, ...], Taint]:
+        own, taint = value(cluster)
         others, is_member = _by_member(cluster, own, masks)
         equal = _ballot((others == _whole(cluster, own)[:, None]) & is_member)[::32]
-        return (equal if x.has("any") else equal * (equal == masks), equal == masks), _worst_of_members(
-            cluster, doubt, masks
-        )
+        results = equal if x.has("any") else equal * (equal == masks), equal == masks
+        return results, _worst_of_members(cluster, taint, masks)
 
     return _among_members(x, exchange)
 
@@ -146,20 +133,19 @@ def _reduce(x: Decoding) -> Run:
     name, value, dtype = x.one_of(*COMBINERS), _operand(x.operands[1], x.types[0]), dtype_of(x.types[0])
     function = COMBINERS[name]
 
-    def exchange(cluster: Cluster, threads: Threads, masks: Any) -> tuple[tuple[Any, ...], Doubt]:
-        own, doubt = value(cluster)
+    def exchange(cluster: Cluster, threads: Threads, masks: Any) -> tuple[tuple[Any, ...], Taint]:
+        own, taint = value(cluster)
         others, is_member = _by_member(cluster, own, masks)
         neutral = dtype.type(0) if name in ("add", "xor") else _whole(cluster, own)[:, None]
-        return (function.reduce(np.where(is_member, others, neutral), 1, dtype),), _worst_of_members(
-            cluster, doubt, masks
-        )
+        total = function.reduce(np.where(is_member, others, neutral), 1, dtype)
+        return (total,), _worst_of_members(cluster, taint, masks)
 
     return _among_members(x, exchange)
 
 
 @means("elect.sync")
 def _elect(x: Decoding) -> Run:
-    def exchange(cluster: Cluster, threads: Threads, masks: Any) -> tuple[tuple[Any, ...], Doubt]:
+    def exchange(cluster: Cluster, threads: Threads, masks: Any) -> tuple[tuple[Any, ...], Taint]:
         lowest = np.bitwise_count((masks & -masks) - 1)
         return (lowest, lowest == np.arange(cluster.size) % 32), 0
 

@@ -13,9 +13,9 @@ from matweld.analysis.simulator.registers import RegisterSpan
 from matweld.analysis.simulator.scratch import ScratchMemory
 from matweld.analysis.simulator.semantics.handlers import handles
 from matweld.analysis.simulator.semantics.sync import mbarrier_at
-from matweld.analysis.simulator.shared import Footprint
+from matweld.analysis.simulator.shared import OFFSET_MASK, RANK_SHIFT, Footprint
 from matweld.analysis.simulator.state import Warp
-from matweld.analysis.simulator.tensors import POINTER_SHIFT, Bytes, GlobalMemory
+from matweld.analysis.simulator.tensors import POINTER_SHIFT, Bytes, GlobalMemory, window_of
 
 _WORDS = {bits: np.dtype(f"u{min(4, bits // 8)}") for bits in (8, 16, 32, 64, 128)}  # by the width of the access
 
@@ -23,7 +23,7 @@ _WORDS = {bits: np.dtype(f"u{min(4, bits // 8)}") for bits in (8, 16, 32, 64, 12
 def tensor_at(warp: Warp, addresses: Integers) -> tuple[GlobalMemory, Integers]:
     """Splits global addresses into their tensor and their offsets."""
     warp.require_global()
-    position = int(addresses[0]) + (1 << POINTER_SHIFT - 1) >> POINTER_SHIFT  # rounded, since offsets may be negative
+    position = window_of(int(addresses[0]))
     return warp.cta.cluster.memories[position], addresses - (position << POINTER_SHIFT)
 
 
@@ -51,7 +51,7 @@ class _Pattern(NamedTuple):
 def _offsets(warp: Warp, address: Any) -> bytes:
     """Returns the active lanes' offsets into their own CTA's shared memory, as a cache key."""
     addresses, rank = warp.each(address).astype(np.int64, copy=False), warp.cta.index % len(warp.cta.cluster.ctas)
-    return (addresses - (rank << 24) if rank else addresses).tobytes()
+    return (addresses - (rank << RANK_SHIFT) if rank else addresses).tobytes()
 
 
 def _indices(offsets: bytes, size: int) -> Integers:
@@ -110,9 +110,9 @@ def _store_in_cluster(warp: Warp, address: Any, *operands: Any) -> None:
     """The data lands when a warp waits on the barrier."""
     *words, barrier = operands
     (cta, state), addresses = mbarrier_at(warp, warp.same(barrier)), warp.each(address)
-    if (addresses >> 24 != warp.same(barrier) >> 24).any():
+    if (addresses >> RANK_SHIFT != warp.same(barrier) >> RANK_SHIFT).any():
         raise Fault("bounds", f"is out of bounds: it must write to CTA {cta.index}, which has its barrier")
-    offsets = (addresses.astype(np.int64) & 0xFFFFFF).tobytes()
+    offsets = (addresses.astype(np.int64) & OFFSET_MASK).tobytes()
     indices, footprint, owners = _plain_pattern(offsets, 4 * len(words), warp.active)
     event = cta.cluster.history.event(is_generic=True)
     values = _by_word(warp, words).T.astype(np.uint32, order="C").view(np.uint8)

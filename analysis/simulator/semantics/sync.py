@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from matweld.analysis.simulator.barriers import Generation, MBarrier, ThreadBarrier
+from matweld.analysis.simulator.barriers import Generation, MBarrier, ThreadBarrier, require_named_barrier
 from matweld.analysis.simulator.faults import Fault
 from matweld.analysis.simulator.ordering import ALL_LANES, contains
 from matweld.analysis.simulator.registers import RegisterSpan
@@ -10,8 +10,6 @@ from matweld.analysis.simulator.semantics.handlers import handles
 from matweld.analysis.simulator.shared import SMEM_START
 from matweld.analysis.simulator.state import Cta, Wait, Warp
 from matweld.codegen.ir import SharedBuffer
-
-NAMED_BARRIERS = 16
 
 
 @handles("hint")
@@ -45,8 +43,6 @@ def mbarrier_at(warp: Warp, address: int, by_tma: bool = False) -> tuple[Cta, MB
 @handles("mbarrier.init")
 def _initialise(warp: Warp, address: int, count: int) -> None:
     (cta, offset), history = warp.locate(warp.same(address)), warp.cta.cluster.history
-    if not 0 < count < 1 << 20:
-        raise Fault("barrier", f"sets a count of {count}, and an mbarrier takes 1 to 2^20 - 1")
     event = history.event(is_generic=True)
     name = _barrier_name(_barrier_buffer(warp, cta, offset), offset)
     cta.mbarriers[offset] = MBarrier(name, count, warp.site, event, history)
@@ -104,10 +100,7 @@ def _until(warp: Warp, generation: Generation, name: str) -> Wait:
 def _bar_sync(warp: Warp, number: int = 0, threads: int | None = None) -> Wait:
     warp.require_converged()
     number, threads = warp.same(number), warp.cta.cluster.kernel.launch.threads if threads is None else threads
-    if number >= NAMED_BARRIERS or threads % 32 or not threads:
-        raise Fault(
-            "barrier", f"counts {threads} threads at barrier {number}; it takes whole warps at barriers 0 to 15"
-        )
+    require_named_barrier(number, threads)
     barrier = warp.cta.named.setdefault(number, ThreadBarrier(f"barrier {number}"))
     known, earlier = warp.knowledge.of_all(ALL_LANES), barrier.generation
     generation = barrier.arrive(threads, known, warp.site)

@@ -10,7 +10,7 @@ from matweld.analysis.simulator.barriers import MBarrier
 from matweld.analysis.simulator.faults import Fault
 from matweld.analysis.simulator.semantics.handlers import handles
 from matweld.analysis.simulator.semantics.sync import mbarrier_at
-from matweld.analysis.simulator.shared import Footprint
+from matweld.analysis.simulator.shared import OFFSET_MASK, RANK_SHIFT, Footprint
 from matweld.analysis.simulator.state import Cta, Warp
 from matweld.analysis.simulator.tensors import BoundMap, Bytes
 from matweld.codegen.launch import TensorMap
@@ -42,8 +42,8 @@ def _load(warp: Warp, to: int, bound: BoundMap, *operands: int) -> None:
     """`operands` are the coordinates, the barrier and, for a multicast, the CTAs."""
     _require_issuer(warp)
     to, spec, numbers = warp.same(to), bound.map, list(map(warp.same, operands))
-    (units, footprint), window = _box(to & 0xFFFFFF, spec), bound.window(*numbers[: len(spec.sizes)])
-    barrier, mask, *_ = *numbers[len(spec.sizes) :], 1 << (to >> 24)
+    (units, footprint), window = _box(to & OFFSET_MASK, spec), bound.window(*numbers[: len(spec.sizes)])
+    barrier, mask, *_ = *numbers[len(spec.sizes) :], 1 << (to >> RANK_SHIFT)
 
     def land(cta: Cta, state: MBarrier, event: int) -> None:
         box = np.zeros((spec.box[1], spec.box[0] * spec.itemsize), np.uint8)
@@ -55,7 +55,7 @@ def _load(warp: Warp, to: int, bound: BoundMap, *operands: int) -> None:
 
     for rank in range(mask.bit_length()):
         if mask >> rank & 1:
-            cta, state = mbarrier_at(warp, rank << 24 | barrier & 0xFFFFFF, by_tma=True)
+            cta, state = mbarrier_at(warp, rank << RANK_SHIFT | barrier & OFFSET_MASK, by_tma=True)
             event = cta.cluster.history.event()
             warp.access(cta, footprint, True, event, is_async=True)
             cta.needs[event] = warp.site
