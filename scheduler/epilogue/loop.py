@@ -57,8 +57,9 @@ class Epilogue(KernelPart):
         code, plan, maths = self.code, self.plan, self.plan.signature.epilogue
         stores = [visitor for visitor in self.stores if visitor.takes]
         taken, across = _shares(stores, maths.results), plan.span_columns // plan.slab_columns
-        in_place = [i for i, visitor in enumerate(stores) if plan.in_place.keys() & visitor.arguments]
-        passes = Passes(maths, taken, late=in_place)
+        late = {i for i, visitor in enumerate(stores) if plan.in_place.keys() & visitor.arguments}
+        while too_early := self._too_early(stores, passes := Passes(maths, taken, late)):
+            late |= too_early
 
         def visit(span: Span, number: int, slab: Slab, within: Expr) -> None:
             own, size = [i for i, due in enumerate(passes.of_visitor) if due == number], plan.slab_columns // 2
@@ -84,6 +85,16 @@ class Epilogue(KernelPart):
                     with code.unrolled("slab", across) as within:
                         visit(span, number, slab_at(plan, part, strip, outer * across + within), within)
                     span.end(number)
+
+    def _too_early(self, stores: Sequence[Visitor], passes: Passes) -> set[int]:
+        """The stores that would come before a later pass's load of what they may overwrite, under a write in place."""
+        found = set()
+        for i, (visitor, due) in enumerate(zip(stores, passes.of_visitor, strict=True)):
+            terms = (term for number in range(due + 1, passes.count) for term in passes.taken(number))
+            loads = [self.loads[term.index] for term in terms if isinstance(term, Read)]
+            if any(load.may_reload(x.access) for x in visitor.arguments if x.role == "output" for load in loads):
+                found.add(i)
+        return found
 
     def _taken(self, term: Accumulator | Read, slab: Slab, accumulators: AccumulatorReader) -> Fragment:
         if isinstance(term, Read):

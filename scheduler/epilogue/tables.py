@@ -170,6 +170,12 @@ class TableLoad(Visitor):
                 code.assign(values[pair * 2 + odd], element(dtype, word ^ zero, place))
         return values.__getitem__
 
+    def may_reload(self, output: Access) -> bool:
+        """A table has all of an output's elements only if there is one head, and sequences that form no matrix."""
+        own = self.arguments[0].access
+        is_alike = own.has_sequences and output.has_sequences and (own.dtype, own.batch) == (output.dtype, output.batch)
+        return is_alike and not self.is_kept
+
     def _fetch(self, first_row: Expr, first_unit: Expr, units: int) -> None:
         """Loads so many units of both of a thread's rows. Rows and heads past the edge repeat the last."""
         code, lane, own, tensor, part = self.code, self.context.lane, self.own, self.tensor, self.part

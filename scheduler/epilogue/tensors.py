@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from matweld.codegen.expr import Registers
-from matweld.scheduler.arguments import Argument
+from matweld.scheduler.arguments import Access, Argument
 from matweld.scheduler.epilogue.visitor import Visitor
 from matweld.scheduler.legality import BrokenRule
 from matweld.scheduler.memory.fragments import Fragment, Slab
@@ -67,6 +67,9 @@ class TensorLoad(_TensorVisitor):
         if tensor in self.plan.direct:
             return self.in_memory.read(slab)
         return self.staging.read(tensor)
+
+    def may_reload(self, output: Access) -> bool:
+        return self.arguments[0] in self.plan.direct and self.arguments[0].dtype is output.dtype
 
 
 class TensorStore(_TensorVisitor):

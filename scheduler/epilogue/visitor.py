@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar, Self
 
 from matweld.codegen.expr import Expr, Registers
-from matweld.scheduler.arguments import Argument
+from matweld.scheduler.arguments import Access, Argument
 from matweld.scheduler.context import Context
 from matweld.scheduler.epilogue.staging import Staging
 from matweld.scheduler.memory.fragments import Fragment, Slab
@@ -122,6 +122,10 @@ class Visitor:
     def load(self, slab: Slab) -> Fragment:
         """A thread's values of the formula's read, in one slab. Each pass over a head may ask for them."""
         raise NotImplementedError
+
+    def may_reload(self, output: Access) -> bool:
+        """Whether each pass over a head loads from global memory anew, where such an output could lie too."""
+        return False
 
     def stage(self, slab: Slab, values: Sequence[Registers]) -> dict[Argument, Registers]:
         """Takes all of its results in one slab, before any is stored, and gives the values of its outputs."""

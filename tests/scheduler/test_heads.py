@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from fixed_traces import compiled, graph_of
 from helpers import SMALL_CARD, normal, widened
+from kinds import integers
 from rotations import TABLE_WIDTHS, every_two, halves, pairs, partial, rotate_half
 from torch.utils._pytree import tree_leaves
 
@@ -189,6 +190,21 @@ def test_the_gradient_of_a_norm_reads_a_value_for_each_head_and_overwrites_its_i
 
     others = normal(device, 2, 24, 3, 16), normal(device, 2, 24, 3, 1, dtype=torch.float32)
     check(function, *operands(device), *others, params=MatmulParams(smem_inputs=True))
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize(("heads", "width"), [(2, 16), (1, 256)], ids=["input", "table"])
+def test_a_write_in_place_waits_for_the_last_pass_that_reads_the_old_values(device, heads, width):
+    def function(cache, x, w):
+        y, total = F.linear(x, w).float().unflatten(-1, (heads, width)), cache[:, 3:8]
+        centred = (y - y.sum(-1, keepdim=True)).flatten(-2) * total
+        total.add_(y.flatten(-2))
+        return centred
+
+    cache = integers(device, 3, 24, heads * width, dtype=torch.float32)
+    others, expected = (integers(device, 3, 5, 16), integers(device, heads * width, 16)), cache.clone()
+    program = fused(function, [cache, *others], strict=True, params=MatmulParams(smem_inputs=False))
+    assert torch.equal(program(cache, *others)[0], function(expected, *others)) and torch.equal(cache, expected)
 
 
 def test_only_the_statistics_of_blocks_leave_the_kernel(device):
