@@ -90,7 +90,7 @@ class GemmBuilder(KernelPart):
                 code.remark("TMA may load another part's inputs over these slabs")
                 code.emit(sync.fence_async_proxy(), sync.sync_warp())
 
-    def _follow_previous_kernel(self) -> None:
+    def _wait_for_previous_kernel(self) -> None:
         if self.plan.dependent_launch:
             with self.marks.waiting(Activity.WAIT_PREVIOUS):
                 self.code.emit(sync.wait_for_previous_kernel())
@@ -173,11 +173,11 @@ class TmaGemmBuilder(GemmBuilder):
         with code.when(warp.equals(1) & elect_one()):
             self._initialise()
             code.emit(sync.fence_async_proxy())
-        self._meet()
+        self._sync_after_set_up()
         if self._waits_late:
             code.remark("warp 0 waits later, and finds its first tile while the previous kernel runs")
         with code.when(warp > 0 if self._waits_late else ALWAYS):
-            self._follow_previous_kernel()
+            self._wait_for_previous_kernel()
 
     @property
     def _waits_late(self) -> bool:
@@ -190,7 +190,7 @@ class TmaGemmBuilder(GemmBuilder):
             epilogue.staging.initialise()
         self.scheduler.initialise()
 
-    def _meet(self) -> None:
+    def _sync_after_set_up(self) -> None:
         if self.plan.cluster > 1:
             self.code.emit(sync.fence_barrier_init(), sync.sync_cluster())
         else:
@@ -235,7 +235,7 @@ class TmaGemmBuilder(GemmBuilder):
         if self._waits_late:
             self.code.remark("if this stood before the loop, ptxas would move it above the divisions")
             with self.code.when(step.equals(0)):
-                self._follow_previous_kernel()
+                self._wait_for_previous_kernel()
         with self.code.when(is_issuer):
             self.loaders[self.current].load(tile, step, writer.stage, self.pipeline.full(writer.stage))
         self.pipeline.advance(writer)

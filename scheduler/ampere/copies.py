@@ -32,7 +32,7 @@ class CopyPipeline(KernelPart, Feed):
         self.stage = code.variable("stage", 0, stages)
         self._wait(stages - 1)
 
-    def turn(self, step: Expr) -> None:
+    def advance(self, step: Expr) -> None:
         code = self.code
         self._wait(self.plan.stages - 2)
         self.freed = code.let("freed", self.stage, "every warp has read it, so the next copies go there", always=True)

@@ -56,7 +56,7 @@ class CopyingKernel(_MmaSyncBuilder):
         self.part_scales = list(map(DirectScales, context.parts))
 
     def _body(self) -> None:
-        self._follow_previous_kernel()
+        self._wait_for_previous_kernel()
         self._compute(self.context.warp, self.pipelines, self.part_scales)
 
     def _add_in_blocks(self, mma: WarpMma, tile: WorkTile, steps: Expr) -> None:
@@ -81,7 +81,7 @@ class _TmaFeed(Feed):
         self.steps = tile.k_ranges[product].steps
         self.pipeline.wait_full(self.reader)
 
-    def turn(self, step: Expr) -> None:
+    def advance(self, step: Expr) -> None:
         self.code.emit(sync.fence_async_proxy(), sync.sync_warp())
         self.pipeline.release(self.stage, ALWAYS)
         self.pipeline.advance(self.reader)

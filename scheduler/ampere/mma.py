@@ -23,12 +23,12 @@ class Feed:
         """Waits for the product's first step."""
         raise NotImplementedError
 
-    def turn(self, step: Expr) -> None:
+    def advance(self, step: Expr) -> None:
         """Gives this step's stage up, and waits for the next step if there is one."""
         raise NotImplementedError
 
     def refill(self, step: Expr) -> None:
-        """Follows each `turn`, where it holds up no MMA."""
+        """Follows each `advance`, where it holds up no MMA."""
 
 
 class WarpMma(Accumulators):
@@ -67,7 +67,7 @@ class WarpMma(Accumulators):
             with code.unrolled("k", plan.k_steps - 1) as k:
                 read(k + 1)
                 multiply(k)
-            feed.turn(step)
+            feed.advance(step)
             if scales:
                 scales.advance()
             with code.when(step + 1 < steps):
@@ -96,7 +96,7 @@ class WarpMma(Accumulators):
                         words = a_words[(i * plan.k_steps + k) * A_WORDS], b_words[k * b.words + half * B_WORDS]
                         code.emit(self._mma(0)(partial[half * SUMS], *words))
                     self.promote(partial, i, j, scales.factors(i, j, b.rows))
-            feed.turn(step)
+            feed.advance(step)
             feed.refill(step)
 
     def _begin(self, product: int, tile: WorkTile) -> list[OperandReader]:

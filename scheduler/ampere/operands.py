@@ -13,8 +13,8 @@ from matweld.scheduler.context import Context
 class OperandReader:
     """Reads `rows` of A or B at a time, as matrices of 8 rows by 16 bytes of K, which are one word each in a lane.
 
-    ldmatrix cannot turn TF32 that has M or N contiguous, so lanes load its words themselves. Its stage has K in the
-    order 0, 4, 1, 5 and so on, which puts the four lines of one load on different banks.
+    ldmatrix cannot transpose TF32 that has M or N contiguous, so lanes load its words themselves. Its stage has K in
+    the order 0, 4, 1, 5 and so on, which puts the four lines of one load on different banks.
     """
 
     def __init__(self, context: Context, product: int, side: int, first_row: Expr) -> None:

@@ -38,7 +38,7 @@ class BlackwellKernel(TmaGemmBuilder):
         super()._initialise()
         self.tmem.pipeline.initialise()
 
-    def _meet(self) -> None:
+    def _sync_after_set_up(self) -> None:
         self.tmem.allocate(self.context.warp.equals(MMA_WARP))
 
     def _drain(self, writer: PipelineState) -> None:
@@ -63,9 +63,9 @@ class BlackwellKernel(TmaGemmBuilder):
                     code.emit(tcgen05.commit(pipeline.empty(reader.stage)))
                     pipeline.advance(reader)
                     if by_step:
-                        tmem.publish(writer)
+                        tmem.commit(writer)
             if not by_step:
-                tmem.publish(writer)
+                tmem.commit(writer)
 
     def _consume(self, number: Expr) -> None:
         code, plan, tmem = self.code, self.plan, self.tmem
@@ -89,10 +89,10 @@ class BlackwellKernel(TmaGemmBuilder):
         elif self.scheduler.shares_tiles:
             self._finish(part, self._in_registers())
         else:
-            self.tmem.take()
+            self.tmem.wait_full()
             self.marks.enter(Activity.EPILOGUE)
             self.epilogue.run(part, self._read_accumulators)
-            self.tmem.give_back()
+            self.tmem.release()
             self.marks.enter(Activity.NEXT_TILE)
 
     def _read_accumulators(self, slab: Slab, down: int, right: int) -> Fragment:
@@ -108,7 +108,7 @@ class BlackwellKernel(TmaGemmBuilder):
 
     def _in_registers(self) -> Accumulators:
         code, plan, accumulators = self.code, self.epilogue.plan, Accumulators(self.context)
-        self.tmem.take()
+        self.tmem.wait_full()
         with (
             code.unrolled("strip", plan.strips * plan.signature.a_parts) as strip,
             code.unrolled("run", plan.warp_n // plan.slab_columns) as run,
@@ -116,7 +116,7 @@ class BlackwellKernel(TmaGemmBuilder):
             values = self._load_accumulators(strip, run * plan.slab_columns)
             with code.unrolled("i", plan.slab_columns // 2) as i:
                 code.assign(accumulators.at(strip, run * (plan.slab_columns // 2) + i), values(i))
-        self.tmem.give_back()
+        self.tmem.release()
         return accumulators
 
     def _add_in_blocks(self, tile: WorkTile, reader: PipelineState | None) -> Accumulators:
@@ -134,12 +134,12 @@ class BlackwellKernel(TmaGemmBuilder):
                 code.emit(sync.sync_warp())
                 self.pipeline.release(reader.stage, ALWAYS)
                 self.pipeline.advance(reader)
-            tmem.take()
+            tmem.wait_full()
             with (
                 code.unrolled("strip", plan.strips * plan.signature.a_parts) as strip,
                 code.unrolled("run", plan.warp_n // columns) as run,
             ):
                 partial = tmem.load("partial", strip, run * columns, columns)
                 accumulators.promote(partial, strip, run, self.scales.factors(strip, run, columns))
-            tmem.give_back()
+            tmem.release()
         return accumulators

@@ -50,7 +50,7 @@ class BlackwellPlan(Plan):
     def consumer_lag(self) -> int:
         return self.tmem_stages
 
-    def _hands_over(self) -> bool:
+    def _uses_setmaxnreg(self) -> bool:
         return False
 
     @property

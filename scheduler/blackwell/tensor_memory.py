@@ -27,23 +27,23 @@ class TmemAccumulators(KernelPart):
         self.pipeline.waits = Activity.WAIT_ACC_FULL, Activity.WAIT_ACC_EMPTY
 
     def allocate(self, is_owner: Expr) -> None:
-        """The whole CTA meets here."""
+        """The whole CTA synchronizes here."""
         code, address = self.code, self.context.shared["tmem_address"]
         code.comment("One warp allocates tensor memory. An address in it is `lane << 16 | column`.")
         with code.when(is_owner):
             code.emit(tcgen05.allocate(self.plan.allocated_columns)(address), tcgen05.relinquish())
-        self._meet()
+        self._sync_cta()
         words = code.registers("allocated", "u32", 1)
         code.emit(memory.load("shared", 32)(words[0], address))
         self.first = code.let("tmem", words[0])
 
     def free(self, is_owner: Expr) -> None:
         self.code.comment("Tensor memory is freed once every warp is done with it.")
-        self._meet()
+        self._sync_cta()
         with self.code.when(is_owner):
             self.code.emit(tcgen05.deallocate(self.plan.allocated_columns)(self.first))
 
-    def _meet(self) -> None:
+    def _sync_cta(self) -> None:
         self.code.emit(sync.sync_warp(), tcgen05.fence_before_sync(), sync.sync_cta(), tcgen05.fence_after_sync())
 
     def multiply(self, product: int, stage: Expr, writer: PipelineState, is_scaled: bool, adds: Expr) -> None:
@@ -69,7 +69,7 @@ class TmemAccumulators(KernelPart):
             to = acc_stage + (i * plan.tile_n + j * plan.macro_n)
             code.emit(tcgen05.mma(*shape)(to, *operands, form, adds | (k > 0)))
 
-    def publish(self, writer: PipelineState) -> None:
+    def commit(self, writer: PipelineState) -> None:
         self.code.emit(tcgen05.commit(self.pipeline.full(writer.stage)))
         self.pipeline.advance(writer)
 
@@ -80,7 +80,7 @@ class TmemAccumulators(KernelPart):
         self.own = self.code.let("own_acc", warp % 4 * quarter + columns, "within a stage of tensor memory")
         self.reader = self.pipeline.consumer_state()
 
-    def take(self) -> None:
+    def wait_full(self) -> None:
         self.pipeline.wait_full(self.reader)
         self.code.emit(tcgen05.fence_after_sync())
 
@@ -98,7 +98,7 @@ class TmemAccumulators(KernelPart):
             code.emit(pin(values[i]))
         return values
 
-    def give_back(self) -> None:
+    def release(self) -> None:
         self.code.emit(tcgen05.fence_before_sync(), sync.sync_warp())
         self.pipeline.release(self.reader.stage, ALWAYS)
         self.pipeline.advance(self.reader)

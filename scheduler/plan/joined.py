@@ -66,6 +66,7 @@ def own_reservations(parts: list["Plan"]) -> list[Reservation]:
 
 
 def overlay(whole: "Plan", part: "Plan") -> dict[str, tuple[int, int]]:
+    """See `Plan.overlay`. The part's buffers follow each other within each warp's stretch."""
     found, offset = {}, 0
     for buffer in part.staging_buffers():
         found[buffer.name] = offset, warp_staging_bytes(whole) - buffer.size // part.warps

@@ -36,7 +36,7 @@ class Plan(MainLoopPlan):
         self.epilogue_swizzle: int = choices["epilogue_swizzle"]
         self.slab_unit = math.lcm(*(visitor.slab_unit for visitor in signature.visitors))
         self.parts: list[Plan] = []
-        self._follow(*([self._join] if signature.parts else [self._store, self._memory]), depends_on_store=True)
+        self._apply_rules(*([self._join] if signature.parts else [self._store, self._memory]), depends_on_store=True)
 
     def _join(self) -> None:
         """For what a report says of the staging, the part that stages most stands for the launch."""
@@ -251,7 +251,7 @@ def stageable(signature: Signature, stmatrix: bool, smem_inputs: bool) -> tuple[
 
 
 def _can_stage(access: Access, stmatrix: bool) -> bool:
-    """A column-major slab needs stmatrix or ldmatrix to turn it, and TMA to move it."""
+    """A column-major slab needs stmatrix or ldmatrix to transpose it, and TMA to move it."""
     if access.inner == 0:
         return access.tma and access.dtype.itemsize == 2 and stmatrix
     return access.inner == 1 and access.dtype.itemsize > 1

@@ -63,7 +63,7 @@ class MainLoopPlan:
         self.has_tile_queue: bool = choices["dynamic_tiles"] and self.persistent
         self.groups_can_meet &= not self.tile_scheduler.shares_tiles
         self.cooperating_warps = max(visitor.cooperating_warps for visitor in signature.visitors)
-        self._follow(self._modes, self._tiling, self._outputs, self._groups, self._registers, self._operands)
+        self._apply_rules(self._modes, self._tiling, self._outputs, self._groups, self._registers, self._operands)
 
     @property
     def _whole(self) -> "Plan":
@@ -75,11 +75,11 @@ class MainLoopPlan:
         """How a TMA load names shared memory. NVRTC before 12.8 knows only the cluster's."""
         return "cluster" if self.macro.family == "Hopper" or self.target.nvrtc < (12, 8) else "cta"
 
-    def _follow(self, *parts: Callable[[], None], depends_on_store: bool = False) -> None:
-        """Each part checks some rules, and sets what follows from them."""
-        for part in parts:
+    def _apply_rules(self, *groups: Callable[[], None], depends_on_store: bool = False) -> None:
+        """Each function checks a group of rules, and sets what follows from them."""
+        for rules in groups:
             try:
-                part()
+                rules()
             except BrokenRule as broken:
                 broken.progress, broken.depends_on_store = self._progress, depends_on_store
                 raise
@@ -186,7 +186,7 @@ class MainLoopPlan:
         self.held_registers, warpgroups = self._held_registers(), self.warps // 4
         self.launch_registers = min(255, SM_REGISTERS // round_up(self.threads, WARPGROUP) // 8 * 8)
         self.producer_registers, self.registers = 0, self.launch_registers
-        if self._hands_over() and warpgroups > 1 and self.held_registers + 96 > self.launch_registers:
+        if self._uses_setmaxnreg() and warpgroups > 1 and self.held_registers + 96 > self.launch_registers:
             pool = self.launch_registers * (warpgroups + 1)
             self.producer_registers = self._producer_share(pool, warpgroups)
             self.registers = (pool - self.producer_registers) // warpgroups // 8 * 8
@@ -203,7 +203,7 @@ class MainLoopPlan:
         parts = self.signature.parts or [self.signature]
         return max(sum(visitor.wanted_registers(self._whole) for visitor in part.visitors) for part in parts)
 
-    def _hands_over(self) -> bool:
+    def _uses_setmaxnreg(self) -> bool:
         """Whether the producer may give registers to the consumers. setmaxnreg acts on whole warpgroups."""
         return self.warp_specialized and self.warps % 4 == 0
 
