@@ -90,6 +90,7 @@ def compile_graph(
         return plain(module, inputs)
     with inductor_config.patch(plain.config):
         hooks = {name: getattr(inductor_config, name) for name in ("joint_custom_pre_pass", "custom_partitioner_fn")}
+        table = {op: decomposition for op, decomposition in select_decomp_table().items() if op not in _WHOLE}
     devices = ("cuda", "cpu") if own["simulate"] else ("cuda",)  # whose products become kernels
     # The kernels take any size, so padding a product would only add copies.
     settings = {"shape_padding": False, **plain.config}
@@ -98,7 +99,6 @@ def compile_graph(
         _before_joint_passes, hooks["joint_custom_pre_pass"], devices, logits
     )
     settings["custom_partitioner_fn"] = _JointGraphPartitioner(hooks["custom_partitioner_fn"], devices)
-    table = {op: decomposition for op, decomposition in select_decomp_table().items() if op not in _WHOLE}
     table |= {op: pw_cast_for_opmath(table[op]) for op in _WIDENED}
     restore_ops(module)
     for_experts = {name: x for name, x in _FOR_EXPERTS.items() if name not in plain.config}

@@ -421,3 +421,15 @@ def test_inductor_gets_the_activations_that_no_kernel_takes(backend, device):
         return F.gelu(x) + F.gelu(x, approximate="tanh") + F.silu(x) + F.mish(x)
 
     check_gradients(compiled(function), function, tensors(device, X))
+
+
+def test_fallback_random_gives_eagers_mask(backend, device):
+    def function(x, w):
+        return F.dropout(F.linear(x, w), 0.3)
+
+    options, masks = {"simulate": True, "fallback_random": True}, []
+    inputs = tensors(device, X, W)
+    for each in (torch.compile(function, backend="matweld", options=options), function):
+        torch.manual_seed(1)
+        masks.append(each(*inputs) == 0)
+    assert torch.equal(*masks)
