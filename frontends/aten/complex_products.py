@@ -37,7 +37,7 @@ def _is_known(node: fx.Node) -> bool:
     if node.target in _MOVES:
         return operands[:1] == [True] and sum(map(_is_complex, node.all_input_nodes)) == 1 and _names_no_dtype(node)
     is_source = node.op == "placeholder" or node.target in (torch.view_as_complex, torch.polar)
-    return not node.kwargs and (is_source or (node.target in _PRODUCTS and operands == [True, True]))
+    return not node.kwargs and (is_source or node.target in _PRODUCTS)
 
 
 def _names_no_dtype(node: fx.Node) -> bool:
@@ -99,6 +99,9 @@ def _parts(node: fx.Node, parts: dict[fx.Node, Parts]) -> Parts:
         return call("mul", args[0], call("cos", args[1])), call("mul", args[0], call("sin", args[1]))
     if node.target in _MOVES:
         real, imaginary = (call(node.target, part, *args[1:], **node.kwargs) for part in parts[args[0]])
+        return real, imaginary
+    if scales := [x for x in args if not _is_complex(x)]:
+        real, imaginary = (call("mul", part, *scales) for part in parts[next(filter(_is_complex, args))])
         return real, imaginary
     (a, b), (c, d) = parts[args[0]], parts[args[1]]
     return call("sub", call("mul", a, c), call("mul", b, d)), call("add", call("mul", a, d), call("mul", b, c))

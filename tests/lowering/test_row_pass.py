@@ -206,7 +206,7 @@ def test_two_sums_of_one_product_share_the_kernel_that_finishes_them(device):
 
 def test_a_complex_product_keeps_the_layout_that_a_view_needs(device):
     def rotated(x, table):
-        pairs = torch.view_as_complex(x.transpose(1, 2).unflatten(-1, (-1, 2))) * torch.view_as_complex(table)
+        pairs = torch.view_as_complex(x.transpose(1, 2).unflatten(-1, (-1, 2))) * (2 * torch.view_as_complex(table))
         return torch.view_as_real(pairs).flatten(3).transpose(1, 2).view(2, 5, -1)
 
     inputs = [torch.randint(-2, 3, shape, device=device).float() for shape in ((2, 5, 3, 16), (5, 8, 2))]
