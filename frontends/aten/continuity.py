@@ -1,5 +1,6 @@
 """Says in which operands an ATen op is discontinuous. An op that is not listed here is discontinuous in all."""
 
+import re
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from matweld.frontends.aten.graphs import biased_matmul, matmul
 from matweld.frontends.aten.grouped_checks import grouped_mm
 from matweld.frontends.aten.subgraphs import subgraph_of
 from matweld.fusion.pointwise import POINTWISE, overloads
-from matweld.runtime.torch_private import OperatorBase
+from matweld.runtime.torch_private import OperatorBase, tree_leaves
 
 _CONTINUOUS = {
     *(overload for op in POINTWISE.values() if op.continuous == op.arity for overload in op.overloads),
@@ -27,11 +28,7 @@ _CONTINUOUS = {
         " var.correction var_mean.correction logsumexp _softmax _safe_softmax _log_softmax _softmax_backward_data"
         " _log_softmax_backward_data native_layer_norm native_layer_norm_backward native_group_norm"
         " native_group_norm_backward _fused_rms_norm _fused_rms_norm_backward avg_pool2d avg_pool2d_backward"
-        # Attention and losses
-        " _scaled_dot_product_flash_attention _scaled_dot_product_flash_attention_backward"
-        " _scaled_dot_product_efficient_attention _scaled_dot_product_efficient_attention_backward"
-        " _scaled_dot_product_cudnn_attention _scaled_dot_product_cudnn_attention_backward"
-        " _scaled_dot_product_flash_attention_for_cpu _scaled_dot_product_flash_attention_for_cpu_backward"
+        # Losses
         " nll_loss_forward nll_loss_backward mse_loss mse_loss_backward"
         # Copies, and ops that read no more than a shape
         " clone _to_copy copy _unsafe_view unsafe_split.Tensor cat stack constant_pad_nd flip roll repeat tril triu"
@@ -43,6 +40,8 @@ _CONTINUOUS = {
     torch.ops.prims.convert_element_type.default,
     *(grouped_mm, matmul, biased_matmul),
 }
+# Attention is continuous whoever implements it: PyTorch's own ops, FlexAttention, or a library's such as flash_attn.
+_ATTENTION = re.compile("attention|attn")
 OF_INTEGERS = "matweld_of_integers"  # a key of a node's `meta`: its operands are floats that hold exact integers
 # These pass a gradient on or not, by a test of their other operands.
 _GATES = overloads(
@@ -53,9 +52,15 @@ _GATES = overloads(
 
 def is_continuous(op: Any, result: Any) -> bool:
     """Whether the op is continuous in all of its floating-point operands."""
-    if isinstance(result, torch.Tensor) and not result.is_floating_point():
+    first = next(iter(tree_leaves(result)), None)
+    if isinstance(first, torch.Tensor) and not _is_inexact(first):
         return False
-    return op in _CONTINUOUS or getattr(op, "is_view", False)
+    is_attention = isinstance(op, OperatorBase) and _ATTENTION.search(op.name()) is not None
+    return op in _CONTINUOUS or getattr(op, "is_view", False) or is_attention
+
+
+def _is_inexact(x: Any) -> bool:
+    return isinstance(x, torch.Tensor) and (x.is_floating_point() or x.is_complex())
 
 
 def discontinuous_operands(node: fx.Node) -> list[fx.Node]:
@@ -67,4 +72,4 @@ def discontinuous_operands(node: fx.Node) -> list[fx.Node]:
         return []
     operands: list[fx.Node] = []
     fx.map_arg((node.args[1:] if op in _GATES else node.args, node.kwargs), operands.append)
-    return [x for x in operands if isinstance(value := x.meta.get("val"), torch.Tensor) and value.is_floating_point()]
+    return [x for x in operands if _is_inexact(x.meta.get("val"))]

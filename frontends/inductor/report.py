@@ -30,7 +30,7 @@ class UnfusedOp:
 
 @dataclass(frozen=True)
 class FusedCall:
-    """One call of a custom op in a graph. `after` has the ops that read its results in Inductor's code."""
+    """One call of a custom op in a graph. `after` has the ops beside it that stayed in Inductor's code."""
 
     op: str
     layers: tuple[str, ...]

@@ -5,6 +5,7 @@ from dataclasses import replace
 import torch
 from torch import fx
 
+from matweld.frontends.aten.rewrites.norms import WHY_NORM_STAYS
 from matweld.frontends.aten.subgraphs import subgraph_of
 from matweld.frontends.inductor import nodes
 from matweld.frontends.inductor.custom_op import Body, OpCall, Settings
@@ -135,7 +136,7 @@ class GraphRewriter:
             if self.settings.autotune:  # it lowered untuned, so an error now is the tuning file's, for the user to see
                 call = call.under(self.settings)
             left = tuple(_unfused(x, why) for own in family for x, why in after[own].items() if x not in call.ops)
-            self._note(call, call.products, left)
+            self._note(call, call.products, (*left, *_norms_before(call)))
             calls.append(call)
         return calls
 
@@ -225,6 +226,11 @@ class GraphRewriter:
 
 def _time(steps: list[GemmStep]) -> float:
     return sum(predicted_microseconds(step.kernel._schedule) for step in steps)
+
+
+def _norms_before(call: OpCall) -> list[UnfusedOp]:
+    products = (x for x in call.products if WHY_NORM_STAYS in x.meta)
+    return [replace(_unfused(x, x.meta[WHY_NORM_STAYS]), op="norm") for x in products]
 
 
 def _unfused(op: fx.Node, reason: str) -> UnfusedOp:

@@ -1,6 +1,7 @@
 """A decoder's blocks under the backend: what is left to Inductor, and how accurate the result is."""
 
 import copy
+import functools
 from unittest import mock
 
 import norms
@@ -12,9 +13,11 @@ from helpers import differentiate
 from norms import assert_accurate, inputs_for
 from torch._functorch.aot_autograd import make_boxed_func
 from torch._inductor.compile_fx import compile_fx_inner
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
+import matweld
 from matweld.accuracy import EAGER_MARGIN
+from matweld.frontends.aten.queries import viewed
 from matweld.frontends.inductor import backend as entry
 from matweld.frontends.inductor import report
 
@@ -59,6 +62,7 @@ def test_layer_norm_is_folded_only_where_that_pays(device, monkeypatch):
     block, inputs = norms.biased(norms.layer_norm), inputs_for(device)
     assert_accurate(compiled(block), block, inputs)
     assert left_to_inductor("var_mean") == 1
+    assert "Not fused: norm, because a pass over the weights would cost more" in str(matweld.backend_report())
     torch.compiler.reset()
     monkeypatch.setattr(entry, "WHERE_IT_PAYS", 0)
     assert_accurate(compiled(block), block, norms.with_large_mean(inputs), trains=True)
@@ -93,6 +97,59 @@ def test_a_gradient_sees_an_input_as_it_was_before_a_write(device, read):
     inputs = [inputs_for(device, rows=16)[i].requires_grad_() for i in (2, 3, 5)]
     ours, eager = (differentiate(f, [*inputs, inputs[1].detach().clone()]) for f in (compiled(step), step))
     assert all((a - b).norm() < 0.03 * b.norm() for a, b in zip(ours, eager, strict=True))
+
+
+def forward_results(function, *shapes, trains=False):
+    """The fake tensors that the forward graph makes and returns. Nothing runs."""
+    results = []
+
+    def compile_part(module, *_, **__):
+        outputs = module.graph.output_node().args[0]
+        results.extend({viewed(x): viewed(x).meta["val"] for x in outputs if viewed(x).op != "placeholder"}.values())
+        values = [x.meta["val"] for x in outputs]
+        return make_boxed_func(lambda *_: [torch.empty_strided(x.shape, x.stride(), dtype=x.dtype) for x in values])
+
+    with mock.patch.object(entry, "compile_fx_inner", compile_part):
+        compiled(function)(*(torch.empty(shape, dtype=torch.bfloat16, requires_grad=trains) for shape in shapes))
+    return results
+
+
+def test_a_recurrence_after_a_norm_is_not_followed_along_every_path():
+    def recurrence(x, g, w):
+        h = norms.rms_norm(x, g, None)
+        for _ in range(40):
+            h = h + g * (x - h)
+        return h @ w
+
+    forward_results(recurrence, (16, 32), (32,), (32, 32))
+    assert left_to_inductor("rsqrt") == 1
+
+
+@pytest.mark.parametrize(("name", "norms_left"), [("flash_attn", 0), ("choose", 1)])
+def test_a_librarys_attention_is_known_to_be_continuous(name, norms_left):
+    torch.library.define(f"matweld_tests::{name}", "(Tensor x) -> Tensor")
+    torch.library.impl(f"matweld_tests::{name}", "CompositeExplicitAutograd", lambda x: x.clone())
+    op = getattr(torch.ops.matweld_tests, name)
+    forward_results(lambda x, g, w: op(norms.rms_norm(x @ w, g, None) @ w), (16, 32), (32,), (32, 32))
+    assert left_to_inductor("rsqrt") == norms_left
+
+
+@pytest.mark.parametrize("is_checkpointed", [False, True])
+def test_no_product_is_saved_both_with_its_bias_and_without(monkeypatch, is_checkpointed):
+    def block(x, w, g, b, qkv, up):
+        x = x @ w
+        q, k, v = (norms.layer_norm(x, g, b) @ qkv).view(1, 1, 64, 96).chunk(3, -1)
+        x = x + torch.nn.functional.scaled_dot_product_attention(q, k, v).view(64, 32) @ w
+        return torch.nn.functional.gelu(norms.layer_norm(x, g, b) @ up)
+
+    products = [torch.ops.aten.mm.default, torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default]
+    saves_products = functools.partial(create_selective_checkpoint_contexts, products)
+    function = functools.partial(checkpoint, block, use_reentrant=False, context_fn=saves_products)
+    monkeypatch.setattr(entry, "WHERE_IT_PAYS", -(1 << 30))
+    shapes = (64, 32), (32, 32), (32,), (32,), (32, 96), (32, 128)
+    results = forward_results(function if is_checkpointed else block, *shapes, trains=True)
+    assert sorted(x.nbytes // (2 * 64) for x in results if x.numel() > 64 * 32 and 64 in x.shape) == [96, 128, 128]
+    assert left_to_inductor("var_mean") == 1
 
 
 @pytest.mark.parametrize(("rows", "is_fused"), [(8192, True), (16, False)])

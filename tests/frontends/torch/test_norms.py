@@ -130,6 +130,15 @@ def one_mean_for_two(a, out, residual, g, b, gate, up, _):
     return [F.gelu(F.linear((normed * g).to(g.dtype), gate)) + F.gelu(F.linear((normed * b).to(g.dtype), up))]
 
 
+def test_an_outer_product_is_no_square(device):
+    def block(a, out, residual, g, b, gate, *_):
+        centred = norms.wide(x := F.linear(a[0], out)) - norms.wide(x).mean(-1, keepdim=True)
+        normed = centred * torch.rsqrt(centred.square().mean(-1, keepdim=True) + 1e-5)
+        return F.linear(normed.to(g.dtype), gate), (centred[:, None] * centred[None]).sum(-1).to(g.dtype)
+
+    assert_accurate(matweld.fuse(block), block, inputs_for(device, rows=32))
+
+
 def test_a_large_bias_is_added_in_float32(device):
     def block(a, out, residual, g, b, gate, up, _):
         return [F.linear(norms.layer_norm(F.linear(a, out) + residual, g, b), gate, up[:, 0] * 128)]

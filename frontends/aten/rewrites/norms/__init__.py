@@ -7,7 +7,9 @@ norms, and `forward` and `backward` rewrite them.
 
 from collections.abc import Callable
 
+import torch
 from torch import fx
+from torch.utils.checkpoint import CheckpointPolicy
 
 from matweld.frontends.aten.graphs import example
 from matweld.frontends.aten.queries import (
@@ -16,18 +18,17 @@ from matweld.frontends.aten.queries import (
     exact_values,
     forward_pass,
     gradients,
-    is_pointwise,
-    is_view,
-    readers,
     shape,
     value,
     written,
 )
 from matweld.frontends.aten.rewrites.editor import Editor
 from matweld.frontends.aten.rewrites.matmuls import operands
-from matweld.frontends.aten.rewrites.norms.backward import Gradient
-from matweld.frontends.aten.rewrites.norms.finding import Norm, Statistics, find_norms
+from matweld.frontends.aten.rewrites.norms.backward import Gradient, adds_bias_later
+from matweld.frontends.aten.rewrites.norms.finding import Norm, Statistics, find_norms, is_rounded_product
 from matweld.frontends.aten.rewrites.norms.forward import Folded, fold, reduce_in_one_pass
+
+WHY_NORM_STAYS = "matweld_why_norm_stays"  # a key of the `meta` of the first product that reads a norm
 
 
 def fold_norms(editor: Editor, operands_of: Callable[[fx.Node], list[fx.Node]], least_saving: int) -> None:
@@ -39,16 +40,31 @@ def fold_norms(editor: Editor, operands_of: Callable[[fx.Node], list[fx.Node]], 
     forward, exact = forward_pass(graph), exact_values(graph, operands_of)
     is_training = bool(gradients(graph))
     stale = dependents(graph, written(graph)) if is_training else set()  # what could not be computed again
-    norms = find_norms(sorted(forward), statistics)
-    for norm in reversed(norms):  # a norm's `x` may be an earlier norm's product, which is then still in the graph
+
+    def objection(norm: Norm) -> str | None:
+        if any(value(product).dtype is not torch.bfloat16 for product in norm.products):
+            return "in float16, values that are not normalised yet could overflow"
+        if not norm.is_for_products(forward):
+            return "another op reads its result, which must be stored anyway"
+        if norm.is_centred and not is_rounded_product(norm.x):
+            return "its input is no matmul's result in bfloat16, so a large mean would cancel digits"
         if not exact.isdisjoint([*norm.products, *statistics.of(norm.x)]):
-            continue
+            return "it leads to an op that is not known to be continuous, and so is rounded as in eager"
         if norm.is_centred and _saving(norm) < least_saving:
+            return "a pass over the weights would cost more than its own"
+        return None
+
+    objections = {norm: objection(norm) for norm in find_norms(sorted(forward), statistics)}
+    for norm, why in reversed(objections.items()):  # its `x` may be an earlier norm's product, still in the graph then
+        if why:
+            norm.products[0].meta[WHY_NORM_STAYS] = why
             continue
         gradient = Gradient(norm, statistics, forward)
         is_safe = not norm.term.may_vanish and stale.isdisjoint(norm.scaled) and exact.isdisjoint(gradient.sums)
         folds_gradient = is_safe and gradient.pays
         if gradient.weight_gradients and not folds_gradient:
+            flaw = "need more memory or traffic" if is_safe else "not be exact"
+            norm.products[0].meta[WHY_NORM_STAYS] = f"its gradient would {flaw} in the folded form"
             continue
         with editor.editing(norm.products[0]):
             folded = fold(editor, norm)
@@ -70,7 +86,9 @@ def _saving(norm: Norm) -> int:
 
 
 def _result(editor: Editor, product: fx.Node, own: Folded, saves_unbiased: bool) -> fx.Node:
-    """If pointwise ops alone read the result, they add the bias to the saved product, and so only that is saved."""
-    if saves_unbiased and own.bias and all(map(is_pointwise, readers(product, is_view))):
-        return editor.cast(editor.call(aten.add.Tensor, own.unbiased, own.bias), value(product).dtype)
+    if saves_unbiased and own.bias and adds_bias_later(product):
+        result = editor.cast(total := editor.call(aten.add.Tensor, own.unbiased, own.bias), value(product).dtype)
+        for node in (x for x in (total, result) if "recompute" in x.meta):  # a checkpoint's policy for the product
+            node.meta["recompute"] = CheckpointPolicy.PREFER_RECOMPUTE
+        return result
     return own.result

@@ -28,13 +28,14 @@ from matweld.frontends.aten.queries import (
     viewed,
 )
 from matweld.frontends.aten.rewrites.editor import Editor
-from matweld.frontends.aten.rewrites.matmuls import operands
+from matweld.frontends.aten.rewrites.matmuls import bias_of, operands
 from matweld.frontends.aten.rewrites.norms.factors import Term, addends, bare, is_row_reduction, keeps_values, terms
 from matweld.frontends.aten.rewrites.norms.finding import Norm, Statistics
 from matweld.frontends.aten.rewrites.norms.forward import TINY, WIDE, Folded, row_product, row_sum
 
 # Passes over memory, for each column. The norm's own two passes cost the first, beyond what its folded form does.
 SAVED_PASSES, PASSES_TO_SAVE, PASSES_TO_SUM = 5, 1.5, 2
+MOST_SAVED = 2  # times the norm's width, which is what the two norms of a transformer's block no longer save
 
 
 class Gradient:
@@ -82,13 +83,16 @@ class Gradient:
     @property
     def pays(self) -> bool:
         """A result may have to be saved for the sums alone, and a `dz` that no kernel makes has to be read for them."""
-        passes = 0.0
+        width, saved, summed = example(shape(self.norm.x)[-1]), 0, 0
         for node in (x for dy in self.dys for x in addends(dy)):
             product, dz = self.of_product[node], bare(operands(node)[0])
             is_saved = not self.forward.issuperset(readers(product, lambda x: is_view(x) or is_cast(x)))
+            is_saved &= not (self.norm.shift or bias_of(product)) or adds_bias_later(product)
             is_computed = is_pointwise(viewed(dz)) or viewed(dz).target is aten.cat.default
-            passes += example(shape(product)[1]) * (PASSES_TO_SAVE * (not is_saved) + PASSES_TO_SUM * (not is_computed))
-        return bool(self.dys) and passes <= SAVED_PASSES * example(shape(self.norm.x)[-1])
+            saved += 0 if is_saved else example(shape(product)[1])
+            summed += 0 if is_computed else example(shape(product)[1])
+        is_faster = PASSES_TO_SAVE * saved + PASSES_TO_SUM * summed <= SAVED_PASSES * width
+        return bool(self.dys) and is_faster and saved <= MOST_SAVED * width
 
     def rewrite(self, editor: Editor, folded: dict[fx.Node, Folded]) -> None:
         editor.move_to(min([*(x for dy in self.dys for x in addends(dy)), *self.weight_gradients]))
@@ -113,6 +117,8 @@ class Gradient:
             own = folded[self.of_product[node]]
             other = own.unbiased if len(term.matrices) > 1 else own.weight_sums
             assert other is not None
+            if other is own.unbiased:  # or the partitioner may save the accumulators, in float32
+                other.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)
             for dz, part in _pairs(editor, operands(node)[0], other):
                 product = editor.call(aten.mul.Tensor, editor.cast(dz, WIDE), part)
                 if earlier := by_width.get(width := str(shape(dz)[-1])):
@@ -135,6 +141,11 @@ class Gradient:
                 matrix, is_transposed = untransposed(operand)
                 if matrix in norm.scaled:
                     product.replace_input_with(operand, editor.transpose(stored) if is_transposed else stored)
+
+
+def adds_bias_later(product: fx.Node) -> bool:
+    """If pointwise ops alone read the result, they can add the bias to the saved product, and so only that is saved."""
+    return all(map(is_pointwise, readers(product, is_view)))
 
 
 def _row_sums_after(pending: list[fx.Node]) -> list[fx.Node]:

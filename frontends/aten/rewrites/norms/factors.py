@@ -22,7 +22,7 @@ from matweld.frontends.aten.queries import (
     value,
 )
 
-MAX_TERMS = 8
+MAX_TERMS, MAX_VISITS, MAX_DEPTH = 8, 96, 12  # more than any spelling of a norm needs
 _MULS, _DIVS = (aten.mul.Tensor, aten.mul.Scalar), (aten.div.Tensor, aten.div.Scalar)
 _WIDE_RANGES = torch.bfloat16, torch.float32, torch.float64
 _SIGNS = {aten.add.Tensor: 1, aten.sub.Tensor: -1}
@@ -53,14 +53,14 @@ class Term:
         return Counter(self.columns) == Counter(other.columns)
 
 
-def _is_reciprocal(x: Any) -> bool:
+def _is_reciprocal(x: Any, depth: int = MAX_DEPTH) -> bool:
     """Also true of a constant that is not zero."""
     if not isinstance(x, fx.Node):
         return x != 0
     if is_reshape(x) or keeps_values(x):
-        return _is_reciprocal(first(x))
+        return depth > 0 and _is_reciprocal(first(x), depth - 1)
     if x.target in _MULS:
-        return all(map(_is_reciprocal, x.args))
+        return depth > 0 and all(_is_reciprocal(factor, depth - 1) for factor in x.args)
     is_power = x.target is aten.pow.Tensor_Scalar and isinstance(x.args[1], int | float) and x.args[1] < 0
     return is_power or x.target in (aten.rsqrt.default, aten.reciprocal.default)
 
@@ -91,52 +91,62 @@ def squared(node: fx.Node) -> fx.Node | None:
     if node.target is aten.pow.Tensor_Scalar and node.args[1] == 2:
         return bare(first(node))
     is_product = node.target is aten.mul.Tensor and all(map(is_tensor, node.args))
+    is_product = is_product and all(same(shape(x), shape(node)) for x in node.all_input_nodes)
     sides = set(map(bare, node.all_input_nodes))
     return sides.pop() if is_product and len(sides) == 1 else None
 
 
 def terms(node: fx.Node, name: Namer) -> list[Term]:
     """The node as a sum of terms."""
-    if known := name(node):
-        return [Term([known])]
-    found = _expanded(node, name)
-    for term in found or ():
-        term.scaled += [node] if term.rows else []
-    return found if found and len(found) <= MAX_TERMS else [Term([node])]
+    return _Expansion(name).terms(node)
 
 
-def _expanded(node: fx.Node, name: Namer) -> list[Term] | None:
-    if keeps_values(node) or (node.target is aten.pow.Tensor_Scalar and node.args[1] == 1):
-        return terms(first(node), name)
-    if node.target is aten.neg.default:
-        return [term.times(Term(rows=[(-1, 1)])) for term in terms(first(node), name)]
-    if node.target is aten.expand.default:
-        return _operand(first(node), node, name)
-    if node.kwargs or node.target not in (*_MULS, *_DIVS, *_SIGNS):
-        return None
-    left, right = (_operand(x, node, name) for x in node.args[:2])
-    if left is None or right is None:
-        return None
-    if node.target in _MULS:
-        return [x.times(y) for x in left for y in right]
-    if node.target in _SIGNS:
-        return left + [x if _SIGNS[node.target] > 0 else x.times(Term(rows=[(-1, 1)])) for x in right]
-    if len(right) > 1 or right[0].matrices or right[0].columns:
-        return None
-    return [x.times(Term(rows=[(row, -power) for row, power in right[0].rows])) for x in left]
+class _Expansion:
+    """It follows every path, and those of a recurrence double with each step. So it soon leaves all nodes whole."""
 
+    def __init__(self, name: Namer) -> None:
+        self.name, self.visits = name, 0
 
-def _operand(x: Any, result: fx.Node, name: Namer) -> list[Term] | None:
-    if not is_tensor(x):
-        return [Term(rows=[(x, 1)])]
-    own, whole = shape(x), shape(result)
-    if not value(x).is_floating_point() or value(x).device != value(result).device:
-        return None
-    if same(own, whole):
-        return terms(x, name)
-    if all(map(is_one, own)) or same(own, (*whole[:-1], 1)):
-        return [Term(rows=[(x, 1)])]
-    return [Term(columns=[_column(x)])] if all(map(is_one, own[:-1])) else None
+    def terms(self, node: fx.Node) -> list[Term]:
+        if known := self.name(node):
+            return [Term([known])]
+        self.visits += 1
+        found = self._expanded(node) if self.visits <= MAX_VISITS else None
+        for term in found or ():
+            term.scaled += [node] if term.rows else []
+        return found if found and len(found) <= MAX_TERMS else [Term([node])]
+
+    def _expanded(self, node: fx.Node) -> list[Term] | None:
+        if keeps_values(node) or (node.target is aten.pow.Tensor_Scalar and node.args[1] == 1):
+            return self.terms(first(node))
+        if node.target is aten.neg.default:
+            return [term.times(Term(rows=[(-1, 1)])) for term in self.terms(first(node))]
+        if node.target is aten.expand.default:
+            return self._operand(first(node), node)
+        if node.kwargs or node.target not in (*_MULS, *_DIVS, *_SIGNS):
+            return None
+        left, right = (self._operand(x, node) for x in node.args[:2])
+        if left is None or right is None:
+            return None
+        if node.target in _MULS:
+            return [x.times(y) for x in left for y in right]
+        if node.target in _SIGNS:
+            return left + [x if _SIGNS[node.target] > 0 else x.times(Term(rows=[(-1, 1)])) for x in right]
+        if len(right) > 1 or right[0].matrices or right[0].columns:
+            return None
+        return [x.times(Term(rows=[(row, -power) for row, power in right[0].rows])) for x in left]
+
+    def _operand(self, x: Any, result: fx.Node) -> list[Term] | None:
+        if not is_tensor(x):
+            return [Term(rows=[(x, 1)])]
+        own, whole = shape(x), shape(result)
+        if not value(x).is_floating_point() or value(x).device != value(result).device:
+            return None
+        if same(own, whole):
+            return self.terms(x)
+        if all(map(is_one, own)) or same(own, (*whole[:-1], 1)):
+            return [Term(rows=[(x, 1)])]
+        return [Term(columns=[_column(x)])] if all(map(is_one, own[:-1])) else None
 
 
 def _column(x: fx.Node) -> fx.Node:
@@ -145,14 +155,14 @@ def _column(x: fx.Node) -> fx.Node:
     return x
 
 
-def addends(node: fx.Node) -> Iterator[fx.Node]:
+def addends(node: fx.Node, depth: int = MAX_DEPTH) -> Iterator[fx.Node]:
     """The tensors of the node's own shape that add up to it."""
     while keeps_values(node):
         node = first(node)
-    is_sum = node.target is aten.add.Tensor and not node.kwargs
+    is_sum = node.target is aten.add.Tensor and not node.kwargs and depth > 0
     args = list[Any](node.args)
     if is_sum and all(is_tensor(x) and same(shape(x), shape(node)) for x in args):
         for x in args:
-            yield from addends(x)
+            yield from addends(x, depth - 1)
     else:
         yield node

@@ -1,4 +1,4 @@
-"""Finds the norms whose results are read by products alone."""
+"""Finds the norms whose results are operands of products."""
 
 import operator
 from dataclasses import dataclass, field
@@ -39,6 +39,15 @@ class Norm:
     @property
     def is_centred(self) -> bool:
         return self.term.matrices[0] is not self.x
+
+    def is_for_products(self, forward: set[fx.Node]) -> bool:
+        """Whether only its products read its result in the forward pass, and only as their left operand."""
+
+        def is_allowed(x: fx.Node, node: fx.Node) -> bool:
+            is_operand = x in self.products and x.args.count(node) == 1 and operands(x)[0] is node
+            return is_operand or x in self.scaled or (x not in forward and x.op != "output")
+
+        return all(is_allowed(x, node) for node in self.scaled for x in readers(node, lambda _: False))
 
 
 class Statistics:
@@ -98,33 +107,18 @@ def find_norms(forward: list[fx.Node], statistics: Statistics) -> list[Norm]:
         norm = norms.setdefault(key, Norm(x, term, shift))
         norm.products.append(product)
         norm.scaled.update(term.scaled)
-    needed = set(forward)
-    return [
-        norm
-        for norm in norms.values()
-        if all(_is_for_products(node, norm, needed) for node in norm.scaled)
-        and (not norm.is_centred or _is_rounded_product(norm.x))
-    ]
+    return list(norms.values())
 
 
 def _is_plain(node: fx.Node) -> bool:
-    """Only bfloat16 has the range for values that are not normalised yet."""
-    if node.target not in MATMULS or node.kwargs or value(node).dtype is not torch.bfloat16:
+    if node.target not in MATMULS or node.kwargs or value(node).dtype not in HALVES:
         return False
     (a, b), bias = map(value, operands(node)), bias_of(node)
-    is_whole = all(x.dtype is torch.bfloat16 and example(x.numel()) > 0 for x in (a, b))
+    is_whole = all(x.dtype is value(node).dtype and example(x.numel()) > 0 for x in (a, b))
     return is_whole and a.ndim > 1 and b.ndim == 2 and (bias is None or value(bias).ndim == 1)
 
 
-def _is_for_products(node: fx.Node, norm: Norm, forward: set[fx.Node]) -> bool:
-    """A product may read it only as its left operand."""
-    users = (x for x in readers(node, lambda _: False) if x in forward or x.op == "output")
-    return all(
-        x in norm.scaled or (x in norm.products and x.args.count(node) == 1 and operands(x)[0] is node) for x in users
-    )
-
-
-def _is_rounded_product(x: fx.Node) -> bool:
+def is_rounded_product(x: fx.Node) -> bool:
     """Whether `x` is a product's result in 16 bits, whose rounding has already lost the digits that a mean cancels."""
     pending, seen = [x], {x}
     while value(x).dtype is torch.bfloat16 and pending:
