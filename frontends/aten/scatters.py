@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
-from matweld.frontends.aten.queries import aten, same, shape, value
-from matweld.frontends.aten.updates import input_scatters
+from matweld.frontends.aten.queries import aten, is_tensor, same, shape, value
+from matweld.frontends.aten.updates import SLICE_SCATTERS, input_scatters
 
 _SLICES = aten.slice_scatter.default, aten.slice_backward.default
 _SELECTS = aten.select_scatter.default, aten.select_backward.default
+_OF_ASSIGNMENTS = aten.copy.default, aten.slice.Tensor, aten.select.int
 _ZEROS = aten.zeros.default, aten.zeros_like.default, aten.new_zeros.default
 # Indexing with `:` leaves these. Each gives this operand, if that has the result's shape.
 _WHOLE = {aten.slice.Tensor: 0, aten.alias.default: 0, aten.slice_backward.default: 0, aten.slice_scatter.default: 1}
@@ -32,6 +33,9 @@ class _Write(NamedTuple):
 def merge_scatters(graph: fx.Graph) -> None:
     """The graph is functional and its nodes have fake values. A symbolic size that is compared gains a guard."""
     in_place = input_scatters(graph)
+    for node in graph.nodes:
+        if node.target in SLICE_SCATTERS and node not in in_place:
+            _skip_copy(node)
     for node in reversed(graph.nodes):
         if node.users and node not in in_place and node.target in (*_SLICES, *_SELECTS, aten.add.Tensor):
             writes = last_writes(node)
@@ -41,6 +45,16 @@ def merge_scatters(graph: fx.Graph) -> None:
                 joined.meta = node.meta | {"val": joined.meta["val"]}
                 node.replace_all_uses_with(joined)
                 _erase_unused(node)
+
+
+def _skip_copy(scatter: fx.Node) -> None:
+    """An assignment to a slice copies the value over that slice, and then scatters the copy."""
+    copy: Any = scatter.args[1]
+    if copy.target is aten.copy.default:
+        old, new = map(value, copy.args[:2])
+        if is_tensor(new) and (old.dtype, old.device) == (new.dtype, new.device) and same(old.shape, new.shape):
+            scatter.update_arg(1, copy.args[1])
+            _erase_unused(copy)
 
 
 def last_writes(node: fx.Node) -> list[_Write]:
@@ -105,9 +119,10 @@ def _call(op: Any, like: fx.Node, *args: Any) -> fx.Node:
 
 
 def _erase_unused(node: fx.Node) -> None:
-    """Erases a chain of writes and their sums. Other dead nodes stay, since a random draw must."""
-    operands = node.all_input_nodes
-    if not node.users and node.target in (*_SLICES, *_SELECTS, aten.add.Tensor):
-        node.graph.erase_node(node)
-        for operand in operands:
-            _erase_unused(operand)
+    """Erases a chain of writes, with their copies and sums. Other dead nodes stay, since a random draw must."""
+    pending = {node}
+    while pending:
+        pending.remove(node := max(pending))  # FX nodes compare by their order in the graph
+        if not node.users and node.target in (*_SLICES, *_SELECTS, *_OF_ASSIGNMENTS, aten.add.Tensor):
+            pending.update(node.all_input_nodes)
+            node.graph.erase_node(node)

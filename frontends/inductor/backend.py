@@ -55,6 +55,7 @@ _DEFAULTS = {"simulate": False, "autotune": False, "dependent_launch": True}
 _FOR_EXPERTS = {"unroll_reductions_threshold": 17}
 # Inductor would take these apart, with casts between the parts. A kernel has a faster form of each as a whole.
 _WHOLE = [overload for op in POINTWISE.values() if op.whole for overload in op.overloads]
+_WHOLE += nodes.MOVES
 # Eager computes these in fp32. Inductor decomposes them in 16 bits, which would be rounded before a discontinuity.
 _WIDENED = overloads("lerp.Scalar lerp.Tensor")
 _take_apart = PatternMatcherPass()
@@ -70,7 +71,8 @@ def _decompose(match: Match, *args: Any, **kwargs: Any) -> None:
         given, named = fx.map_arg((args, kwargs), dict(zip(node.all_input_nodes, values, strict=True)).__getitem__)
         return node.target(*given, **named)
 
-    match.replace_by_example(call, node.all_input_nodes, run_functional_passes=False)
+    with node.meta["val"].fake_mode:  # a decomposition may make a tensor of its own
+        match.replace_by_example(call, node.all_input_nodes, run_functional_passes=False)
 
 
 def compile_graph(

@@ -34,7 +34,8 @@ PRODUCTS: dict[Any, int] = {  # with the position of the first of their two oper
 SUMS = aten.sum.default, aten.sum.dim_IntList
 # A word of an op's name that makes it a product, as in `_weight_int4pack_mm` or `sparse_sampled_addmm`.
 _PRODUCT_WORD = re.compile(r"(b?add|sspadd|h?sp?|ge)?b?m[mv]|v?dot|matmul|(q|tri)?linear")
-_ELEMENTWISE = {*rules.ARITHMETIC, *rules.LOGIC}  # some reach Inductor's lowerings only once they are decomposed
+MOVES = aten.roll.default, aten.flip.default  # an epilogue does these within a head, where Inductor would gather
+_ELEMENTWISE = {*rules.ARITHMETIC, *rules.LOGIC, *MOVES}  # some reach Inductor's lowerings only once decomposed
 _WRITTEN = {kind.value for kind in KERNEL_TYPES}
 
 

@@ -53,6 +53,18 @@ def written(x, cos, sin):
     return x.slice_scatter(halves(x[..., :width], cos, sin), -1, 0, width)
 
 
+def assigned(x, cos, sin):
+    x, width = x.clone(), cos.shape[-1]
+    x[..., :width] = rotate_half(x[..., :width], cos, sin)
+    return x
+
+
+def assigned_pairs(x, cos, sin):
+    result, even, odd = torch.empty_like(x), x[..., ::2], x[..., 1::2]
+    result[..., ::2], result[..., 1::2] = even * cos - odd * sin, odd * cos + even * sin
+    return result
+
+
 def rolled(x, cos, sin):
     return x * cos + x.roll(x.shape[-1] // 2, -1) * sin
 

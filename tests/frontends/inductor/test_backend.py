@@ -433,3 +433,10 @@ def test_fallback_random_gives_eagers_mask(backend, device):
         torch.manual_seed(1)
         masks.append(each(*inputs) == 0)
     assert torch.equal(*masks)
+
+
+def test_a_roll_that_no_kernel_takes_goes_to_inductor(backend, device):
+    def function(x, w):
+        return F.linear(x.roll(5, 0), w).flip(0)
+
+    check(compiled(function), function, tensors(device, X, W))

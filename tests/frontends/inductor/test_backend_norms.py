@@ -6,10 +6,12 @@ from unittest import mock
 
 import norms
 import pytest
+import rotations
 import torch
 import transformers
 from compiled import compiled, fresh_backend, fused_ops
-from helpers import differentiate
+from helpers import differentiate, widened
+from kinds import integers
 from norms import assert_accurate, inputs_for
 from torch._functorch.aot_autograd import make_boxed_func
 from torch._inductor.compile_fx import compile_fx_inner
@@ -150,6 +152,19 @@ def test_no_product_is_saved_both_with_its_bias_and_without(monkeypatch, is_chec
     results = forward_results(function if is_checkpointed else block, *shapes, trains=True)
     assert sorted(x.nbytes // (2 * 64) for x in results if x.numel() > 64 * 32 and 64 in x.shape) == [96, 128, 128]
     assert left_to_inductor("var_mean") == 1
+
+
+@pytest.mark.parametrize(
+    ("rotation", "width"),
+    [(rotations.rolled, 32), (rotations.flipped, 32), (rotations.assigned, 16), (rotations.assigned_pairs, 16)],
+)
+def test_other_spellings_of_a_rotation_are_fused(device, rotation, width):
+    def rotated(x, w, cos, sin):
+        return rotation((x @ w).unflatten(-1, (-1, 32)).transpose(1, 2), cos, sin)
+
+    inputs = [integers(device, *shape) for shape in ((2, 8, 16), (16, 64), (8, width), (8, width))]
+    assert torch.equal(compiled(rotated)(*inputs), rotated(*widened(inputs)).bfloat16())
+    assert left_to_inductor("mul", "add", "slice_scatter") == 0
 
 
 @pytest.mark.parametrize(("rows", "is_fused"), [(8192, True), (16, False)])
