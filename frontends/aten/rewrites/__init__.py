@@ -13,6 +13,7 @@ from matweld.frontends.aten.continuity import discontinuous_operands
 from matweld.frontends.aten.rewrites import decode, grouped, offsets, routing
 from matweld.frontends.aten.rewrites.editor import Editor
 from matweld.frontends.aten.rewrites.norms import fold_norms
+from matweld.frontends.aten.rewrites.norms.heads import split_head_statistics
 from matweld.frontends.aten.rewrites.packed import unpack_gradients, unpack_products
 from matweld.frontends.aten.rewrites.row_scale import RowScaleMover
 from matweld.frontends.aten.rewrites.softmax import fuse_softmaxes
@@ -42,5 +43,6 @@ def rewrite_graph(
     unpack_products(editor)
     if least_saving is not None:
         fold_norms(editor, operands_of, least_saving)
+    editor.apply(split_head_statistics)
     unpack_gradients(editor)
     return editor.has_changed

@@ -167,6 +167,15 @@ def test_other_spellings_of_a_rotation_are_fused(device, rotation, width):
     assert left_to_inductor("mul", "add", "slice_scatter") == 0
 
 
+def test_a_layer_norm_over_each_head_is_in_the_epilogue(device):
+    def block(a, out, residual, g, b, *_):
+        heads = (torch.nn.functional.linear(a, out) + residual).unflatten(-1, (-1, 32))
+        return [norms.layer_norm(heads, g[:32], b[:32])]
+
+    assert_accurate(compiled(block), block, norms.with_large_mean(inputs_for(device)), trains=True)
+    assert left_to_inductor("var_mean", "mean", "rsqrt") == 0
+
+
 @pytest.mark.parametrize(("rows", "is_fused"), [(8192, True), (16, False)])
 def test_a_rotation_stays_out_where_it_costs_more_than_its_pass(rows, is_fused):
     """With few rows, only tiles narrower than a head would give most SMs some of the weight to read."""

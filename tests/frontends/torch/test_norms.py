@@ -8,13 +8,14 @@ from helpers import assert_as_good, differentiate, widened
 from norms import assert_accurate, inputs_for
 
 import matweld
+from matweld.runtime.steps import GemmStep
 
 BOTH = norms.llama_norm, norms.layer_norm
 
 
 def passes(program, elements=norms.ROWS * norms.WIDTH):
     """The kernels with no product, and the PyTorch ops, that make a tensor as large as the activations."""
-    others = [step for step in program._steps if not hasattr(step, "k")]
+    others = [step for step in program._steps if not isinstance(step, GemmStep)]
     shapes = [x.layout.shape for step in others for x in getattr(step, "outputs", ())]
     shapes += [step.shape for step in others if hasattr(step, "shape")]
     return [shape for shape in shapes if torch.Size(shape).numel() >= elements]

@@ -2,7 +2,7 @@
 
 With the rows' scale `r`, RMSNorm's `(x * r * g) @ W` is `r * ((x * g) @ W)`. With the mean `m`, and with
 `V = g[:, None] * W`, LayerNorm's is `r * (x @ V - m * V.sum(0))`. `factors` reads a spelling, `finding` finds the
-norms, and `forward` and `backward` rewrite them.
+norms, and `forward` and `backward` rewrite them. `heads` is for the norms over each head.
 """
 
 from collections.abc import Callable
@@ -63,8 +63,7 @@ def fold_norms(editor: Editor, operands_of: Callable[[fx.Node], list[fx.Node]], 
         is_safe = not norm.term.may_vanish and stale.isdisjoint(norm.scaled) and exact.isdisjoint(gradient.sums)
         folds_gradient = is_safe and gradient.pays
         if gradient.weight_gradients and not folds_gradient:
-            flaw = "need more memory or traffic" if is_safe else "not be exact"
-            norm.products[0].meta[WHY_NORM_STAYS] = f"its gradient would {flaw} in the folded form"
+            norm.products[0].meta[WHY_NORM_STAYS] = f"folding its gradient would not {'pay' if is_safe else 'be safe'}"
             continue
         with editor.editing(norm.products[0]):
             folded = fold(editor, norm)
