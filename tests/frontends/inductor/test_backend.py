@@ -368,7 +368,7 @@ def test_the_report_is_as_short_for_many_layers_as_for_three(monkeypatch):
     assert len(lines) == len(str(few).splitlines()) < 25
     assert lines[0].startswith("108 of 108 products run as generated kernels, in 2 graphs")
     assert re.search(rf" 12 +\w+ +8x{2 * N}x{K} +mm silu mm mul +\S*\[0-11\]\.{{gate, up}}\n", str(many))
-    assert re.search(r"Not fused: rev, .*\n +12 rev at test_backend.py:\d+: return self.down", str(many))
+    assert re.search(r"Not fused: flip, .*\n +12 flip at test_backend.py:\d+: return self.down", str(many))
     assert len(many.programs) == 4 * len(few.programs)
 
 

@@ -168,11 +168,11 @@ def test_other_spellings_of_a_rotation_are_fused(device, rotation, width):
 
 
 def test_a_layer_norm_over_each_head_is_in_the_epilogue(device):
-    def block(a, out, residual, g, b, *_):
+    def block(a, out, residual, g, b):
         heads = (torch.nn.functional.linear(a, out) + residual).unflatten(-1, (-1, 32))
         return [norms.layer_norm(heads, g[:32], b[:32])]
 
-    assert_accurate(compiled(block), block, norms.with_large_mean(inputs_for(device)), trains=True)
+    assert_accurate(compiled(block), block, norms.with_large_mean(inputs_for(device))[:5], trains=True)
     assert left_to_inductor("var_mean", "mean", "rsqrt") == 0
 
 
