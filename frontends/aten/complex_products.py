@@ -37,7 +37,13 @@ def _is_known(node: fx.Node) -> bool:
     if node.target in _MOVES:
         return operands[:1] == [True] and sum(map(_is_complex, node.all_input_nodes)) == 1 and _names_no_dtype(node)
     is_source = node.op == "placeholder" or node.target in (torch.view_as_complex, torch.polar)
-    return not node.kwargs and (is_source or node.target in _PRODUCTS)
+    return not node.kwargs and (is_source or (node.target in _PRODUCTS and _are_factors(node.args)))
+
+
+def _are_factors(args: Any) -> bool:
+    """Whether they are two complex tensors, or one and a real scale that leaves its parts in float32."""
+    tensors = [x.meta["example_value"] for x in args if _is_complex(x)]
+    return len(tensors) == 2 or (len(tensors) == 1 and tensors[0].ndim > 0 and complex not in map(type, args))
 
 
 def _names_no_dtype(node: fx.Node) -> bool:

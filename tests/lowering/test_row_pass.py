@@ -7,6 +7,7 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
+from compiled import fresh_backend
 from fixed_traces import compiled
 from helpers import assert_as_good, differentiate, normal, widened
 from rotations import TABLE_WIDTHS, halves, rotate_half
@@ -211,6 +212,15 @@ def test_a_complex_product_keeps_the_layout_that_a_view_needs(device):
 
     inputs = [torch.randint(-2, 3, shape, device=device).float() for shape in ((2, 5, 3, 16), (5, 8, 2))]
     assert torch.equal(matweld.fuse(rotated, strict=True)(*inputs), rotated(*inputs))
+
+
+def test_a_complex_number_is_no_real_scale(device):
+    def turned(x, w):
+        return torch.view_as_real(torch.view_as_complex((x @ w).float().unflatten(-1, (-1, 2))) * 1j)
+
+    inputs = [torch.randint(-2, 3, (16, 16), device=device).bfloat16() for _ in "xw"]
+    with fresh_backend(generates=False):
+        assert torch.equal(torch.compile(turned, backend="matweld")(*inputs), turned(*inputs))
 
 
 def test_a_product_with_a_complex_table_is_a_rotation(device):

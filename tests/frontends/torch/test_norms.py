@@ -8,6 +8,7 @@ from helpers import assert_as_good, differentiate, widened
 from norms import assert_accurate, inputs_for
 
 import matweld
+from matweld.accuracy import judge
 from matweld.runtime.steps import GemmStep
 
 BOTH = norms.llama_norm, norms.layer_norm
@@ -74,8 +75,12 @@ def test_a_dominant_channel_keeps_it_too(device):
 def test_layer_norm_of_a_constant_row_is_its_bias(device):
     a, out, residual, g, b, gate, *_ = inputs_for(device, width=96)
     constant = (residual[..., :1] * 3000).repeat(1, 1, 96)
-    (z,) = matweld.fuse(norms.projected(norms.layer_norm))(a, out * 0, constant, g, b, gate)
-    torch.testing.assert_close(z, F.linear(b, gate).expand_as(z))
+    block = norms.projected(norms.layer_norm)
+    fused, exact = matweld.fuse(block), F.linear(b.double(), gate.double()).expand(*a.shape[:2], -1)
+    assert judge(fused(a, out * 0, constant, g, b, gate)[0], exact, exact.bfloat16(), 96).ok
+    nearly = a, out * 2, torch.full_like(residual, 1000), g, b, gate  # a row's elements differ by one last bit
+    (ours,), (eager,) = fused(*nearly), block(*nearly)
+    assert (ours - eager).norm() < 0.1 * eager.norm()
 
 
 @pytest.mark.gpu

@@ -14,7 +14,8 @@ from matweld.frontends.aten.rewrites.norms.finding import VARIANCES, Norm, Stati
 
 WIDE = torch.float32
 TINY = 1e-30  # below any scale but zero, and its reciprocal times a sum is still finite
-VARIANCE_NOISE = 2**-20  # the most that float32 leaves in a one-pass variance, over the squared mean
+# Over the squared mean. A smaller variance is float32's noise, and its scale would magnify the accumulators' error.
+LEAST_VARIANCE = 2**-22
 
 
 class Folded(NamedTuple):
@@ -45,14 +46,11 @@ def row_sum(editor: Editor, x: fx.Node) -> fx.Node:
 def fold(editor: Editor, norm: Norm) -> dict[fx.Node, Folded]:
     """RMSNorm's weight goes into the activations, and LayerNorm's into the products' weights."""
     dtype, scale = value(norm.products[0]).dtype, row_product(editor, norm.term.rows)
-    x, mean = norm.x, None
-    if norm.is_centred:
-        mean, _, varies = _moments(editor, x)
-        mean, scale = editor.reshape(mean, [-1, 1]), row_product(editor, [(varies, 1)], scale)
-    else:
+    x = norm.x
+    if not norm.is_centred:
         x = editor.cast(wide := _times_columns(editor, x, norm.term), dtype)
         if x is not wide:
-            scale = editor.call(aten.mul.Tensor, scale, _gain(editor, x, wide))
+            scale = editor.call(aten.mul.Tensor, scale, _gain(editor, x, editor.cast(wide, WIDE)))
     x = editor.reshape(x, [-1, shape(x)[-1]])
     folded = {}
     for product in norm.products:
@@ -68,6 +66,7 @@ def fold(editor: Editor, norm: Norm) -> dict[fx.Node, Folded]:
             weight, sums = editor.transpose(rows), editor.reshape(row_sum(editor, editor.cast(rows, WIDE)), [-1])
         z = editor.call(aten.mm.dtype, x, weight, WIDE)
         if sums:
+            mean = editor.reshape(_mean(editor, editor.cast(norm.x, WIDE)), [-1, 1])
             z = editor.call(aten.sub.Tensor, z, editor.call(aten.mul.Tensor, mean, sums))
         result = editor.cast(editor.total([editor.call(aten.mul.Tensor, z, scale), *biases]), dtype)
         # The caller may write to an output, so what is saved is then a tensor of its own, by another spelling.
@@ -90,7 +89,10 @@ def _gain(editor: Editor, rounded: fx.Node, wide: fx.Node) -> fx.Node:
 
 def reduce_in_one_pass(editor: Editor, x: fx.Node, statistics: Statistics) -> None:
     """Replaces the statistics of a centred `x` by sums that its epilogue can take, of `x` and of its squares."""
-    (mean, variance, _), width = _moments(editor, x), shape(x)[-1]
+    wide, width = editor.cast(x, WIDE), shape(x)[-1]
+    mean, squares = _mean(editor, wide), _mean(editor, editor.call(aten.mul.Tensor, wide, wide))
+    variance = editor.call(aten.sub.Tensor, squares, squared_mean := editor.call(aten.mul.Tensor, mean, mean))
+    variance = editor.call(aten.maximum.default, variance, editor.call(aten.mul.Tensor, squared_mean, LEAST_VARIANCE))
     for old in [node for node in statistics.of(x) if node in statistics.means and node.users]:
         editor.replace(old, mean)
     for old in statistics.spreads.pop(x, ()):
@@ -105,18 +107,8 @@ def reduce_in_one_pass(editor: Editor, x: fx.Node, statistics: Statistics) -> No
             editor.replace(result, new)
 
 
-def _moments(editor: Editor, x: fx.Node) -> tuple[fx.Node, fx.Node, fx.Node]:
-    """Each row's mean and variance, and a factor that is 0 for a constant row and rises to 1.
-
-    The variance of a constant row, and its product less the mean's, are rounding errors, which the scale would magnify.
-    """
-    call, wide = editor.call, editor.cast(x, WIDE)
-    mean, squares = (call(aten.mean.dim, y, [-1], True) for y in (wide, call(aten.mul.Tensor, wide, wide)))
-    variance = call(aten.sub.Tensor, squares, squared_mean := call(aten.mul.Tensor, mean, mean))
-    noise = call(aten.add.Tensor, call(aten.mul.Tensor, squared_mean, VARIANCE_NOISE), TINY)
-    ratio = call(aten.div.Tensor, call(aten.add.Tensor, variance, 2 * TINY), noise)
-    varies = _clamp(editor, call(aten.sub.Tensor, ratio, 1.0), 0.0, 1.0)
-    return mean, call(aten.mul.Tensor, variance, varies), varies
+def _mean(editor: Editor, x: fx.Node) -> fx.Node:
+    return editor.call(aten.mean.dim, x, [-1], True)
 
 
 def _clamp(editor: Editor, x: fx.Node, least: float, most: float) -> fx.Node:

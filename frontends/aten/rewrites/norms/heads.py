@@ -5,7 +5,7 @@ import operator
 from torch import fx
 
 from matweld.frontends.aten.graphs import example
-from matweld.frontends.aten.queries import aten, first, shape, value
+from matweld.frontends.aten.queries import aten, first, is_view, readers, shape, value
 from matweld.frontends.aten.rewrites.editor import Editor
 from matweld.frontends.aten.rewrites.norms.factors import is_row_reduction
 from matweld.frontends.aten.rewrites.norms.forward import WIDE
@@ -20,6 +20,8 @@ def split_head_statistics(editor: Editor, node: fx.Node) -> fx.Node | None:
     x = first(both)
     width = shape(x)[-1]
     if both.kwargs.get("correction") != 0 or value(x).dtype is not WIDE or not isinstance(width, int):
+        return None
+    if any(reader.op == "output" for reader in readers(node, is_view)):  # it is no norm's, and needs memory of its own
         return None
     if width > MAX_HEAD or not (product := product_before(x)) or example(shape(product)[-1]) <= width:
         return None
