@@ -6,7 +6,7 @@ set -uo pipefail
 cd "$(dirname "$0")"
 PARTS=(regressions models layers nvfuser rows peers limit shared new_m narrow ablations mma_sync timeline)
 
-run() { timeout 400 python -u "$@"; }
+run() { timeout 900 python -u "$@"; }
 record() { run "${@:2}" > "results/$1.new" && mv "results/$1.new" "results/$1.json"; }
 bench() { record "$1" -m matweld bench workloads.csv --json "${@:2}"; }
 

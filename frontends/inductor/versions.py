@@ -105,6 +105,11 @@ def hold_values(graph: fx.Graph) -> None:
         if (source and (write in copies or source.given is target.given)) or _reads_update(value, target.given, known):
             before = max(min(write, *copies), value.next)
             write.update_arg(position, inserted(before, _HELD, value))
+    for scatter in [x for x in graph.nodes if x.target in SCATTERS and x not in known]:
+        # A kernel's result is in memory as an input is, so a shift within it would run in place too.
+        base, value = scatter.all_input_nodes[0], scatter.args[position := scattered_value(scatter)]
+        if isinstance(value, fx.Node) and without_copies(value) is without_copies(base):
+            scatter.update_arg(position, inserted(scatter, _HELD, value))
     for put in (x for x in input_scatters(graph) if x.target in INDEX_SCATTERS):
         part = put.all_input_nodes[0]  # Inductor may take some columns of a matrix to lie apart from that matrix
         if len(nodes.shape(part)) == 2 and nodes.elements(part) < nodes.elements(nodes.source(part)):

@@ -44,7 +44,7 @@ def test_a_decoder_is_as_accurate_as_eager(device, family):
     model = getattr(transformers, f"{family}Model")(config).to(device)
     for x in model.parameters():
         x.data.add_(torch.randn_like(x) * (0.3 if x.ndim == 1 else 0.05))
-    shape = (2, 24 if device == "cpu" else 200, SIZES["hidden_size"])
+    shape = (2, 200 if family in ON_A_CARD or device == "cuda" else 24, SIZES["hidden_size"])
     x, seed = (torch.randn(shape, device=device).bfloat16() for _ in range(2))
 
     def results(function, owner):

@@ -48,6 +48,17 @@ def test_reads_keep_their_order_where_inductor_alone_loses_it(device):
         agree(function, compiled(function), *inputs, torch.tensor([4, -1, 0], device=device))
 
 
+def test_a_shift_within_a_kernels_result_reads_the_old_values(device):
+    def function(x, w):
+        z = x @ w
+        z[1:] = z[:-1].clone()
+        return z
+
+    for _ in range(2):  # Inductor writes in place only once it knows the op
+        with fresh_backend(generates=True), torch._inductor.config.patch(fx_graph_cache=False):
+            agree(function, compiled(function), integers(device, 16, 8), integers(device, 8, 32))
+
+
 def test_a_write_stays_out_of_a_kernel_that_reads_its_tensor_as_an_operand(device):
     def function(x, total, w):
         total.add_(w.T @ w)
