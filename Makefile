@@ -35,7 +35,7 @@ lint: $(INSTALLED)
 	$(BIN)/mypy -p matweld
 	$(BIN)/lint-imports
 
-# Without a GPU it runs in the simulator, which takes hours.
+# Without a GPU it runs in the simulator, which takes half an hour of one core.
 fuzz: $(INSTALLED)
 	$(BIN)/python tests/fuzz.py --count 3000
 

@@ -7,9 +7,9 @@ gradients interleaved, and that needs neither the zeros nor the sum.
 from typing import Any, NamedTuple
 
 from torch import fx
-from torch.fx.experimental.symbolic_shapes import guard_or_false
+from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
 
-from matweld.frontends.aten.queries import aten, is_tensor, same, shape, value
+from matweld.frontends.aten.queries import aten, is_tensor, is_zero, same, shape, value
 from matweld.frontends.aten.updates import SLICE_SCATTERS, input_scatters
 
 _SLICES = aten.slice_scatter.default, aten.slice_backward.default
@@ -36,6 +36,8 @@ def merge_scatters(graph: fx.Graph) -> None:
     for node in graph.nodes:
         if node.target in SLICE_SCATTERS and node not in in_place:
             _skip_copy(node)
+        elif node.target is aten.add.Tensor and not node.kwargs:
+            _skip_empty_write(node)
     for node in reversed(graph.nodes):
         if node.users and node not in in_place and node.target in (*_SLICES, *_SELECTS, aten.add.Tensor):
             writes = last_writes(node)
@@ -55,6 +57,15 @@ def _skip_copy(scatter: fx.Node) -> None:
         if is_tensor(new) and (old.dtype, old.device) == (new.dtype, new.device) and same(old.shape, new.shape):
             scatter.update_arg(1, copy.args[1])
             _erase_unused(copy)
+
+
+def _skip_empty_write(total: fx.Node) -> None:
+    """The gradient of an empty slice, such as the part of a head that is not rotated, adds zeros."""
+    for term in total.all_input_nodes:
+        is_empty = term.target is aten.slice_scatter.default and statically_known_true(value(term.args[1]).numel() == 0)
+        if is_empty and is_zero(zeros := term.all_input_nodes[0]):
+            total.replace_input_with(term, zeros)
+            _erase_unused(term)
 
 
 def last_writes(node: fx.Node) -> list[_Write]:
