@@ -27,7 +27,8 @@ from matweld.program import observed
 from matweld.runtime.steps import GemmStep, KernelStep
 
 CASE_SECONDS = 300  # without any result for so long, a kernel is taken to hang
-NEAR_MISS = 2  # times the accuracy rule's bound
+NEAR_MISS, ONE_ROUNDING = 2, 2**-8  # times the accuracy rule's bound, or an error of its own
+TRIALS = 4  # a fault misses the rule on all values, and chance on few
 FEATURES = "stream_k", "pingpong", "dynamic_tiles", "swap_ab"
 
 
@@ -60,7 +61,7 @@ def is_near_miss(error):
     """The rule compares with eager's error, which for a scalar or a gradient of low rank may be small by chance."""
     match error:
         case AssertionError(args=[(_, Accuracy() as verdict)]):
-            return verdict.error < NEAR_MISS * verdict.bound
+            return verdict.error < max(NEAR_MISS * verdict.bound, ONE_ROUNDING)
     return False
 
 
@@ -77,8 +78,8 @@ def attempt(options, seed, trial=0):
     except Exception as error:
         if isinstance(error, SimulationError) and "too much for the simulator" in str(error):
             return seed, "too large to simulate", set(), None
-        if is_near_miss(error) and not trial:
-            *_, failure = attempt(options, seed, trial=1)
+        if is_near_miss(error) and trial + 1 < TRIALS:
+            *_, failure = attempt(options, seed, trial + 1)
             return seed, f"{kind.__name__} (near miss, run again on other values)", words, failure
         story = "; ".join(map(str, draw.story if draw else ()))
         return seed, kind.__name__, words, f"Seed {seed}, {kind.__name__}: {story}\n{traceback.format_exc(-3)}"
