@@ -1,15 +1,14 @@
 """The tables of whole models and of layers, from the rows that models.py and layers.py saved."""
 
-import csv
 from collections.abc import Callable
 from statistics import geometric_mean
-from typing import Any
 
+from layers import read_layers
 from measuring import HERE, read, table
+from turns import BACKENDS, Row
 
-Row = dict[str, Any]
-PASSES, BACKENDS = ("forward", "training"), ("matweld", "inductor")
-GROUPS = {row["name"]: row["group"] for row in csv.DictReader((HERE / "layers.csv").read_text().splitlines())}
+PASSES = "forward", "training"
+GROUPS = {name: layer.group for name, layer in read_layers(HERE / "layers.csv").items()}
 
 
 def model_rows(kind: str) -> list[Row]:

@@ -17,8 +17,7 @@ import torch
 from measuring import GPU, HERE, ROWS, checked, schedule, table, times, worker_pool
 
 from matweld import MatmulParams
-
-LATER = dict.fromkeys(("stream_k", "dynamic_tiles", "pipelined_inputs"), False)  # for a record that lacks them
+from matweld.tuning.store import LATER_PARAMS
 
 
 def recorded_params(path: Path) -> dict[str, dict[str, Any]]:
@@ -28,7 +27,7 @@ def recorded_params(path: Path) -> dict[str, dict[str, Any]]:
         ]
         for row in json.loads(path.read_text())["rows"]
     }
-    return {label: LATER | own[0] for label, own in gemms.items() if len(own) == 1}
+    return {label: LATER_PARAMS | own[0] for label, own in gemms.items() if len(own) == 1}
 
 
 def speed(label: str, recorded: dict[str, Any]) -> float:

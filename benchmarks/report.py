@@ -8,8 +8,9 @@ from statistics import geometric_mean
 import model_tables
 import row_tables
 from measuring import HERE, read, table
-from model_tables import Row, card, layer_rows, model_rows
+from model_tables import card, layer_rows, model_rows
 from row_tables import Result
+from turns import Row
 
 README, PAGE = HERE.parent / "README.md", HERE.parent / "docs/benchmarks.md"
 COMPILE = "`torch.compile`"

@@ -18,6 +18,8 @@ from matweld.version import __version__
 
 VERSION = 1
 MAX_BYTES = 16 << 20
+# A record that lacks one of these was timed without it.
+LATER_PARAMS = dict.fromkeys(("stream_k", "dynamic_tiles", "pipelined_inputs"), False)
 _CONFLICT = b"<<<<<<<", b"|||||||", b"=======", b">>>>>>>"
 _KINDS = {
     "card": (str, "text"),
@@ -101,8 +103,7 @@ def _entry(fields: Any, source: str) -> Entries:
     if unknown := fields["params"].keys() - FIELDS.keys():
         raise ValueError(f"{shortened(min(unknown))!r} is no param")
     card, problem, microseconds, untuned, params = (fields[name] for name in _KINDS)
-    later = "stream_k", "dynamic_tiles", "pipelined_inputs"
-    params = MatmulParams(**dict.fromkeys(later, False) | params)  # as they were timed
+    params = MatmulParams(**LATER_PARAMS | params)
     return {key(card, problem): Tuned(microseconds, untuned, params, source)}
 
 

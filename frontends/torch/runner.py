@@ -16,6 +16,7 @@ from torch.types import py_sym_types
 from matweld.frontends.aten.convert import to_graph
 from matweld.frontends.aten.graphs import arguments, is_sparse
 from matweld.frontends.aten.layouts import SymbolicLayouts
+from matweld.frontends.aten.queries import is_tensor
 from matweld.frontends.aten.updates import input_copies
 from matweld.fusion import ir
 from matweld.runtime.torch_private import PythonReferenceAnalysis, spellings_of, sympy_interp, tree_leaves
@@ -61,6 +62,7 @@ def split(
     for node in nodes[:-1]:
         if is_sparse(node) or any(arg in after for arg in node.all_input_nodes):
             after.append(node)
+    # What is neither a tensor nor a number, such as a DTensor's mesh, only passes from the inputs to the outputs.
     given = list(filter(is_tensor, inputs))
     given += [node for node in nodes if node in varying and set(_tensor_users(node)).difference(after)]
 
@@ -94,11 +96,6 @@ def split(
 
 def is_number(node: fx.Node) -> bool:
     return isinstance(node.meta.get("val"), _NUMBERS)
-
-
-def is_tensor(node: fx.Node) -> bool:
-    """What is neither this nor a number, such as a DTensor's mesh, only passes from the inputs to the outputs."""
-    return isinstance(node.meta.get("val"), torch.Tensor)
 
 
 def _tensor_users(node: fx.Node) -> list[fx.Node]:

@@ -17,9 +17,8 @@ import torch
 from torch import fx
 
 from matweld.frontends.aten.graphs import empty_on, example, map_plain, storage
-from matweld.frontends.aten.queries import is_beside
+from matweld.frontends.aten.queries import is_beside, is_tensor
 from matweld.frontends.torch.launcher import NO_FORWARD_GRADIENT, refuse_duals
-from matweld.frontends.torch.runner import is_tensor
 from matweld.fusion.errors import InputError
 from matweld.library import define_op
 from matweld.runtime.torch_private import (
