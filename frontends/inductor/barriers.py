@@ -11,7 +11,6 @@ from torch import fx
 from torch.types import py_sym_types
 
 from matweld.frontends.aten.queries import CAST, HALVES
-from matweld.frontends.aten.rewrites.editor import IS_ROUNDED
 from matweld.frontends.inductor import nodes, rounding
 from matweld.fusion.dtypes import data_type
 from matweld.runtime.torch_private import inductor_ops, make_pointwise, register_lowering, tree_leaves
@@ -51,8 +50,7 @@ def insert(graph: fx.Graph) -> None:
             _promote(reader)
         for arg in reader.all_input_nodes:
             source = nodes.source(arg)
-            is_rounded = rounding.is_marked(source) or IS_ROUNDED in source.meta
-            if is_rounded and nodes.is_half(arg) and _packet(source) not in _MOVES:
+            if rounding.is_rounded(source) and nodes.is_half(arg) and _packet(source) not in _MOVES:
                 reader.replace_input_with(arg, inserted(reader, _ROUNDED, arg))
 
 

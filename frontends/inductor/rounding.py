@@ -13,6 +13,7 @@ from torch.types import py_sym_types
 
 from matweld.frontends.aten.continuity import discontinuous_operands, is_continuous
 from matweld.frontends.aten.queries import CAST
+from matweld.frontends.aten.rewrites.editor import IS_ROUNDED
 from matweld.frontends.inductor import nodes
 from matweld.fusion.pointwise import POINTWISE
 from matweld.runtime.torch_private import OpOverload
@@ -47,9 +48,7 @@ def mark(graph: fx.Graph, rounds_all: bool) -> None:
             _mark(node)
     for cast in graph.find_nodes(op="call_function", target=CAST):
         source = cast.all_input_nodes[0]
-        is_round_trip = (
-            is_marked(cast) and nodes.is_half(cast) and any(user.target in (CAST, _HIDDEN_CAST) for user in cast.users)
-        )
+        is_round_trip = is_rounded(cast) and any(user.target in (CAST, _HIDDEN_CAST) for user in cast.users)
         if is_round_trip or (cast in to_forward_discontinuity and nodes.is_half(source)):
             cast.target, cast.args, cast.kwargs = _HIDDEN_CAST, (source,), {"dtype": cast.meta["val"].dtype}
 
@@ -62,6 +61,11 @@ def restore_casts(graph: fx.Graph) -> None:
 
 def is_marked(node: fx.Node) -> bool:
     return _MARK in node.meta
+
+
+def is_rounded(node: fx.Node) -> bool:
+    """Whether each reader must see the node's 16-bit value, for a discontinuity or because a rewrite relies on it."""
+    return (is_marked(node) or IS_ROUNDED in node.meta) and nodes.is_half(node)
 
 
 def unmark(node: fx.Node) -> None:

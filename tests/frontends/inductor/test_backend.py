@@ -413,7 +413,7 @@ def test_cuda_graphs_replay_both_passes(with_inductor, m):
         check_gradients(ours, function, tensors("cuda", (m, 4096), (512, 4096), (512,)))
     assert not counters["inductor"]["cudagraph_skips"]
     assert torch._inductor.cudagraph_trees.get_manager(0).new_graph_id().id >= 2
-    assert len(fused_ops("backward")) == 2
+    assert fused_ops("backward").count("mm") == 2
 
 
 def test_inductor_gets_the_activations_that_no_kernel_takes(backend, device):

@@ -62,7 +62,7 @@ def fold(editor: Editor, norm: Norm) -> dict[fx.Node, Folded]:
                 shifts = (editor.reshape(row_sum(editor, _times_columns(editor, rows, x)), [-1]) for x in norm.shift)
                 biases = [editor.total([*shifts, *biases])]
             rows = editor.cast(_times_columns(editor, rows, norm.term), dtype)
-            # The sums are of the rounded weights, so that the mean cancels exactly.
+            rows.meta[IS_ROUNDED] = True  # the mean cancels only if the sums are of what the product reads
             weight, sums = editor.transpose(rows), editor.reshape(row_sum(editor, editor.cast(rows, WIDE)), [-1])
         z = editor.call(aten.mm.dtype, x, weight, WIDE)
         if sums:
