@@ -118,8 +118,8 @@ def with_wide_mean(inputs):
     return inputs
 
 
-def assert_accurate(ours, function, inputs, trains=False):
-    """The accuracy rule, for the results and for the gradients that the function has."""
+def verdicts(ours, function, inputs, trains):
+    """Of the accuracy rule, for the results and for the gradients that the function has."""
 
     def results(f, xs):
         if not trains:
@@ -129,5 +129,9 @@ def assert_accurate(ours, function, inputs, trains=False):
 
     inputs = [x.detach() for x in inputs]
     every = (results(f, xs) for f, xs in ((ours, inputs), (function, widened(inputs)), (function, inputs)))
-    for index, (output, exact, eager) in enumerate(zip(*every, strict=True)):
-        assert (verdict := judge(output.detach(), exact.detach(), eager.detach(), 128)).ok, (index, verdict)
+    return [judge(*(x.detach() for x in own), 128) for own in zip(*every, strict=True)]
+
+
+def assert_accurate(ours, function, inputs, trains=False):
+    for index, verdict in enumerate(verdicts(ours, function, inputs, trains)):
+        assert verdict.ok, (index, verdict)

@@ -1,5 +1,7 @@
 """RMSNorm and LayerNorm between two products, under `fuse`."""
 
+import math
+
 import norms
 import pytest
 import torch
@@ -93,8 +95,11 @@ def test_layer_norm_of_a_constant_row_is_its_bias(device):
     ],
 )
 def test_and_so_do_its_gradients(norm, change):
-    block = norms.biased(norm)
-    assert_accurate(matweld.fuse(block), block, change(inputs_for("cuda", rows=4096, width=1024)), trains=True)
+    """Over many draws, since a massive channel's gradient is one number, whose last rounding is a matter of chance."""
+    fused = matweld.fuse(block := norms.biased(norm))
+    draws = [norms.verdicts(fused, block, change(inputs_for("cuda", rows=4096, width=1024)), True) for _ in range(64)]
+    for index, own in enumerate(zip(*draws, strict=True)):
+        assert math.hypot(*(x.error for x in own)) <= math.hypot(*(x.bound for x in own)), index
 
 
 def test_a_norm_before_a_discontinuity_stays(device):

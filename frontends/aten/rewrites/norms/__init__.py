@@ -69,7 +69,7 @@ def fold_norms(editor: Editor, operands_of: Callable[[fx.Node], list[fx.Node]], 
             folded = fold(editor, norm)
             for product, own in folded.items():
                 editor.move_to(product)
-                result = _result(editor, product, own, folds_gradient)
+                result = _result(editor, product, own, folds_gradient and adds_bias_later(norm, product))
                 editor.substitute(product, editor.reshape(result, shape(product)))
             if folds_gradient:
                 gradient.rewrite(editor, folded)
@@ -84,8 +84,8 @@ def _saving(norm: Norm) -> int:
     return 2 * value(norm.x).dtype.itemsize * (example(value(norm.x).numel()) - weights)
 
 
-def _result(editor: Editor, product: fx.Node, own: Folded, saves_unbiased: bool) -> fx.Node:
-    if saves_unbiased and own.bias and adds_bias_later(product):
+def _result(editor: Editor, product: fx.Node, own: Folded, is_bias_late: bool) -> fx.Node:
+    if is_bias_late and own.bias:
         result = editor.cast(total := editor.call(aten.add.Tensor, own.unbiased, own.bias), value(product).dtype)
         for node in (x for x in (total, result) if "recompute" in x.meta):  # a checkpoint's policy for the product
             node.meta["recompute"] = CheckpointPolicy.PREFER_RECOMPUTE

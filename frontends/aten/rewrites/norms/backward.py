@@ -87,7 +87,7 @@ class Gradient:
         for node in (x for dy in self.dys for x in addends(dy)):
             product, dz = self.of_product[node], bare(operands(node)[0])
             is_saved = not self.forward.issuperset(readers(product, lambda x: is_view(x) or is_cast(x)))
-            is_saved &= not (self.norm.shift or bias_of(product)) or adds_bias_later(product)
+            is_saved &= not (self.norm.shift or bias_of(product)) or adds_bias_later(self.norm, product)
             is_computed = is_pointwise(viewed(dz)) or viewed(dz).target is aten.cat.default
             saved += 0 if is_saved else example(shape(product)[1])
             summed += 0 if is_computed else example(shape(product)[1])
@@ -143,9 +143,12 @@ class Gradient:
                     product.replace_input_with(operand, editor.transpose(stored) if is_transposed else stored)
 
 
-def adds_bias_later(product: fx.Node) -> bool:
-    """If pointwise ops alone read the result, they can add the bias to the saved product, and so only that is saved."""
-    return all(map(is_pointwise, readers(product, is_view)))
+def adds_bias_later(norm: Norm, product: fx.Node) -> bool:
+    """If pointwise ops alone read the result, they can add the bias to the saved product, and so only that is saved.
+
+    That is a further rounding, which shows where eager's RMSNorm is exact, as it is for a dominant channel.
+    """
+    return norm.is_centred and all(map(is_pointwise, readers(product, is_view)))
 
 
 def _row_sums_after(pending: list[fx.Node]) -> list[fx.Node]:
