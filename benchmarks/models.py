@@ -11,9 +11,11 @@ import copy
 import functools
 import importlib
 import os
+import re
 import statistics
 import tempfile
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -21,7 +23,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 import transformers
-from turns import BACKENDS, COMPILE_SECONDS, Row, Workers, peak_mib, profile, race, save
+from torch.utils._python_dispatch import TorchDispatchMode
+from turns import BACKENDS, COMPILE_SECONDS, Row, Workers, host_milliseconds, peak_mib, profile, race, save
 
 import matweld
 
@@ -75,8 +78,9 @@ def build(name: str, kind: str) -> tuple[torch.nn.Module, Batch]:
     return model, batch
 
 
-def caller(model: Any, batch: Batch, kind: str, backend: str) -> Call:
-    compiled = torch.compile(model, backend=backend, mode="reduce-overhead" if kind == "short" else None, dynamic=False)
+def caller(model: Any, batch: Batch, kind: str, backend: str | None) -> Call:
+    mode = "reduce-overhead" if kind == "short" else None
+    compiled = torch.compile(model, backend=backend, mode=mode, dynamic=False) if backend else model
 
     def step() -> torch.Tensor:
         """Without an optimizer, whose work is the same under either backend."""
@@ -87,6 +91,29 @@ def caller(model: Any, batch: Batch, kind: str, backend: str) -> Call:
         return loss.detach()
 
     return step if kind == "training" else torch.no_grad()(lambda: compiled(**batch)[0])
+
+
+class Bare(TorchDispatchMode):
+    """Calls the GEMMs and the attention of an eager call again, and nothing else. Alike layers share their operands."""
+
+    def __init__(self, eager: Call) -> None:
+        super().__init__()
+        self.calls: list[Callable[[], object]] = []
+        self.first: dict[str, Callable[[], object]] = {}
+        with self:
+            eager()
+
+    def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if re.search("mm$|scaled_dot_product", op.overloadpacket.__name__):
+            layouts = [(x.shape, x.stride()) if torch.is_tensor(x) else x for x in args]
+            again = functools.partial(op, *(x.detach() if torch.is_tensor(x) else x for x in args), **kwargs or {})
+            self.calls.append(self.first.setdefault(repr((op, layouts)), again))
+        return op(*args, **kwargs or {})
+
+    @torch.no_grad()
+    def __call__(self) -> None:
+        for call in self.calls:
+            call()
 
 
 @torch.no_grad()
@@ -103,7 +130,8 @@ def prepared(name: str, kind: str, backend: str, caches: str) -> Callable[[str],
     os.environ.update(dict.fromkeys(names, tempfile.mkdtemp(dir=caches)))
     importlib.import_module("torch._inductor.config").compile_threads = 1  # not before the fork, which it could spoil
     model, batch = build(name, kind)
-    began, call, times = time.perf_counter(), caller(model, batch, kind, backend), []
+    began, call, times = time.perf_counter(), caller(model, batch, kind, backend), defaultdict[str, list[float]](list)
+    bare = functools.cache(lambda: Bare(caller(model, batch, kind, None)))
     call()
     torch.cuda.synchronize()
     cold = time.perf_counter() - began
@@ -114,8 +142,13 @@ def prepared(name: str, kind: str, backend: str, caches: str) -> Callable[[str],
             print(f"{name} {kind}, {backend}:", matweld.backend_report(), profile(call), sep="\n", flush=True)
         elif what == "time":
             call()
-            times.extend(race([call], ROUNDS, CALLS))
-            return {"milliseconds": statistics.median(times), "cold_seconds": cold, "peak_mib": peak_mib(call)}
+            times["milliseconds"] += race([call], ROUNDS, CALLS)
+            times["host_milliseconds"].append(host_milliseconds(call))
+            if backend != "matweld":
+                times["bare_milliseconds"] += race([bare()], ROUNDS, CALLS)
+            medians = {key: statistics.median(own) for key, own in times.items()}
+            return medians | {"cold_seconds": cold, "peak_mib": peak_mib(call)}
+        bare.cache_clear()
         return errors(model, batch, call) if what == "errors" and kind != "training" else {}
 
     return measure
@@ -130,7 +163,8 @@ def compared(workers: Workers, name: str, kind: str, profiles: bool) -> Row:
         return row | {"error": error}
     speed = theirs["milliseconds"] / ours["milliseconds"]
     pairs = (f"{key} {ours[key]:.5g} and {theirs[key]:.5g}" for key in ours if key not in ("card", "compile_seconds"))
-    print(f"{name} {kind}: {speed:.3f} times as fast on {ours['card']}; {'; '.join(pairs)}", flush=True)
+    figures = "; ".join([*pairs, f"bare {theirs['bare_milliseconds']:.5g}"])
+    print(f"{name} {kind}: {speed:.3f} times as fast on {ours['card']}; {figures}", flush=True)
     return row | {"speed": speed}
 
 

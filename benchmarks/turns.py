@@ -4,10 +4,12 @@ import contextlib
 import faulthandler
 import itertools
 import json
+import math
 import multiprocessing
 import statistics
 import time
 import traceback
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -105,6 +107,14 @@ def race(calls: Sequence[Callable[[], object]], rounds: int, count: int) -> list
     return list(map(statistics.median, times))
 
 
+def host_milliseconds(call: Callable[[], object]) -> float:
+    """The time that the host takes to queue one call on an idle card."""
+    torch.cuda.synchronize()
+    began = time.perf_counter()
+    call()
+    return 1000 * (time.perf_counter() - began)
+
+
 def peak_mib(call: Callable[[], object]) -> float:
     """The most memory that the call holds, above what was held before it."""
     torch.cuda.reset_peak_memory_stats()
@@ -114,10 +124,15 @@ def peak_mib(call: Callable[[], object]) -> float:
 
 
 def profile(call: Callable[[], object]) -> str:
-    """A line for each kernel of the call."""
+    """A line for each kernel of the call. One that starts early counts from the end of the one before it."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
         call()
         torch.cuda.synchronize()
-    kernels = sorted(profiler.key_averages(), key=lambda x: -x.device_time_total)
-    lines = [f"{x.device_time_total:9.1f} us {x.count:4} x {x.key[:100]}" for x in kernels if x.device_time_total]
-    return "\n".join([*lines, f"{sum(x.device_time_total for x in kernels):9.1f} us in all"])
+    times, ended = defaultdict[str, list[float]](list), -math.inf
+    launches = (x for x in profiler.events() if x.device_type == torch.autograd.DeviceType.CUDA)
+    for launch in sorted(launches, key=lambda x: x.time_range.end):
+        times[launch.name].append(launch.time_range.end - max(launch.time_range.start, ended))
+        ended = launch.time_range.end
+    kernels = sorted(((sum(own), len(own), name) for name, own in times.items()), reverse=True)
+    lines = [f"{total:9.1f} us {count:4} x {name[:100]}" for total, count, name in kernels]
+    return "\n".join([*lines, f"{sum(map(sum, times.values())):9.1f} us in all"])
