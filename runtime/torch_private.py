@@ -24,6 +24,7 @@ _NAMES = {
         " _len_torch_dispatch_stack is_jit_tracing=_is_tracing _are_functorch_transforms_active _set_grad_enabled"
         " _get_fp32_precision_getter _current_graph_task_id _will_engine_execute_node"
     ),
+    "torch._C._autograd": "_profiler_enabled",
     "torch._C._dynamo.guards": "TensorGuards _empty_strided_cpu _empty_strided_cuda _reinterpret_tensor",
     "torch.Tensor": "is_autograd_view=_is_view",
     "torch._ops": "HigherOrderOperator OperatorBase OpOverload",
@@ -69,6 +70,7 @@ _NAMES = {
     "torch._higher_order_ops.wrap": "tag_activation_checkpoint",
     # Inductor
     "torch._inductor": "inductor_config=config",
+    "torch._inductor.codegen.wrapper.PythonWrapperCodegen": "generate_fallback_kernel",
     "torch._inductor.compile_fx": "compile_fx compile_fx_inner",
     "torch._inductor.cudagraph_trees": "reset_cudagraph_trees",
     "torch._inductor.custom_graph_pass": "CustomPartitionerFn",

@@ -19,7 +19,7 @@ from matweld.frontends.aten.rewrites.saving import recompute_in_kernels, save_be
 from matweld.frontends.aten.scatters import merge_scatters
 from matweld.frontends.aten.versions import warn_if_untested
 from matweld.frontends.inductor import barriers, nodes, rounding
-from matweld.frontends.inductor.custom_op import Settings
+from matweld.frontends.inductor.custom_op import Settings, call_directly
 from matweld.frontends.inductor.report import GRAPHS, GraphReport
 from matweld.frontends.inductor.rewrite import GraphRewriter
 from matweld.frontends.inductor.unused_logits import UnusedLogits
@@ -188,6 +188,7 @@ def _compile_part(
         inductor_config.patch(hooks | (for_experts if rewriter.report.grouped else {})),
         overridden("extern_str", _by_name),
         overridden("extern_repr", _by_name),
+        overridden("generate_fallback_kernel", call_directly),
     ):
         compiled = compile_fx_inner(module, inputs, **options)
     weakref.finalize(compiled, list.clear, [body.op_compiler() for body in rewriter.bodies])

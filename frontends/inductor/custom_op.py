@@ -25,6 +25,7 @@ from matweld.lowering.tuned import Tunable
 from matweld.program import Compiler
 from matweld.request import Request
 from matweld.runtime.steps import Tuned
+from matweld.runtime.torch_private import OpOverload, profiler_enabled
 from matweld.scheduler.params import MatmulParams
 from matweld.tuning import stored
 
@@ -98,7 +99,16 @@ def custom_op(body: Body) -> Any:
     _LIBRARY.define(body.name + body.schema, tags=[torch.Tag.needs_fixed_stride_order])
     _LIBRARY.impl(body.name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"matweld::{body.name}", body.fake, lib=_LIBRARY)
-    return getattr(torch.ops.matweld, body.name).default
+    op = getattr(torch.ops.matweld, body.name).default
+    op.direct = lambda *inputs: (op if profiler_enabled() else run)(*inputs)
+    return op
+
+
+def call_directly(generate: Callable[[Any, Any], None], wrapper: Any, call: Any) -> None:
+    """Has Inductor's code skip the dispatcher, which takes a fifth of an op's host time, unless a profiler runs."""
+    if isinstance(op := call.op_overload, OpOverload) and op.namespace == "matweld" and "direct" in vars(op):
+        call.python_kernel_name = f"torch.ops.{op}.direct"
+    generate(wrapper, call)
 
 
 class OpCall:

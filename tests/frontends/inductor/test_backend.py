@@ -136,6 +136,17 @@ def test_inductor_writes_the_rest_of_both_passes_at_any_size(with_inductor, devi
     assert not counters["inductor"]["fxgraph_cache_bypass"]
 
 
+def test_inductors_code_skips_the_dispatcher_but_for_a_profiler(with_inductor, device):
+    ours, inputs = compiled(lambda x, w: F.linear(x, w)), tensors(device, X, W)
+    expected, dispatch = ours(*inputs), torch._ops.OpOverload.__call__
+    with mock.patch.object(torch._ops.OpOverload, "__call__", autospec=True, side_effect=dispatch) as dispatched:
+        assert torch.equal(ours(*inputs), expected)
+    assert not [call for call in dispatched.call_args_list if call.args[0].namespace == "matweld"]
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profiler:
+        assert torch.equal(ours(*inputs), expected)
+    assert any(event.name.startswith("matweld::mm_") for event in profiler.events())
+
+
 def test_a_new_size_makes_one_graph_for_all_later_ones(backend, device):
     function = CASES["activation"][0]
     ours, weights = compiled(function), tensors(device, W, B)
