@@ -1,5 +1,6 @@
 """Estimates of a thread's registers, which each family's `may_spill` adds up. They were read off ptxas's logs."""
 
+from matweld.fusion.formula import HeadSum
 from matweld.scheduler.plan.kernel import Plan
 from matweld.scheduler.plan.mainloop import WORKING_REGISTERS
 
@@ -12,6 +13,9 @@ def epilogue_registers(plan: Plan) -> int:
     needed = 4 + sum(visitor.registers(plan) for visitor in signature.visitors) + max(0, slab - 32)
     needed += max(0, sum(visitor.retained_registers(plan) for visitor in signature.visitors) - plan.accumulators)
     needed += max(0, len(plan.staged_inputs + plan.pipelined_inputs) + len(signature.having("output")) - 2) * slab // 2
+    maths = signature.epilogue
+    if plan.warp_columns > maths.head and any(isinstance(term, HeadSum) for term in maths.terms):
+        needed += maths.head // 4  # ptxas keeps the norm's weights for a row's next head
     if plan.copied:
         needed += slab // 2
     if signature.epilogue_issue_slots > 20:  # ptxas interleaves long maths over a whole slab

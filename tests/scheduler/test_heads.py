@@ -280,3 +280,10 @@ def test_the_heuristic_finds_whole_heads_at_any_size(arch):
 @pytest.mark.parametrize(("width", "length"), [(64, 2048), (128, 2048), (128, 1001), (256, 512)])
 def test_at_the_sizes_of_models(width, length):
     check(qwen, *inputs_of_qwen("cuda", 4, length, 8, width, positions=4), by=fused)
+
+
+def test_the_heuristic_leaves_registers_for_a_head_norm():
+    shapes = (4, 2048, 1024), (4096, 1024), (128,), (1, 1, 2048, 128), (1, 1, 2048, 128)
+    inputs = [torch.empty(shape, dtype=torch.bfloat16, device="meta") for shape in shapes]
+    (kernel,) = compiled(qwen, inputs, strict=True).kernels
+    assert not kernel.resources.spill_bytes
