@@ -1,13 +1,15 @@
 """Finds the calls whose products share an operand, and so may become one op with one launch."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 
 import torch
 from torch import fx
 
+from matweld.frontends.aten.queries import is_tensor
 from matweld.frontends.inductor import nodes
 from matweld.frontends.inductor.custom_op import OpCall
 from matweld.frontends.inductor.groups import MAX_DISTANCE
+from matweld.fusion.partition.memory import Footprint, allowed_bytes, peak_bytes
 from matweld.fusion.partition.siblings import MAX_PARTS
 
 
@@ -18,6 +20,13 @@ class Siblings:
         self.calls, self.home = calls, {op: call for call in calls for op in call.ops}
         self.writes_before = nodes.counts_before(graph, nodes.is_write)
         self.products_before = nodes.counts_before(graph, lambda op: op.target in nodes.PRODUCTS)
+        places = {max(call.products): call for call in calls}
+        self.steps = {
+            node: _footprint(places[node].outputs, places[node].inputs) if node in places else _footprint([node])
+            for node in graph.nodes
+            if node in places or node not in self.home
+        }
+        self.most_bytes = allowed_bytes(list(self.steps.values()))
 
     def joined(
         self, join: Callable[[list[OpCall], list[fx.Node]], OpCall | None]
@@ -29,7 +38,7 @@ class Siblings:
             for call in waiting:
                 if len(family) < MAX_PARTS and self._may_join(family, call):
                     family.append(call)
-            if len(family) > 1 and (one := join(family, _concatenations(family))):
+            if len(family) > 1 and self._fits(family) and (one := join(family, _concatenations(family))):
                 waiting = [call for call in waiting if call not in family]
                 self.home |= dict.fromkeys(one.ops, one)
                 yield family, one
@@ -47,6 +56,20 @@ class Siblings:
             return False
         return not self._needs([call], family) and not self._needs(family, [call])
 
+    def _fits(self, family: list[OpCall]) -> bool:
+        """Whether the peak of memory stays, if these calls and all that follows from them wait for the last."""
+        places = {max(call.products) for call in family}
+        last, late = max(places), set[Hashable]()
+        early, waiting, later = list[Footprint](), list[Footprint](), list[Footprint]()
+        for node, step in self.steps.items():
+            if node in places or (node < last and not late.isdisjoint(step.reads)):
+                late.update(step.makes)
+                waiting += [step] * (node not in places)
+            else:
+                (early if node < last else later).append(step)
+        one = _footprint([x for call in family for x in call.outputs], [x for call in family for x in call.inputs])
+        return peak_bytes([*early, one, *waiting, *later]) <= self.most_bytes
+
     def _needs(self, calls: list[OpCall], others: list[OpCall]) -> bool:
         """Whether an input of these calls follows from one of the others. A call waits for all its inputs."""
         wanted = {op for call in others for op in call.ops}
@@ -61,6 +84,13 @@ class Siblings:
                 seen.add(op)
                 pending += self.home[op].inputs if op in self.home else op.all_input_nodes
         return False
+
+
+def _footprint(outputs: list[fx.Node], inputs: list[fx.Node] | None = None) -> Footprint:
+    """Of a call, or with no `inputs` of one of Inductor's ops. It may fuse those, but they count as stored."""
+    made = (x for x in outputs if x.op == "call_function" and not nodes.is_view(x))
+    reads = outputs[0].all_input_nodes if inputs is None else inputs
+    return Footprint({x: nodes.nbytes(x) if is_tensor(x) else 0 for x in made}, list(map(nodes.source, reads)))
 
 
 def _operands(call: OpCall) -> set[tuple[int, fx.Node]]:

@@ -1,8 +1,13 @@
 """Finds the GEMM regions that could share a launch, and brings them together in the order of execution."""
 
-from collections.abc import Iterator, Sequence
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
 
-from matweld.fusion.ir import Foreign, Graph, Node
+from matweld.fusion.grouped import Concat
+from matweld.fusion.ir import Accumulate, Alias, Foreign, Graph, Node
+from matweld.fusion.partition.memory import Footprint, allowed_bytes, peak_bytes
 from matweld.fusion.partition.regions import GemmRegion, Leftover, ReductionRegion, Work
 
 MAX_PARTS = 4  # of one launch; each adds a copy of the main loop
@@ -24,7 +29,8 @@ def with_siblings_together(work: Sequence[Work], graph: Graph) -> list[list[Work
     """The same work in runs. One of several has regions that share an operand, and of which none needs another."""
     runs: list[list[Work]] = []
     needs: dict[Work, set[Work]] = {}
-    for item in work:
+    fits = functools.cache(lambda: _memory_check(work, graph))
+    for number, item in enumerate(work):
         for place in _nearby_siblings(item, runs):
             needs = needs or _dependences(work, graph)
             wanted, before = set(needs[item]), list[list[Work]]()
@@ -32,8 +38,9 @@ def with_siblings_together(work: Sequence[Work], graph: Graph) -> list[list[Work
                 if wanted.intersection(run):
                     before.insert(0, run)
                     wanted.update(*(needs[x] for x in run))
-            if wanted.isdisjoint(runs[place]):
-                runs[place:] = [*before, [*runs[place], item], *(x for x in runs[place + 1 :] if x not in before)]
+            moved = [*runs[:place], *before, [*runs[place], item], *(x for x in runs[place + 1 :] if x not in before)]
+            if wanted.isdisjoint(runs[place]) and fits()([*itertools.chain(*moved), *work[number + 1 :]]):
+                runs = moved
                 break
         else:
             runs.append([item])
@@ -51,6 +58,32 @@ def _nearby_siblings(item: Work, runs: list[list[Work]]) -> Iterator[int]:
                 yield place
             if (passed := passed + 1) > MAX_BETWEEN:
                 return
+
+
+def _memory_check(work: Sequence[Work], graph: Graph) -> Callable[[Sequence[Work]], bool]:
+    """Whether another order of the work needs little more memory than this one."""
+    makes = {item: {x: math.prod(x.shape) * x.dtype.itemsize for x in _stored_by(item)} for item in work}
+    stored = {node for own in makes.values() for node in own}
+    held: dict[Node, set[Node]] = {}  # the stored values that a reader of the node needs
+    for node in graph.nodes:
+        args = node.args[:1] if isinstance(node, Accumulate) else node.args
+        held[node] = {node} if node in stored else {x for arg in args for x in held.get(arg, ())}
+
+    def reads(nodes: Sequence[Node]) -> list[Node]:
+        return [x for node in nodes for x in held.get(node, [node])]
+
+    steps = {x: Footprint(makes[x], reads(x.node.args if isinstance(x, Leftover) else x.inputs)) for x in work}
+    end = Footprint({}, reads(graph.outputs))
+    most = allowed_bytes([*steps.values(), end])
+    return lambda order: peak_bytes([*map(steps.__getitem__, order), end]) <= most
+
+
+def _stored_by(item: Work) -> list[Node]:
+    if isinstance(item, Leftover):
+        return [] if isinstance(item.node, Alias | Concat) else [item.node]
+    reductions = item.reductions if isinstance(item, GemmRegion) else ()
+    outputs = (use.node for use in item.outputs if not isinstance(use.node, Accumulate))  # which is added in place
+    return [*outputs, *(x.exponentials for x in reductions if x.exponentials)]
 
 
 def _made_by(item: Work) -> list[Node]:

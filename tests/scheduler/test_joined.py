@@ -124,6 +124,15 @@ def test_a_product_that_needs_another_waits_for_it(device):
     assert len(program.unfused) == 1
 
 
+@pytest.mark.parametrize(("rows", "parts"), [(16, [4]), (8192, [1] * 4)])
+def test_a_loop_over_chunks_keeps_its_peak_of_memory(rows, parts):
+    def nearest(x, *chunks):
+        return [F.linear(x, w).topk(8).values for w in chunks]
+
+    program = fused(nearest).compile(on_meta((rows, 256), *[(8192, 256)] * 4))
+    assert [len(step.parts) or 1 for step in program._gemms] == parts
+
+
 def test_random_ops_keep_their_order():
     def noisy(x, first, second):
         return (x @ first).flip(0) + torch.rand_like(x), torch.rand_like(x).flip(1) + x @ second

@@ -105,6 +105,17 @@ def use_small_chunks(monkeypatch, device):
     return 3 * rows - unit // 2
 
 
+def peak_bytes(program):
+    """Of what the program's kernels allocate. Each tensor is freed after the last step that takes it."""
+    last = {x: step for step in program._steps for x in step.takes}
+    live, peak = {}, 0
+    for step in program._steps:
+        live |= {base: x.span * x.dtype.itemsize for base, x in getattr(step, "outputs", ())}
+        peak = max(peak, sum(live.values()))
+        live = {x: size for x, size in live.items() if last.get(x) is not step}
+    return peak
+
+
 def largest(program):
     """The elements of the largest tensor that the program makes."""
     made = [x.layout.shape for step in program._steps for x in getattr(step, "outputs", ())]

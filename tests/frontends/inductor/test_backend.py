@@ -147,6 +147,17 @@ def test_inductors_code_skips_the_dispatcher_but_for_a_profiler(with_inductor, d
     assert any(event.name.startswith("matweld::mm_") for event in profiler.events())
 
 
+@pytest.mark.parametrize(("slack", "calls"), [(1 << 20, 5), (0, 8)])
+def test_a_loop_over_chunks_keeps_its_peak_of_memory(monkeypatch, slack, calls):
+    def tiled(x, up, down):
+        return torch.cat([F.linear(F.gelu(F.linear(rows, up)), down) for rows in x.chunk(4)])
+
+    monkeypatch.setattr("matweld.fusion.partition.memory.SLACK_BYTES", slack)
+    with fresh_backend(generates=False):
+        check(compiled(tiled), tiled, tensors("cpu", (32, 8), (128, 8), (8, 128)))
+        assert len(fused_ops("inference")) == calls
+
+
 def test_a_new_size_makes_one_graph_for_all_later_ones(backend, device):
     function = CASES["activation"][0]
     ours, weights = compiled(function), tensors(device, W, B)

@@ -5,7 +5,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import Auxiliary, assert_as_good, differentiate, widened
-from losses import assert_accurate, inputs_for, largest, logits, plain, products, use_small_chunks
+from losses import assert_accurate, inputs_for, largest, logits, peak_bytes, plain, products, use_small_chunks
 
 import matweld
 
@@ -195,6 +195,7 @@ def test_a_frozen_head_has_no_product_for_its_gradient(device, is_chunked, monke
 def test_memory_stops_growing_and_the_sums_stay_in_place():
     program = fused_plain.compile(inputs_for("meta", rows=5 * 4096, columns=50257))
     assert largest(program) == 4096 * 50304
+    assert peak_bytes(program) < 1.2 * 2 * largest(program)
     assert sum(len(step.in_place) for step in program._gemms) == 4 + 5  # the head's sums, and the chunks of dx
 
 
