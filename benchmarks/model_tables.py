@@ -33,10 +33,11 @@ def models() -> str:
 
         eager, whole = row["matweld"].get("eager_error"), "{:.0f}".format
         errors = f"{both('relative_error', '{:.1%}'.format)}; {eager:.1%}" if eager else ""
-        figures = both("milliseconds", milliseconds), f"{row['speed']:.2f}", both("peak_mib", whole)
+        bare, host = milliseconds(row["inductor"]["bare_milliseconds"]), both("host_milliseconds", "{:.1f}".format)
+        figures = both("milliseconds", milliseconds), f"{row['speed']:.2f}", bare, host, both("peak_mib", whole)
         return [row["name"], row["pass"].capitalize(), card(row), *figures, both("cold_seconds", whole), errors]
 
-    headings = ["Model", "Pass", "Card", "Milliseconds", "Speed", "Peak MiB above the weights", "Cold compile, s"]
+    headings = ["Model", "Pass", "Card", "Milliseconds", "Speed", "Bare", "Host", "Peak MiB", "Cold compile, s"]
     rows = sorted(read("models"), key=lambda row: (row["name"], row["pass"]))
     return table([*headings, "Error against float32; eager's"], map(line, rows), 3)
 

@@ -9,7 +9,9 @@ from typing import TypeVar
 from matweld.codegen.expr import SMEM, Const, Element, Expr, ExprLike, Registers, Type, Var, constant, lift
 from matweld.codegen.ir import Assign, Comment, Declare, For, If, InstructionCall, Let, Remark, SharedBuffer, Statement
 from matweld.codegen.launch import ArgumentParam, Param
+from matweld.codegen.primitives import is_called
 from matweld.codegen.target import Target
+from matweld.fusion.pointwise import POINTWISE
 
 P = TypeVar("P", bound=Param)
 
@@ -149,8 +151,9 @@ class Builder:
         self._scopes[-1][0].append(statement)
 
     def _fresh(self, wanted: str) -> str:
+        """A name that hides neither a variable nor an op's function."""
         name, count = wanted, 1
-        while any(name in names for _, names in self._scopes):
+        while any(name in names for _, names in self._scopes) or (name in POINTWISE and is_called(POINTWISE[name])):
             count += 1
             name = f"{wanted}_{count}"
         self._scopes[-1][1].add(name)

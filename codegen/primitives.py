@@ -238,11 +238,13 @@ def device_function(op: PointwiseOp) -> Function:
 
 
 def apply(op: PointwiseOp, *args: Expr) -> Expr:
-    """Applies an op: inline if it is one operator or primitive, and otherwise through a named device function."""
+    return device_function(op)(*args) if is_called(op) else op.device(Maths(), *args)
+
+
+def is_called(op: PointwiseOp) -> bool:
+    """Whether a kernel applies the op through its device function. One operator or primitive is written inline."""
     function = device_function(op)
-    if function.lets or any(child.children for child in function.result.children):
-        return function(*args)
-    return op.device(Maths(), *args)
+    return bool(function.lets) or any(child.children for child in function.result.children)
 
 
 @functools.cache

@@ -94,3 +94,8 @@ def test_the_kernel_compiles_to_wide_loads(arch):
     kernel.check()
     assert kernel.ptx.count("ld.global.v4.b32") == 8 and "term0[index0]" in kernel.cuda
     assert kernel.resources.registers <= 80 and not kernel.resources.spill_bytes
+
+
+def test_no_variable_hides_the_function_of_an_op():
+    program = check(lambda y, i, w: y[i].view(TOKENS, 1, -1).sign().sum(1), *layer_inputs("cpu", 1, 16))
+    assert program.kernels[0].cubin
