@@ -24,4 +24,4 @@ def row(op: str, dtype: str, m: int) -> list[object]:
 if __name__ == "__main__":
     torch.manual_seed(0)
     print(torch.cuda.get_device_name(), end="\n\n")
-    print(table(["Fusion", "Contender", "M", "matweld", "The bare GEMM"], (row(*each) for each in FUSIONS), 2))
+    print(table(["Fusion", "Schedule", "M", "matweld", "The bare GEMM"], (row(*each) for each in FUSIONS), 2))

@@ -82,13 +82,6 @@ def row(work: Workload, mode: str | None) -> dict[str, Any]:
     return {"kernels": len(fused.compile(inputs).kernels), "scratch": scratch, "speeds": speeds}
 
 
-def bandwidth() -> float:
-    """Bytes a microsecond: the better of a sum over 2 GiB and a copy of it."""
-    x = torch.randn(1 << 29, device="cuda")
-    summed, copied = times((torch.sum, [x]), (torch.clone, [x]))
-    return x.nbytes / min(summed, copied / 2)
-
-
 def host_times() -> dict[str, float]:
     """On a product so small that the GPU always waits for the host."""
     work = Workload("host", "matmul", "bf16", "TN", 64, 64, 64)
@@ -118,7 +111,7 @@ def main() -> None:
     wanted = set(arguments.only.split(","))
     torch.manual_seed(0)
     found = {"card": torch.cuda.get_device_name(), "torch": torch.__version__, "mode": arguments.mode}
-    found |= {"host": host_times(), "bandwidth": bandwidth()}
+    found |= {"host": host_times()}
     rows = {x.label: row(x, arguments.mode) for x in ROWS.values() if wanted & {x.name, x.group}}
     print(json.dumps(found | {"rows": rows}, indent=2))
 

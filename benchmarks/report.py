@@ -14,7 +14,7 @@ from turns import Row
 
 README, PAGE = HERE.parent / "README.md", HERE.parent / "docs/benchmarks.md"
 COMPILE = "`torch.compile`"
-Classes = dict[str, list[Result]]
+Classes, Speed = dict[str, list[Result]], Callable[[Result], float]
 
 
 def headlines(classes: Classes) -> Iterator[list[str]]:
@@ -25,12 +25,15 @@ def headlines(classes: Classes) -> Iterator[list[str]]:
     def compiled(what: str, rows: list[Row]) -> list[str]:
         return line(what, COMPILE, [row["speed"] for row in rows], rows)
 
-    def single(what: str, peer: str, name: str, speed: Callable[[Result], float] = lambda x: x.speed) -> list[str]:
+    def single(what: str, peer: str, name: str, speed: Speed = lambda x: x.speed, run: str = "rows") -> list[str]:
         speeds = [speed(x) for own, rows in classes.items() if own.startswith(name) for x in rows]
-        return line(what, peer, speeds, [read("rows")])
+        return line(what, peer, speeds, [read(run)])
 
     yield compiled("{} whole models, forward", model_rows("forward"))
     yield compiled("{} whole models, training", model_rows("training"))
+    rows = [row for row in read("models") if row["name"].startswith(("llama", "qwen"))]
+    speeds = [row["inductor"]["bare_milliseconds"] / row["matweld"]["milliseconds"] for row in rows]
+    yield line("The Llamas and Qwens of those, both passes", "Their bare GEMMs and attention", speeds, rows)
     for what, group in ("{} expert layers", "experts"), ("{} language models' heads with cross-entropy", "loss"):
         yield compiled(f"{what}, forward", layer_rows(group, "forward"))
         yield compiled("The same, with backward", layer_rows(group, "training"))
@@ -40,15 +43,15 @@ def headlines(classes: Classes) -> Iterator[list[str]]:
     )
     yield single("{} plain GEMMs, 1024 to 14336 a side", "cuBLAS", "Plain")
     yield single("{} epilogues", "The bare cuBLAS GEMM", "Epilogues")
-    yield single(
-        "The same", f"The best of eager, {COMPILE}, cuBLASLt and max-autotune", "Epilogues", Result.over_best_peer
-    )
+    yield single("The same", f"The best of eager, {COMPILE} and cuBLASLt", "Epilogues", Result.over_best_peer, "peers")
+    yield single("The same", "max-autotune's stated times", "Epilogues", Result.over_max_autotune, "back_to_back")
     yield single("{} SwiGLUs", "One bare cuBLAS GEMM over both weights", "Dual")
     yield single(
         "{} prologues, reductions, LoRAs and batched matmuls",
         COMPILE,
         "Other",
         lambda x: x.peers["speeds"]["torch.compile"],
+        "peers",
     )
     yield single("{} small-M (decode) GEMMs in bf16, with an M of 1 to 128", "cuBLAS", "Small")
     yield single("{} FP8 GEMMs with block scales, with an M of 1 to 4096", "cuBLASLt", "FP8")

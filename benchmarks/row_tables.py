@@ -40,7 +40,10 @@ class Result:
         return float(self.stated[peer]) / self.back_to_back["microseconds"]
 
     def over_best_peer(self) -> float:
-        return min(self.over_stated("max_autotune"), *self.peers["speeds"].values())
+        return min(self.peers["speeds"].values())
+
+    def over_max_autotune(self) -> float:
+        return self.over_stated("max_autotune")
 
     def over_compilers(self) -> list[str]:
         return [f"{self.peers['speeds'][peer]:.2f}" for peer in ("eager", "torch.compile")]
@@ -93,7 +96,7 @@ def summary(classes: dict[str, list[Result]]) -> str:
 def plain(classes: dict[str, list[Result]]) -> str:
     rows = classes["Plain GEMMs"] + classes["Odd N"]
     lines = ([x.work.name, x.sizes, x.work.layout, x.schedule, *timed(x.bench)] for x in rows)
-    return table(["Row", SIZES, "Layout", "Contender", "matweld", "cuBLAS", SPEED], lines, 4)
+    return table(["Row", SIZES, "Layout", "Schedule", "matweld", "cuBLAS", SPEED], lines, 4)
 
 
 def power_limit(classes: dict[str, list[Result]]) -> str:
@@ -105,14 +108,14 @@ def power_limit(classes: dict[str, list[Result]]) -> str:
 
 
 def epilogues(classes: dict[str, list[Result]]) -> str:
-    rows = classes["Epilogues"]
+    rows, best = classes["Epilogues"], (Result.over_best_peer, Result.over_max_autotune)
     lines = [
-        [x.work.name, x.sizes, f"`{x.work.op}`", *timed(x.bench), *x.over_compilers(), f"{x.over_best_peer():.2f}"]
+        [x.work.name, x.sizes, f"`{x.work.op}`", *timed(x.bench), *x.over_compilers(), *(f"{of(x):.2f}" for of in best)]
         for x in rows
     ]
-    last = ["Mean", *[""] * 4, mean(rows, lambda x: x.speed), "", "", mean(rows, Result.over_best_peer)]
+    last = ["Mean", *[""] * 4, mean(rows, lambda x: x.speed), "", "", *(mean(rows, of) for of in best)]
     headings = ["Row", SIZES, "Fusion", "matweld", "Bare GEMM", SPEED, "Over eager", "Over `torch.compile`"]
-    return table([*headings, "Over the best peer"], [*lines, last], 3)
+    return table([*headings, "Over the best peer", "Over max-autotune, stated"], [*lines, last], 3)
 
 
 def duals(classes: dict[str, list[Result]]) -> str:
@@ -130,13 +133,11 @@ def others(classes: dict[str, list[Result]]) -> str:
 
 
 def small_m(classes: dict[str, list[Result]]) -> str:
-    peak = read("peers")["bandwidth"]
-
     def line(x: Result) -> list[object]:
         moved = sum(tensor.nbytes for tensor in x.work.inputs("meta")) + 2 * x.work.m * x.work.n
-        return [x.work.name, x.sizes, x.schedule, *timed(x.bench), f"{moved / x.bench['microseconds'] / peak:.0%}"]
+        return [x.work.name, x.sizes, x.schedule, *timed(x.bench), f"{moved / x.bench['microseconds'] / 1e6:.2f}"]
 
-    headings = ["Row", SIZES, "Contender", "matweld", "cuBLAS", SPEED, f"Share of {peak / 1e6:.2f} TB/s"]
+    headings = ["Row", SIZES, "Schedule", "matweld", "cuBLAS", SPEED, "TB/s"]
     return table(headings, map(line, classes["Small M"]), 3)
 
 
@@ -151,7 +152,7 @@ def fp8(classes: dict[str, list[Result]]) -> str:
             lines += [[x.sizes, x.schedule, *timed(x.bench), ratio(over_deepgemm(x))] for x in ordered]
             means = (f"**{mean(rows, speed)}**" for speed in (lambda x: x.speed, over_deepgemm))
             lines.append([f"**Mean{name.removeprefix('FP8')}**", "", "", "", *means])
-    return table([SIZES, "Contender", "matweld", "cuBLASLt", SPEED, "Over DeepGEMM, stated"], lines, 2)
+    return table([SIZES, "Schedule", "matweld", "cuBLASLt", SPEED, "Over DeepGEMM, stated"], lines, 2)
 
 
 def host(_: dict[str, list[Result]]) -> str:
