@@ -1,7 +1,7 @@
 """Estimates the peak of memory that an order of execution needs, so that no reordering undoes a loop over chunks."""
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 SLACK_SHARE, SLACK_BYTES = 1 / 16, 16 << 20  # by which a better order may raise the peak
 
@@ -9,7 +9,7 @@ SLACK_SHARE, SLACK_BYTES = 1 / 16, 16 << 20  # by which a better order may raise
 class Footprint(NamedTuple):
     """The values that one step makes, with their bytes, and those that it reads."""
 
-    makes: Mapping[Hashable, int]
+    makes: Mapping[Any, int]
     reads: Iterable[Hashable]
 
 
