@@ -184,7 +184,11 @@ def norm(draw):
     change, block = draw.choice(changes), _block(form, spelling)
     draw.note(form.__name__, spelling.__name__, change.__name__, draw.dtype, (rows, width), f"{trains=}")
     inputs = draw.guards.around(change(norms.inputs_for(draw.device, draw.dtype, rows, width)))
-    norms.assert_accurate(fused(block), block, inputs, trains)
+    verdicts = norms.verdicts(fused(block), block, inputs, trains)
+    if trains and change is norms.with_massive_channels:
+        del verdicts[3 - len(inputs)]  # the weight's gradient is two numbers then, which test_norms.py judges in bulk
+    for index, verdict in enumerate(verdicts):
+        assert verdict.ok, (index, verdict)
 
 
 def _projection(draw, x, width):
