@@ -4,7 +4,7 @@
 # NVFUSER_PROBLEMS is the absolute path of matmul_problems.csv from NVIDIA/Fuser.
 set -uo pipefail
 cd "$(dirname "$0")"
-PARTS=(regressions models layers nvfuser rows peers limit shared new_m narrow ablations mma_sync timeline)
+PARTS=(regressions models layers nvfuser rows peers limit shared new_m narrow ablations blocks mma_sync timeline)
 
 run() { timeout 900 python -u "$@"; }
 record() { run "${@:2}" > "results/$1.new" && mv "results/$1.new" "results/$1.json"; }
@@ -25,6 +25,7 @@ shared() { run shared_card.py; }
 new_m() { run compile_time.py --new-m; }
 narrow() { run narrow.py; }
 ablations() { run ablations.py; }
+blocks() { run blocks.py; }
 mma_sync() { run mma_sync.py; }
 timeline() { run timeline.py; }
 
