@@ -13,7 +13,7 @@ from torch.types import py_sym_types
 
 from matweld.frontends.aten.continuity import discontinuous_operands, is_continuous
 from matweld.frontends.aten.queries import CAST
-from matweld.frontends.aten.rewrites.editor import IS_ROUNDED
+from matweld.frontends.aten.rewrites.editor import IS_EXACT, IS_ROUNDED
 from matweld.frontends.inductor import nodes
 from matweld.fusion.pointwise import POINTWISE
 from matweld.runtime.torch_private import OpOverload
@@ -38,6 +38,7 @@ def mark(graph: fx.Graph, rounds_all: bool) -> None:
     """Marks the values, and hides the casts that Inductor's patterns would move or drop, until `restore_casts`."""
     discontinuities = [node for node in graph.nodes if operands(node)]
     found = _upstream(graph, (x for node in discontinuities for x in operands(node)))
+    found |= _upstream(graph, (node for node in graph.nodes if IS_EXACT in node.meta), _is_elementwise)
     at_edges = (x for node in graph.nodes if _has_edge(node) for x in node.all_input_nodes)
     to_edge = _upstream(graph, at_edges, _is_elementwise)
     in_forward = (node for node in discontinuities if node.meta.get("partitioner_tag") != "is_backward")

@@ -35,6 +35,7 @@ from matweld.runtime.torch_private import DisableAutocast, enable_python_dispatc
 Rule = Callable[["Editor", fx.Node], fx.Node | None]  # gives the node's replacement, or None if it does not apply
 MAX_PASSES = 16  # over the graph; a rule's result needs another only if a further rule applies to it
 IS_ROUNDED = "matweld_is_rounded"  # a key of `meta`: no reader may see this cast's operand in its place
+IS_EXACT = "matweld_is_exact"  # another: each time that this value is computed, it must come out the same
 _SIZE_OPS = {"Add": operator.add, "Mul": operator.mul, "FloorDiv": operator.floordiv}  # by SymPy's names
 _INHERITED = (  # the keys of `meta` that say where a node comes from
     "stack_trace",

@@ -9,11 +9,12 @@ import norms
 import pytest
 import rotations
 import torch
+import torch.nn.functional as F
 import transformers
 from compiled import compiled, fresh_backend, fused_ops
 from helpers import differentiate, widened
 from kinds import integers
-from norms import assert_accurate, inputs_for
+from norms import assert_accurate, inputs_for, wide
 from torch._functorch.aot_autograd import make_boxed_func
 from torch._inductor.compile_fx import compile_fx_inner
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
@@ -78,7 +79,7 @@ def test_inductors_code_sees_the_rounding_of_a_dominant_channel(device):
     """No product makes the stream, so Inductor takes the sums, and would compute them from unrounded values."""
 
     def block(a, out, x, g, b, gate, *_):
-        return [torch.nn.functional.linear(norms.llama_norm(x, g, b), gate)]
+        return [F.linear(norms.llama_norm(x, g, b), gate)]
 
     with mock.patch.object(entry, "compile_fx_inner", compile_fx_inner):
         assert_accurate(compiled(block), block, norms.with_dominant_channel(inputs_for(device)))
@@ -87,7 +88,12 @@ def test_inductors_code_sees_the_rounding_of_a_dominant_channel(device):
 def test_and_that_of_a_layer_norms_weights(device, monkeypatch):
     """A large mean cancels only against the sums of the rounded weights."""
     monkeypatch.setattr(entry, "WHERE_IT_PAYS", 0)
-    block = norms.projected(norms.layer_norm)
+
+    def block(a, out, residual, g, b, gate, up, _):
+        x, other = (F.linear(a, weight) + residual for weight in (out, -out))
+        sliced = (wide(up) * 0.3).to(up.dtype)[:32]
+        return F.linear(norms.layer_norm(x, g, b), gate), F.linear(F.layer_norm(other, x.shape[-1:]), sliced)
+
     with mock.patch.object(entry, "compile_fx_inner", compile_fx_inner):
         assert_accurate(compiled(block), block, norms.with_large_mean(inputs_for(device)))
     assert left_to_inductor("var_mean") == 0
@@ -104,7 +110,7 @@ def test_a_checkpoint_and_any_number_of_rows(device):
 @pytest.mark.parametrize("read", [lambda x, state: x + state, lambda x, state: x * state.clone()], ids=["sum", "copy"])
 def test_a_gradient_sees_an_input_as_it_was_before_a_write(device, read):
     def step(x, g, w, state):
-        y = torch.nn.functional.linear(norms.rms_norm(read(x, state), g, None), w).tanh()
+        y = F.linear(norms.rms_norm(read(x, state), g, None), w).tanh()
         state.add_(1)
         return y
 
@@ -153,8 +159,8 @@ def test_no_product_is_saved_both_with_its_bias_and_without(monkeypatch, is_chec
     def block(x, w, g, b, qkv, up):
         x = x @ w
         q, k, v = (norms.layer_norm(x, g, b) @ qkv).view(1, 1, 64, 96).chunk(3, -1)
-        x = x + torch.nn.functional.scaled_dot_product_attention(q, k, v).view(64, 32) @ w
-        return torch.nn.functional.gelu(norms.layer_norm(x, g, b) @ up)
+        x = x + F.scaled_dot_product_attention(q, k, v).view(64, 32) @ w
+        return F.gelu(norms.layer_norm(x, g, b) @ up)
 
     products = [torch.ops.aten.mm.default, torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default]
     saves_products = functools.partial(create_selective_checkpoint_contexts, products)
@@ -181,7 +187,7 @@ def test_other_spellings_of_a_rotation_are_fused(device, rotation, width):
 
 def test_a_layer_norm_over_each_head_is_in_the_epilogue(device):
     def block(a, out, residual, g, b):
-        heads = (torch.nn.functional.linear(a, out) + residual).unflatten(-1, (-1, 32))
+        heads = (F.linear(a, out) + residual).unflatten(-1, (-1, 32))
         return [norms.layer_norm(heads, g[:32], b[:32])]
 
     assert_accurate(compiled(block), block, norms.with_large_mean(inputs_for(device))[:5], trains=True)

@@ -65,6 +65,13 @@ def test_a_real_residual_stream_keeps_the_accuracy_rule(device, norm):
         assert_accurate(fused, block, norms.with_wide_mean(inputs_for(device, rows=256)))
 
 
+def test_a_large_mean_cancels_against_a_computed_weight(device):
+    def block(a, out, residual, g, b, gate, up, down):
+        return [F.layer_norm(F.linear(a, out) + residual, g.shape) @ (down * up[:, 0] * 8)]
+
+    assert_accurate(matweld.fuse(block), block, norms.with_large_mean(inputs_for(device)))
+
+
 def test_a_dominant_channel_keeps_it_too(device):
     block = norms.projected(norms.llama_norm)
     fused = matweld.fuse(block)

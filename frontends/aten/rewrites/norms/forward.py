@@ -7,7 +7,7 @@ import torch
 from torch import fx
 
 from matweld.frontends.aten.queries import aten, is_tensor, is_view, readers, shape, untransposed, value
-from matweld.frontends.aten.rewrites.editor import IS_ROUNDED, Editor
+from matweld.frontends.aten.rewrites.editor import IS_EXACT, IS_ROUNDED, Editor
 from matweld.frontends.aten.rewrites.matmuls import bias_of, operands
 from matweld.frontends.aten.rewrites.norms.factors import Term
 from matweld.frontends.aten.rewrites.norms.finding import VARIANCES, Norm, Statistics
@@ -61,9 +61,11 @@ def fold(editor: Editor, norm: Norm) -> dict[fx.Node, Folded]:
             if norm.shift:
                 shifts = (editor.reshape(row_sum(editor, _times_columns(editor, rows, x)), [-1]) for x in norm.shift)
                 biases = [editor.total([*shifts, *biases])]
-            rows = editor.cast(_times_columns(editor, rows, norm.term), dtype)
-            rows.meta[IS_ROUNDED] = True  # the mean cancels only if the sums are of what the product reads
-            weight, sums = editor.transpose(rows), editor.reshape(row_sum(editor, editor.cast(rows, WIDE)), [-1])
+            # The mean cancels only if the sums are of the rounded values that the product reads.
+            rounded = editor.cast(_times_columns(editor, editor.cast(rows, WIDE), norm.term), dtype)
+            rounded.meta[IS_EXACT] = True
+            weight = editor.transpose(rounded if norm.term.columns else rows)
+            sums = editor.reshape(row_sum(editor, editor.cast(rounded, WIDE)), [-1])
         z = editor.call(aten.mm.dtype, x, weight, WIDE)
         if sums:
             mean = editor.reshape(_mean(editor, editor.cast(norm.x, WIDE)), [-1, 1])
