@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 
 from matweld.fusion.grouped import Concat
-from matweld.fusion.ir import Accumulate, Alias, Foreign, Graph, Node
+from matweld.fusion.ir import Accumulate, Alias, Arrange, Foreign, Graph, Node, viewed
 from matweld.fusion.partition.memory import Footprint, allowed_bytes, peak_bytes
 from matweld.fusion.partition.regions import GemmRegion, Leftover, ReductionRegion, Work
 
@@ -80,7 +80,9 @@ def _memory_check(work: Sequence[Work], graph: Graph) -> Callable[[Sequence[Work
 
 def _stored_by(item: Work) -> list[Node]:
     if isinstance(item, Leftover):
-        return [] if isinstance(item.node, Alias | Concat) else [item.node]
+        node = item.node
+        copies_part = isinstance(node, Arrange) and math.prod(node.shape) < math.prod(viewed(node).shape)
+        return [node] if copies_part or not isinstance(node, Alias | Concat) else []
     reductions = item.reductions if isinstance(item, GemmRegion) else ()
     outputs = (use.node for use in item.outputs if not isinstance(use.node, Accumulate))  # which is added in place
     return [*outputs, *(x.exponentials for x in reductions if x.exponentials)]

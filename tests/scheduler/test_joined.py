@@ -127,7 +127,7 @@ def test_a_product_that_needs_another_waits_for_it(device):
 @pytest.mark.parametrize(("rows", "parts"), [(16, [4]), (8192, [1] * 4)])
 def test_a_loop_over_chunks_keeps_its_peak_of_memory(rows, parts):
     def nearest(x, *chunks):
-        return [F.linear(x, w).topk(8).values for w in chunks]
+        return [F.linear(x, w).sort().values[:, :8].contiguous() for w in chunks]
 
     program = fused(nearest).compile(on_meta((rows, 256), *[(8192, 256)] * 4))
     assert [len(step.parts) or 1 for step in program._gemms] == parts
