@@ -29,7 +29,7 @@ def clamped_offset(word: Expr, size: Expr) -> Expr:
 
 def picked_row(code: Builder, words: Registers, at: ExprLike, width: int, rows: Expr, wraps: bool = True) -> Expr:
     """The row that a signed index of `width` words picks. One that is out of range gives `rows` or more."""
-    sign = code.let("sign", (words[at] >> 31) * ALL_BITS if wraps else 0)
+    sign = code.let("sign_bits", (words[at] >> 31) * ALL_BITS if wraps else 0)
     row = (words[at] + (sign & rows)) & ALL_BITS if wraps else words[at]
     return choose(words[at + 1].equals(sign), row, rows) if width == 2 else row
 

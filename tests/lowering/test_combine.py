@@ -6,6 +6,8 @@ from helpers import assert_as_good, normal, widened
 
 import matweld
 from matweld import InputError
+from matweld.codegen.builder import Builder
+from matweld.codegen.target import SM_90A
 from matweld.runtime import steps
 
 TOKENS, ROWS = 5, 11
@@ -99,3 +101,4 @@ def test_the_kernel_compiles_to_wide_loads(arch):
 def test_no_variable_hides_the_function_of_an_op():
     program = check(lambda y, i, w: y[i].view(TOKENS, 1, -1).sign().sum(1), *layer_inputs("cpu", 1, 16))
     assert program.kernels[0].cubin
+    assert Builder(SM_90A).registers("sign", "u32", 1).name != "sign"
