@@ -185,12 +185,25 @@ def example(traced: Any, symbols: Mapping[Any, Any] | None = None) -> Any:
     A symbol has its value from `symbols`, or else from the call that was traced.
     """
     if isinstance(traced, torch.Tensor):
-        shape, strides = ([example(n, symbols) for n in own] for own in (traced.shape, traced.stride()))
+        shape, strides = ([max(example(n, symbols), 0) for n in own] for own in (traced.shape, traced.stride()))
         return torch.empty_strided(shape, strides, dtype=traced.dtype, device="meta")
     if not isinstance(traced, py_sym_types):
         return traced
-    expr, first = traced.node.expr.subs(symbols or {}), traced.node.shape_env.backed_var_to_val
-    return traced.node.pytype(expr.subs({symbol: first.get(symbol, UNKNOWN_SIZE) for symbol in expr.free_symbols}))
+    expr, known = traced.node.expr.subs(symbols or {}), traced.node.shape_env
+    try:
+        return traced.node.pytype(expr.subs({symbol: _stand_in(known, symbol) for symbol in expr.free_symbols}))
+    except ZeroDivisionError:  # by a difference of stand-ins
+        return traced.node.pytype(UNKNOWN_SIZE)
+
+
+def _stand_in(known: Any, symbol: Any) -> Any:
+    """A size that depends on data stays well within its range, so that the rest of that range is a size too."""
+    if symbol in known.backed_var_to_val:
+        return known.backed_var_to_val[symbol]
+    bounds = known.var_to_range[symbol]
+    if symbol.is_integer and 0 <= bounds.upper < 2 * UNKNOWN_SIZE:
+        return (max(bounds.lower, 0) + bounds.upper + 1) // 2
+    return UNKNOWN_SIZE
 
 
 def symbol_values(traced: Sequence[Any], given: Sequence[Any]) -> dict[Any, Any]:

@@ -85,6 +85,8 @@ def compile_graph(
     for name, value in own.items():
         if not isinstance(value, bool):
             raise InputError(f"the option {name} must be True or False, not {value!r}")
+    if any(isinstance(x, torch.Tensor) and x.is_neg() for x in inputs):  # Inductor's code would lose the sign
+        return module.forward
     cached_backends.setdefault(id(compile_graph), compile_graph)  # a reset forgets whom to tell of the next one
     plain = TorchCompileInductorWrapper(mode, options, None)
     if (archs := _archs(module)) and archs.isdisjoint(TARGETS):

@@ -21,11 +21,12 @@ from matweld.frontends.aten.rules.scaled import put_stand_in
 from matweld.frontends.aten.subgraphs import subgraph_of
 from matweld.frontends.inductor import nodes, rounding
 from matweld.fusion import ir
+from matweld.fusion.errors import InputError
 from matweld.lowering.tuned import Tunable
-from matweld.program import Compiler
+from matweld.program import Compiler, Program
 from matweld.request import Request
 from matweld.runtime.steps import Tuned
-from matweld.runtime.torch_private import OpOverload, profiler_enabled
+from matweld.runtime.torch_private import OpOverload, len_torch_dispatch_stack, profiler_enabled
 from matweld.scheduler.params import MatmulParams
 from matweld.tuning import stored
 
@@ -92,20 +93,32 @@ def custom_op(body: Body) -> Any:
     """Registers the op without `torch.library.custom_op`, whose checks would cost each call more than its launch."""
     count = len(body.orders)  # a program also returns the inputs that it writes
 
-    def run(*inputs: Any) -> Any:
-        outputs = body.op_compiler().program(inputs)._run(inputs)
+    def results(program: Program, inputs: Sequence[Any]) -> Any:
+        outputs = program._run(inputs)
         return outputs[0] if count == 1 else tuple(outputs[:count]) or None
+
+    def run(*inputs: Any) -> Any:
+        return results(body.op_compiler().program(inputs), inputs)
+
+    def direct(*inputs: Any) -> Any:
+        if profiler_enabled() or len_torch_dispatch_stack():
+            return op(*inputs)
+        try:
+            program = body.op_compiler().program(inputs)
+        except InputError:  # a gradient may be a lazy zero or negation, which the dispatcher writes out
+            return op(*inputs)
+        return results(program, inputs)
 
     _LIBRARY.define(body.name + body.schema, tags=[torch.Tag.needs_fixed_stride_order])
     _LIBRARY.impl(body.name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"matweld::{body.name}", body.fake, lib=_LIBRARY)
     op = getattr(torch.ops.matweld, body.name).default
-    op.direct = lambda *inputs: (op if profiler_enabled() else run)(*inputs)
+    op.direct = direct
     return op
 
 
 def call_directly(generate: Callable[[Any, Any], None], wrapper: Any, call: Any) -> None:
-    """Has Inductor's code skip the dispatcher, which takes a fifth of an op's host time, unless a profiler runs."""
+    """Has Inductor's code skip the dispatcher, which takes a fifth of an op's host time."""
     if isinstance(op := call.op_overload, OpOverload) and op.namespace == "matweld" and "direct" in vars(op):
         call.python_kernel_name = f"torch.ops.{op}.direct"
     generate(wrapper, call)

@@ -147,6 +147,13 @@ def test_inductors_code_skips_the_dispatcher_but_for_a_profiler(with_inductor, d
     assert any(event.name.startswith("matweld::mm_") for event in profiler.events())
 
 
+def test_lazy_zeros_and_negations(with_inductor, device):
+    ours, (x, w) = compiled(lambda x, w: F.linear(x, w)), tensors(device, X, W)
+    check(ours, F.linear, [torch._neg_view(x), w])
+    (gradient,) = torch.autograd.grad(ours(x.requires_grad_(), w).sgn().sum(), x)
+    assert not gradient.any()
+
+
 @pytest.mark.parametrize(("slack", "calls"), [(1 << 20, 5), (0, 8)])
 def test_a_loop_over_chunks_keeps_its_peak_of_memory(monkeypatch, slack, calls):
     def tiled(x, up, down):
@@ -182,6 +189,15 @@ def test_sizes_that_depend_on_data():
         inputs = *tensors("cpu", X, W), torch.tensor([8, M - 8])
         torch.testing.assert_close(compiled(function)(*inputs), function(*inputs))
         assert fused_ops("inference") == ["mm relu mm relu cat"]
+
+
+@torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True)
+def test_a_size_that_is_what_a_mask_leaves(backend, device):
+    def padded(x, w, keeps):
+        kept = F.linear(x, w)[keeps]
+        return torch.cat([kept, kept.new_zeros(len(x) - kept.shape[0], N)])
+
+    check(compiled(padded), padded, [*tensors(device, X, W), torch.arange(M, device=device) % 3 > 0])
 
 
 def test_a_float_that_changes(backend, device):
