@@ -9,11 +9,10 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from measuring import Contender, checked, table, times
+from measuring import Contender, check, checked, table, times
 
 import matweld
 from matweld import MatmulParams
-from matweld.accuracy import judge
 from matweld.cli.workloads import Workload
 
 TOKENS = 8192
@@ -52,9 +51,7 @@ def normal(*shape: int) -> Tensor:
 def fused(function: Callable[..., Sequence[Tensor]], inputs: list[Tensor], k: int, **params: Any) -> Contender:
     """Its results have met the accuracy rule."""
     program = matweld.fuse(function, strict=True).compile(inputs, params=MatmulParams(**params))
-    for results in zip(program(*inputs), function(*(x.double() for x in inputs)), function(*inputs), strict=True):
-        if not (verdict := judge(*results, k)).ok:
-            raise SystemExit(f"{function.__name__} {verdict}")
+    check(function.__name__, program, function, inputs, k)
     return Contender(program, inputs)
 
 

@@ -12,14 +12,13 @@ import itertools
 import multiprocessing
 import os
 import statistics
-import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from turns import BACKENDS, COMPILE_SECONDS, Row, peak_mib, profile, race, save, take_turns
+from turns import BACKENDS, COMPILE_SECONDS, Row, host_milliseconds, peak_mib, profile, race, save, take_turns
 
 import matweld
 
@@ -138,14 +137,7 @@ def captured(call: Call) -> Call:
 
 
 def host_microseconds(call: Call) -> float:
-    """How long Python takes to queue the call. A call is no faster than that."""
-    times = []
-    for _ in range(ROUNDS):
-        torch.cuda.synchronize()
-        began = time.perf_counter()
-        call()
-        times.append(1e6 * (time.perf_counter() - began))
-    return statistics.median(times)
+    return 1000 * statistics.median(host_milliseconds(call) for _ in range(ROUNDS))
 
 
 def difference(ours: torch.Tensor, eager: torch.Tensor) -> float:

@@ -12,7 +12,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from torch.utils._pytree import tree_leaves
 
+from matweld.accuracy import judge
 from matweld.cli.accuracy import checked_error
 from matweld.cli.workload_csv import read_workloads
 from matweld.cli.workloads import Workload
@@ -41,6 +43,14 @@ def checked(work: Workload, inputs: Sequence[torch.Tensor] | None = None, **opti
     program = fd.compile(inputs, strict=True, **options)
     checked_error(fd, inputs, program)
     return Contender(program, inputs)
+
+
+def check(name: str, ours: Any, eager: Any, inputs: Sequence[torch.Tensor], k: int) -> None:
+    """Stops the script unless the results keep the accuracy rule."""
+    results = ours(*inputs), eager(*(x.double() for x in inputs)), eager(*inputs)
+    for own in zip(*map(tree_leaves, results), strict=True):
+        if not (verdict := judge(*own, k)).ok:
+            raise SystemExit(f"{name} {verdict}")
 
 
 def times(*contenders: tuple[Callable[..., Any], Sequence[torch.Tensor]], races: int = RACES) -> list[float]:

@@ -14,11 +14,10 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from measuring import ROWS, times
+from measuring import ROWS, check, times
 from torch.utils._pytree import tree_leaves
 
 import matweld
-from matweld.cli.accuracy import judge
 from matweld.cli.workloads import Workload
 
 GROUPS = "fused,dual,prologue,reduction,lora,batched"
@@ -71,11 +70,7 @@ def row(work: Workload, mode: str | None) -> dict[str, Any]:
     print(work.label, file=sys.stderr)
     function, inputs, others = FUNCTIONS[work.op], work.inputs("cuda"), peers(work, mode)
     fused = matweld.fuse(function, strict=True)
-    results = fused(*inputs), function(*(x.double() for x in inputs)), function(*inputs)
-    for output, exact, eager in zip(*map(tree_leaves, results), strict=True):
-        if not (verdict := judge(output, exact, eager, work.k)).ok:
-            raise SystemExit(f"{work.name} {verdict}")
-    del results, output, exact, eager
+    check(work.name, fused, function, inputs, work.k)
     scratch = scratch_share(fused, inputs)
     ours, *theirs = times(*((each, inputs) for each in (fused, *others.values())))
     speeds = {name: time / ours for name, time in zip(others, theirs, strict=True)}

@@ -108,7 +108,7 @@ def race(calls: Sequence[Callable[[], object]], rounds: int, count: int) -> list
 
 
 def host_milliseconds(call: Callable[[], object]) -> float:
-    """The time that the host takes to queue one call on an idle card."""
+    """The time that the host takes to queue one call on an idle card. A call is no faster than that."""
     torch.cuda.synchronize()
     began = time.perf_counter()
     call()
