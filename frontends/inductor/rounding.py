@@ -36,13 +36,14 @@ def operands(node: fx.Node) -> list[fx.Node]:
 
 def mark(graph: fx.Graph, rounds_all: bool) -> None:
     """Marks the values, and hides the casts that Inductor's patterns would move or drop, until `restore_casts`."""
+    first = _first_spellings(graph)
     discontinuities = [node for node in graph.nodes if operands(node)]
-    found = _upstream(graph, (x for node in discontinuities for x in operands(node)))
-    found |= _upstream(graph, (node for node in graph.nodes if IS_EXACT in node.meta), _is_elementwise)
+    found = _upstream(first, (x for node in discontinuities for x in operands(node)))
+    found |= _upstream(first, (node for node in graph.nodes if IS_EXACT in node.meta), _is_elementwise)
     at_edges = (x for node in graph.nodes if _has_edge(node) for x in node.all_input_nodes)
-    to_edge = _upstream(graph, at_edges, _is_elementwise)
+    to_edge = _upstream(first, at_edges, _is_elementwise)
     in_forward = (node for node in discontinuities if node.meta.get("partitioner_tag") != "is_backward")
-    to_forward_discontinuity = _upstream(graph, (x for node in in_forward for x in operands(node)))
+    to_forward_discontinuity = _upstream(first, (x for node in in_forward for x in operands(node)))
     for node in graph.nodes:
         is_from_half = nodes.is_half(node) or any(map(is_marked, node.all_input_nodes))
         if rounds_all or node in found or (node in to_edge and is_from_half):
@@ -103,17 +104,22 @@ def _is_elementwise(node: fx.Node) -> bool:
     return nodes.is_view(node) or node.target is CAST or torch.Tag.pointwise in getattr(node.target, "tags", ())
 
 
-def _upstream(
-    graph: fx.Graph, roots: Iterable[fx.Node], passes: Callable[[fx.Node], bool] = lambda _: True
-) -> set[fx.Node]:
-    """The roots and the values that lead to them, with every other spelling of the same expressions."""
+def _first_spellings(graph: fx.Graph) -> dict[fx.Node, fx.Node]:
+    """For each node, in the graph's order, the first one with the same expression."""
     first: dict[fx.Node, fx.Node] = {}
     by_expression: dict[object, fx.Node] = {}
     for node in graph.nodes:
         expression = node.op, node.target, repr(fx.map_arg((node.args, node.kwargs), first.__getitem__))
         first[node] = by_expression.setdefault(expression, node)
+    return first
+
+
+def _upstream(
+    first: dict[fx.Node, fx.Node], roots: Iterable[fx.Node], passes: Callable[[fx.Node], bool] = lambda _: True
+) -> set[fx.Node]:
+    """The roots and the values that lead to them, with every other spelling of the same expressions."""
     found = {first[root] for root in roots}
-    for node in reversed(graph.nodes):
+    for node in reversed(first):
         if node in found and passes(node):
             found.update(first[x] for x in node.all_input_nodes if not isinstance(x.meta.get("val"), py_sym_types))
-    return {node for node in graph.nodes if first[node] in found}
+    return {node for node in first if first[node] in found}
