@@ -20,12 +20,12 @@ class Siblings:
         self.calls, self.home = calls, {op: call for call in calls for op in call.ops}
         self.writes_before = nodes.counts_before(graph, nodes.is_write)
         self.products_before = nodes.counts_before(graph, lambda op: op.target in nodes.PRODUCTS)
-        places = {max(call.products): call for call in calls}
-        self.steps = {
-            node: _footprint(places[node].outputs, places[node].inputs) if node in places else _footprint([node])
-            for node in graph.nodes
-            if node in places or node not in self.home
-        }
+        self.steps: dict[fx.Node, Footprint] = {}  # a call's stands at its last product
+        for node in graph.nodes:
+            if (call := self.home.get(node)) is None:
+                self.steps[node] = _footprint([node], node.all_input_nodes)
+            elif node is max(call.products):
+                self.steps[node] = _footprint(call.outputs, call.inputs)
         self.most_bytes = allowed_bytes(list(self.steps.values()))
 
     def joined(
@@ -59,16 +59,18 @@ class Siblings:
     def _fits(self, family: list[OpCall]) -> bool:
         """Whether the peak of memory stays, if these calls and all that follows from them wait for the last."""
         places = {max(call.products) for call in family}
-        last, late = max(places), set[Hashable]()
-        early, waiting, later = list[Footprint](), list[Footprint](), list[Footprint]()
+        last, delayed = max(places), set[Hashable]()
+        before, after = list[Footprint](), list[Footprint]()
         for node, step in self.steps.items():
-            if node in places or (node < last and not late.isdisjoint(step.reads)):
-                late.update(step.makes)
-                waiting += [step] * (node not in places)
+            if node in places:
+                delayed.update(step.makes)
+            elif node < last and delayed.isdisjoint(step.reads):
+                before.append(step)
             else:
-                (early if node < last else later).append(step)
+                delayed.update(step.makes)
+                after.append(step)
         one = _footprint([x for call in family for x in call.outputs], [x for call in family for x in call.inputs])
-        return peak_bytes([*early, one, *waiting, *later]) <= self.most_bytes
+        return peak_bytes([*before, one, *after]) <= self.most_bytes
 
     def _needs(self, calls: list[OpCall], others: list[OpCall]) -> bool:
         """Whether an input of these calls follows from one of the others. A call waits for all its inputs."""
@@ -86,11 +88,10 @@ class Siblings:
         return False
 
 
-def _footprint(outputs: list[fx.Node], inputs: list[fx.Node] | None = None) -> Footprint:
-    """Of a call, or with no `inputs` of one of Inductor's ops. It may fuse those, but they count as stored."""
+def _footprint(outputs: list[fx.Node], inputs: list[fx.Node]) -> Footprint:
+    """Inductor may fuse its own ops, but their results count as stored."""
     made = (x for x in outputs if x.op == "call_function" and not nodes.is_view(x))
-    reads = outputs[0].all_input_nodes if inputs is None else inputs
-    return Footprint({x: nodes.nbytes(x) if is_tensor(x) else 0 for x in made}, list(map(nodes.source, reads)))
+    return Footprint({x: nodes.nbytes(x) if is_tensor(x) else 0 for x in made}, list(map(nodes.source, inputs)))
 
 
 def _operands(call: OpCall) -> set[tuple[int, fx.Node]]:
