@@ -26,7 +26,7 @@ from matweld.scheduler.epilogue.tensors import TensorLoad, TensorStore, VectorLo
 from matweld.scheduler.epilogue.visitor import Visitor
 from matweld.scheduler.plan.kernel import Plan
 from matweld.scheduler.problem import (
-    PREFETCHED_VECTORS,
+    EPILOGUE_VECTORS,
 )
 
 if TYPE_CHECKING:
@@ -51,7 +51,7 @@ class EpilogueLowering:
             if use.node in self.gemm.gathers.fused:
                 rows = self.arguments.add(name, "gathered", *own)
                 yield GatheredLoad(self.arguments.gather(rows, use.node, int(self.swapped)))
-            elif access.kind != "whole" and prefetched < PREFETCHED_VECTORS and not use.columns:
+            elif access.kind != "whole" and prefetched < EPILOGUE_VECTORS and not use.columns:
                 prefetched += 1
                 yield VectorLoad((self.arguments.add(name, "vector", *own),))
             elif table := unflattened and heads.table(i):

@@ -14,7 +14,7 @@ from matweld.lowering.elementwise import copied, pointwise_step, readable
 from matweld.lowering.geometry import Placements, Strided, access_of, padded, tma_obstacle
 from matweld.lowering.options import Options
 from matweld.runtime.steps import Placement, Step, ZerosStep
-from matweld.scheduler.problem import MAX_SCALE_STRIDE, PREFETCHED_VECTORS, PrologueMaths
+from matweld.scheduler.problem import MAX_SCALE_STRIDE, PROLOGUE_VECTORS, PrologueMaths
 
 
 class Demand(NamedTuple):
@@ -137,8 +137,8 @@ class OperandLowering:
         if reason := _obstacle(whole, modes):
             raise ScheduleError(f"{whole.name} cannot be loaded as it is: {reason}")
         vectors = [tensor.placed(modes) for tensor in reads if tensor.fits(modes)]
-        if len(reads) > PREFETCHED_VECTORS or sum(access_of(x.layout).kind != "whole" for x in vectors) < len(reads):
-            raise ScheduleError(f"the main loop takes one matrix and at most {PREFETCHED_VECTORS} vectors")
+        if len(reads) > PROLOGUE_VECTORS or sum(access_of(x.layout).kind != "whole" for x in vectors) < len(reads):
+            raise ScheduleError(f"the main loop takes one matrix and at most {PROLOGUE_VECTORS} vectors")
         return _loadable(whole, modes, inner), PrologueMaths(operand.prologue.maths, position), vectors
 
 

@@ -18,7 +18,8 @@ if TYPE_CHECKING:
 MAX_SIZE = 2**31 - 2**16  # coordinates are 32-bit, and a tile may overhang the edge
 MAX_SCALE_STRIDE = 2**30 - 1  # in bytes it fits 32 bits
 SMALL_M = 192  # up to this M, a GEMM's time goes into reading its weights once
-PREFETCHED_VECTORS = 3  # row and column inputs that wait in registers, for the epilogue and again for a prologue
+PROLOGUE_VECTORS = 3  # row and column inputs that wait in registers
+EPILOGUE_VECTORS = 6  # likewise; a folded LayerNorm has two, and two more for each of a dual GEMM's weights
 
 
 class MmaOperand(NamedTuple):

@@ -226,7 +226,7 @@ def test_only_a_written_cast_rounds(device):
 
 
 def test_more_vectors_than_are_prefetched_and_other_dtypes(device):
-    sides = [normal(device, *shape) for shape in ((N,), (1, N), (M, 1), (N,), (M, 1), ())]
+    sides = [normal(device, *shape) for shape in ((N,), (1, N), (M, 1), (N,), (M, 1), (N,), (M, 1), ())]
     sides += [torch.arange(N, device=device), torch.rand(M, N, device=device) > 0.5]
     check(
         lambda ops, x, w, *xs: sum(xs, ops.linear(x, w)), lambda x, w, *xs: sum(xs, x @ w.T), *operands(device), *sides

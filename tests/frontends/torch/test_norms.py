@@ -128,6 +128,12 @@ def test_a_checkpointed_activation_saves_one_tensor(device):
     assert [x.dtype for x in result.grad_fn.saved_tensors if x.numel() == 32 * norms.HIDDEN] == [torch.bfloat16]
 
 
+def test_the_vectors_of_a_folded_layer_norm_all_wait_in_registers():
+    program = matweld.fuse(norms.gated(norms.layer_norm)).compile(inputs_for("meta"))
+    (dual,) = [kernel for kernel in program.kernels if "dual" in kernel.name]
+    assert [len(dual._plan.signature.having(role)) for role in ("vector", "input")] == [6, 0]
+
+
 def test_one_kernel_finishes_a_layer_norms_sums_and_keeps_its_terms_in_registers():
     program = matweld.fuse(norms.projected(norms.layer_norm)).compile(inputs_for("meta"))
     (finish,) = [step for step in program._steps if "finish" in getattr(getattr(step, "kernel", None), "name", "")]
