@@ -4,7 +4,7 @@
 # NVFUSER_PROBLEMS is the absolute path of matmul_problems.csv from NVIDIA/Fuser.
 set -uo pipefail
 cd "$(dirname "$0")"
-PARTS=(regressions models layers nvfuser rows peers limit shared new_m narrow ablations blocks mma_sync timeline)
+PARTS=(regressions models layers nvfuser rows peers limit norms shared new_m narrow ablations blocks mma_sync timeline)
 
 run() { timeout 900 python -u "$@"; }
 record() { run "${@:2}" > "results/$1.new" && mv "results/$1.new" "results/$1.json"; }
@@ -21,6 +21,7 @@ nvfuser() { run nvfuser.py "$NVFUSER_PROBLEMS" results/nvfuser.json; }
 rows() { bench rows && bench back_to_back --back-to-back --only fp8,fused; }
 peers() { record peers peers.py; }
 limit() { bench power_limit --seconds 3 --only square-8192,square-10240,deep-14336,llama-qkv,llama-dgrad,llama-wgrad,llama-8b; }
+norms() { run norms.py; }
 shared() { run shared_card.py; }
 new_m() { run compile_time.py --new-m; }
 narrow() { run narrow.py; }

@@ -14,7 +14,8 @@ from torch import fx
 from matweld.codegen.target import TARGETS, either
 from matweld.frontends.aten.idioms import restore_ops
 from matweld.frontends.aten.recompute import save_for_discontinuities
-from matweld.frontends.aten.rewrites import WHERE_IT_PAYS, rewrite_graph
+from matweld.frontends.aten.rewrites import rewrite_graph
+from matweld.frontends.aten.rewrites.norms.prices import WHERE_IT_PAYS
 from matweld.frontends.aten.rewrites.saving import recompute_in_kernels, save_before_writes
 from matweld.frontends.aten.scatters import merge_scatters
 from matweld.frontends.aten.versions import warn_if_untested
@@ -144,8 +145,8 @@ def _before_joint_passes(users_passes: Any, devices: Sequence[str], logits: Unus
         users_pass(graph)
     if _has_products(graph, devices):
         merge_scatters(graph)
-        least_saving = None if inductor_config.emulate_precision_casts else WHERE_IT_PAYS
-        rewrite_graph(graph, rounding.operands, pads=True, least_saving=least_saving)
+        prices = None if inductor_config.emulate_precision_casts else WHERE_IT_PAYS
+        rewrite_graph(graph, rounding.operands, pads=True, prices=prices)
         logits.find(graph)
     rounding.mark(graph, inductor_config.emulate_precision_casts)
 

@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 
 from matweld.frontends.aten.graphs import example
-from matweld.frontends.aten.rewrites import WHERE_IT_PAYS
 
 Tensor = torch.Tensor
+LEAST_SAVING = 32 << 20  # bytes of traffic, which take as long as the small kernels that find the slots
 
 
 def embedding_gradient(
@@ -26,7 +26,7 @@ def embedding_gradient(
     """
     tokens = indices.numel()
     saving = 2 * torch.float32.itemsize * example((rows - tokens) * grad.shape[-1])
-    if grad.device.type not in devices or grad.dtype.itemsize > 2 or by_frequency or saving < WHERE_IT_PAYS:
+    if grad.device.type not in devices or grad.dtype.itemsize > 2 or by_frequency or saving < LEAST_SAVING:
         return inductors(grad, indices, rows, padding_row, by_frequency)
     positions, taken = torch.arange(tokens, device=grad.device), indices.flatten().long()
     slots = positions.new_full([rows], tokens).scatter_reduce(0, taken, positions, "amin")

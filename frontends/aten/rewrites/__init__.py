@@ -14,26 +14,23 @@ from matweld.frontends.aten.rewrites import decode, grouped, offsets, routing
 from matweld.frontends.aten.rewrites.editor import Editor
 from matweld.frontends.aten.rewrites.norms import fold_norms
 from matweld.frontends.aten.rewrites.norms.heads import split_head_statistics
+from matweld.frontends.aten.rewrites.norms.prices import UNLESS_WEIGHTS_ARE_LARGER, Prices
 from matweld.frontends.aten.rewrites.packed import unpack_gradients, unpack_products
 from matweld.frontends.aten.rewrites.row_scale import RowScaleMover
 from matweld.frontends.aten.rewrites.softmax import fuse_softmaxes
-
-# The bytes of traffic that a form with further small kernels must save, such as a folded LayerNorm. Those take as long
-# as a pass over the first. With the second, a fusion is taken unless it costs a notable pass over the weights.
-WHERE_IT_PAYS, UNLESS_IT_COSTS = 32 << 20, -(1 << 20)
 
 
 def rewrite_graph(
     graph: fx.Graph,
     operands_of: Callable[[fx.Node], list[fx.Node]] = discontinuous_operands,
     pads: bool = False,
-    least_saving: int | None = UNLESS_IT_COSTS,
+    prices: Prices | None = UNLESS_WEIGHTS_ARE_LARGER,
 ) -> bool:
     """Rewrites a graph that has no mutation, and returns whether it changed.
 
     `operands_of` gives the operands in which a node is discontinuous. What a rule assumes of sizes becomes a guard.
     With `pads`, a product's operand may get a padded pitch, which costs Inductor's code nothing.
-    With no `least_saving`, no norm is folded.
+    With no `prices`, no norm is folded.
     """
     editor = Editor(graph)
     editor.apply(*routing.RULES, decode.group_batches, *grouped.RULES)
@@ -41,8 +38,8 @@ def rewrite_graph(
     editor.apply(RowScaleMover(graph, operands_of).move, routing.move_gather, offsets.search_offsets)
     fuse_softmaxes(editor, operands_of, pads)
     unpack_products(editor)
-    if least_saving is not None:
-        fold_norms(editor, operands_of, least_saving)
+    if prices:
+        fold_norms(editor, operands_of, prices)
     editor.apply(split_head_statistics)
     unpack_gradients(editor)
     return editor.has_changed

@@ -14,7 +14,7 @@ ROWS, WIDTH = 301, 16
 
 @pytest.fixture(autouse=True)
 def any_saving_pays(monkeypatch):
-    monkeypatch.setattr(embeddings, "WHERE_IT_PAYS", 1)
+    monkeypatch.setattr(embeddings, "LEAST_SAVING", 1)
 
 
 def assert_eagers_gradient(ours, function, table, ids):

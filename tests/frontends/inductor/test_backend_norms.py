@@ -22,6 +22,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 import matweld
 from matweld.accuracy import EAGER_MARGIN
 from matweld.frontends.aten.queries import viewed
+from matweld.frontends.aten.rewrites.norms.prices import UNLESS_WEIGHTS_ARE_LARGER
 from matweld.frontends.inductor import backend as entry
 from matweld.frontends.inductor import report
 
@@ -68,9 +69,9 @@ def test_layer_norm_is_folded_only_where_that_pays(device, monkeypatch):
     block, inputs = norms.biased(norms.layer_norm), inputs_for(device)
     assert_accurate(compiled(block), block, inputs)
     assert left_to_inductor("var_mean") == 1
-    assert "Not fused: norm, because a pass over the weights would cost more" in str(matweld.backend_report())
+    assert "Not fused: norm, because longer epilogues and a pass over the weights" in str(matweld.backend_report())
     torch.compiler.reset()
-    monkeypatch.setattr(entry, "WHERE_IT_PAYS", 0)
+    monkeypatch.setattr(entry, "WHERE_IT_PAYS", UNLESS_WEIGHTS_ARE_LARGER)
     assert_accurate(compiled(block), block, norms.with_large_mean(inputs), trains=True)
     assert left_to_inductor("var_mean", "rsqrt") == 0
 
@@ -87,7 +88,7 @@ def test_inductors_code_sees_the_rounding_of_a_dominant_channel(device):
 
 def test_and_that_of_a_layer_norms_weights(device, monkeypatch):
     """A large mean cancels only against the sums of the rounded weights."""
-    monkeypatch.setattr(entry, "WHERE_IT_PAYS", 0)
+    monkeypatch.setattr(entry, "WHERE_IT_PAYS", UNLESS_WEIGHTS_ARE_LARGER)
 
     def block(a, out, residual, g, b, gate, up, _):
         x, other = (F.linear(a, weight) + residual for weight in (out, -out))
@@ -134,6 +135,18 @@ def forward_results(function, *shapes, trains=False):
     return results
 
 
+@pytest.mark.parametrize(
+    ("width", "hidden", "trains", "passes"),
+    [(1024, 4096, False, 1), (2048, 512, False, 0), (2048, 512, True, 1)],
+)
+def test_a_layer_norm_pays_only_before_few_columns(width, hidden, trains, passes):
+    def block(x, w, g, b, up):
+        return F.gelu(norms.layer_norm(x @ w, g, b) @ up)
+
+    forward_results(block, (32768, 8), (8, width), (width,), (width,), (width, hidden), trains=trains)
+    assert left_to_inductor("var_mean") == passes
+
+
 def test_a_recurrence_after_a_norm_is_not_followed_along_every_path():
     def recurrence(x, g, w):
         h = norms.rms_norm(x, g, None)
@@ -165,7 +178,7 @@ def test_no_product_is_saved_both_with_its_bias_and_without(monkeypatch, is_chec
     products = [torch.ops.aten.mm.default, torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default]
     saves_products = functools.partial(create_selective_checkpoint_contexts, products)
     function = functools.partial(checkpoint, block, use_reentrant=False, context_fn=saves_products)
-    monkeypatch.setattr(entry, "WHERE_IT_PAYS", -(1 << 30))
+    monkeypatch.setattr(entry, "WHERE_IT_PAYS", UNLESS_WEIGHTS_ARE_LARGER)
     shapes = (64, 32), (32, 32), (32,), (32,), (32, 96), (32, 128)
     results = forward_results(function if is_checkpointed else block, *shapes, trains=True)
     assert sorted(x.nbytes // (2 * 64) for x in results if x.numel() > 64 * 32 and 64 in x.shape) == [96, 128, 128]

@@ -2,7 +2,7 @@
 
 With the rows' scale `r`, RMSNorm's `(x * r * g) @ W` is `r * ((x * g) @ W)`. With the mean `m`, and with
 `V = g[:, None] * W`, LayerNorm's is `r * (x @ V - m * V.sum(0))`. `factors` reads a spelling, `finding` finds the
-norms, and `forward` and `backward` rewrite them. `heads` is for the norms over each head.
+norms, `prices` weighs a LayerNorm, and `forward` and `backward` rewrite them. `heads` is for the norms over each head.
 """
 
 from collections.abc import Callable
@@ -10,7 +10,6 @@ from collections.abc import Callable
 import torch
 from torch import fx
 
-from matweld.frontends.aten.graphs import example
 from matweld.frontends.aten.queries import (
     dependents,
     exact_values,
@@ -21,16 +20,15 @@ from matweld.frontends.aten.queries import (
     written,
 )
 from matweld.frontends.aten.rewrites.editor import Editor
-from matweld.frontends.aten.rewrites.matmuls import operands
 from matweld.frontends.aten.rewrites.norms.backward import Gradient, add_bias_again, adds_bias_later
 from matweld.frontends.aten.rewrites.norms.finding import Norm, Statistics, find_norms, is_rounded_product
 from matweld.frontends.aten.rewrites.norms.forward import fold, reduce_in_one_pass
+from matweld.frontends.aten.rewrites.norms.prices import Prices
 
 WHY_NORM_STAYS = "matweld_why_norm_stays"  # a key of the `meta` of the first product that reads a norm
 
 
-def fold_norms(editor: Editor, operands_of: Callable[[fx.Node], list[fx.Node]], least_saving: int) -> None:
-    """LayerNorm is folded if that saves `least_saving` bytes of traffic, since it needs a pass over the weights."""
+def fold_norms(editor: Editor, operands_of: Callable[[fx.Node], list[fx.Node]], prices: Prices) -> None:
     graph = editor.graph
     statistics = Statistics(graph)
     if not statistics.squared and not statistics.centred:
@@ -48,8 +46,8 @@ def fold_norms(editor: Editor, operands_of: Callable[[fx.Node], list[fx.Node]], 
             return "its input is no matmul's result in bfloat16, so a large mean would cancel digits"
         if not exact.isdisjoint([*norm.products, *statistics.of(norm.x)]):
             return "it leads to an op that is not known to be continuous, and so is rounded as in eager"
-        if norm.is_centred and _saving(norm) < least_saving:
-            return "a pass over the weights would cost more than its own"
+        if norm.is_centred and not prices.allow(norm, is_training):
+            return "longer epilogues and a pass over the weights would cost more than its own pass"
         return None
 
     objections = {norm: objection(norm) for norm in find_norms(sorted(forward), statistics)}
@@ -75,9 +73,3 @@ def fold_norms(editor: Editor, operands_of: Callable[[fx.Node], list[fx.Node]], 
             if norm.is_centred:
                 editor.move_to(norm.products[0])
                 reduce_in_one_pass(editor, norm.x, statistics)
-
-
-def _saving(norm: Norm) -> int:
-    """Either pass reads its tensor and writes another of that size."""
-    weights = sum(example(value(operands(product)[1]).numel()) for product in norm.products)
-    return 2 * value(norm.x).dtype.itemsize * (example(value(norm.x).numel()) - weights)
