@@ -29,6 +29,7 @@ from turns import BACKENDS, COMPILE_SECONDS, Row, Workers, host_milliseconds, pe
 import matweld
 
 TOKENS, SHORT, TURNS, ROUNDS, CALLS = 8192, 16, 3, 3, 5
+HOST_TURNS = 9  # for a call that the host takes over half as long to queue, since a host's speed drifts
 PASSES = "forward", "training", "short"
 
 
@@ -155,8 +156,13 @@ def prepared(name: str, kind: str, backend: str, caches: str) -> Callable[[str],
 
 
 def compared(workers: Workers, name: str, kind: str, profiles: bool) -> Row:
-    for what in ["time"] * TURNS + ["profile"] * profiles + ["errors"]:
-        ours, theirs = (workers.measure((name, kind, backend), what) for backend in BACKENDS)
+    def turn(what: str) -> list[Row]:
+        return [workers.measure((name, kind, backend), what) for backend in BACKENDS]
+
+    ours, _ = turn("time")
+    waits = "error" not in ours and 2 * ours["host_milliseconds"] > ours["milliseconds"]
+    for what in ["time"] * ((HOST_TURNS if waits else TURNS) - 1) + ["profile"] * profiles + ["errors"]:
+        ours, theirs = turn(what)
     row = {"name": name, "pass": kind, "matweld": ours, "inductor": theirs}
     if error := ours.get("error") or theirs.get("error"):
         print(f"{name} {kind} FAILED: {error}", flush=True)
