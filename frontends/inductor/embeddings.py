@@ -32,5 +32,5 @@ def embedding_gradient(
     slots = positions.new_full([rows], tokens).scatter_reduce(0, taken, positions, "amin")
     lines, firsts = grad.reshape(tokens, grad.shape[-1]), slots[taken]
     repeats = lines.masked_fill((firsts == positions)[:, None], 0).float()
-    sums = torch.ops.aten._unsafe_index_put(F.pad(lines, (0, 0, 0, 1)).float(), [firsts], repeats, True)
+    sums = F.pad(lines, (0, 0, 0, 1)).float().index_put([firsts], repeats, accumulate=True)
     return sums[slots.masked_fill(torch.arange(rows, device=grad.device) == padding_row, tokens)].to(grad.dtype)
