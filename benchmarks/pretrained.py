@@ -2,7 +2,8 @@
 
 python benchmarks/pretrained.py [--model HuggingFaceTB/SmolLM2-135M-Instruct] [--tokens 64]
 
-With no GPU the kernels run in the simulator. It fails if an error is more than the accuracy rule allows beside eager's.
+With no GPU the kernels run in the simulator, which takes a quarter of an hour for each text.
+It fails if an error is more than the accuracy rule allows beside eager's.
 """
 
 import argparse
@@ -33,7 +34,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a name on the hub, or a folder")
     parser.add_argument("--tokens", type=int, default=64)
-    parser.add_argument("--texts", type=int, default=2, help="the errors are taken over this many texts")
+    parser.add_argument("--texts", type=int, default=8, help="the errors are taken over this many texts")
     arguments = parser.parse_args()
     device = "cuda" if torch.cuda.is_available() else "cpu"
     model = transformers.AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.bfloat16).to(device).eval()
