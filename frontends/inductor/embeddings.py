@@ -6,9 +6,10 @@ import torch
 import torch.nn.functional as F
 
 from matweld.frontends.aten.graphs import example
+from matweld.frontends.aten.rewrites.norms.prices import WHERE_IT_PAYS
 
 Tensor = torch.Tensor
-LEAST_SAVING = 32 << 20  # bytes of traffic, which take as long as the small kernels that find the slots
+LEAST_SAVING = WHERE_IT_PAYS.kernels  # for the small ones that find the slots
 
 
 def embedding_gradient(
