@@ -1,7 +1,7 @@
 """Compares the bank reports of the fuzzer's kernels with ncu's counts: `count_drawn.py CASES`.
 
 ncu's source view miscounts cp.async, so both sides leave that out. A grouped product's report cannot know the offsets,
-so only its excess over the ideal is compared.
+so only its excess over the ideal is compared. It fails on a count that differs, and on a case that fails.
 """
 
 import argparse
@@ -49,7 +49,7 @@ def launch(seeds: list[int], reports: Path) -> None:
     with mock.patch.object(Kernel, "_launcher", counted):
         for seed in seeds:
             if failure := fuzz.attempt(options, seed)[-1]:
-                print(failure)
+                sys.exit(failure)
     reports.write_text(json.dumps(list(seen.values())))
 
 

@@ -15,7 +15,7 @@ import warnings
 from collections import Counter
 from pathlib import Path
 
-sys.path.append(str(Path(__file__).parent / "support"))
+sys.path.insert(0, str(Path(__file__).parent / "support"))  # ahead of the folder of a script that imports this one
 
 import torch
 from drawn_fusions import KINDS, Draw
