@@ -75,6 +75,27 @@ SPELLINGS += [with_entropy, entropy_by_logsumexp, preference, with_logits]
 SCALAR = [plain, smoothed, capped_with_z_loss, shifted_and_masked, mean_of_sequences]
 
 
+def with_an_offset(x, w, whole, target):
+    return F.cross_entropy(logits(x, w) + whole, target)
+
+
+def with_soft_labels(x, w, whole, target):
+    return F.cross_entropy(logits(x, w), whole.softmax(-1))
+
+
+def with_a_normed_offset(x, w, whole, target):
+    return with_an_offset(x, w, F.layer_norm(whole, whole.shape[1:]), target)
+
+
+# For the bias they take a tensor of the logits' shape. Its gradient is an output, or goes to an op with several.
+OF_A_WHOLE_TENSOR = [with_an_offset, with_soft_labels, with_a_normed_offset]
+
+
+def inputs_with_a_whole_tensor(device):
+    x, w, _, target = inputs_for(device)
+    return [x, w, normal(device, len(x), len(w), dtype=torch.float32).requires_grad_(), target]
+
+
 def inputs_for(device, dtype=torch.bfloat16, rows=None, columns=None, scale=1.0):
     """The first token is ignored."""
     sizes = (24, 141, 16) if device == "cpu" else (1000, 5003, 256)

@@ -30,6 +30,12 @@ def test_a_loss_and_its_gradients_take_three_products(device, function):
     assert len(products(*matweld.backend_report().programs)) == 1 + 2 * builds
 
 
+def test_a_trained_tensor_of_the_logits_shape(device):
+    function = losses.with_an_offset
+    assert_accurate(compiled(function), function, losses.inputs_with_a_whole_tensor(device))
+    assert fused_ops("forward") == ["softmax"]
+
+
 def test_one_graph_serves_any_number_of_chunks(device, monkeypatch):
     rows, function = use_small_chunks(monkeypatch, device), losses.capped_with_z_loss
     ours = compiled(function, dynamic=True)

@@ -243,6 +243,13 @@ def test_other_uses_of_a_softmax_are_right(device, function, monkeypatch):
     assert_accurate(matweld.fuse(function), function, inputs_for(device, rows=use_small_chunks(monkeypatch, device)))
 
 
+@by_name(losses.OF_A_WHOLE_TENSOR)
+def test_a_trained_tensor_of_the_logits_shape(device, function):
+    fused, inputs = matweld.fuse(function), losses.inputs_with_a_whole_tensor(device)
+    assert_accurate(fused, function, inputs)
+    assert any("softmax" in kernel.name for kernel in fused.compile(inputs).kernels)
+
+
 @pytest.mark.skipif(not hasattr(F, "linear_cross_entropy"), reason="this torch lacks it")
 def test_linear_cross_entropy():
     def loss(x, w, bias, target):

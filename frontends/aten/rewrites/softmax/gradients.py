@@ -13,7 +13,7 @@ import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
-from matweld.frontends.aten.queries import CAST, aten, shape, value
+from matweld.frontends.aten.queries import CAST, aten, is_tensor, shape, value
 from matweld.frontends.aten.rewrites.softmax.algebra import Algebra
 from matweld.frontends.aten.rewrites.softmax.folding import Fold
 from matweld.frontends.aten.rewrites.softmax.head import (
@@ -76,14 +76,13 @@ class Gradients:
                 self.folds.append(Fold("softmax_gradient", None, [root]))
         else:
             for node, known in zip(self.head.consumers, found, strict=True):
-                self.editor.move_to(node)
                 self._from_logits(node, known)
 
     def _consumer(self, node: fx.Node) -> Consumer | None:
         head = self.head
         gradient, *others = head.gradients_of(node)
         axis, window = place = head.places[gradient]
-        if others or window or head.product.target not in MATRIX_PRODUCTS:
+        if others or window or not is_tensor(node) or head.product.target not in MATRIX_PRODUCTS:
             return None
         self.editor.move_to(node)
         form = self.algebra.form(gradient, place, shape(gradient))
@@ -178,9 +177,11 @@ class Gradients:
     def _from_logits(self, node: fx.Node, consumer: Consumer | None) -> None:
         columns = self.rows.columns
         if consumer and consumer.other and self.pads and isinstance(columns, int) and columns % 8:
+            self.editor.move_to(node)
             self.results[node] = self._with_padded_pitch(consumer, columns)
             return
         for gradient in self.head.gradients_of(node):
+            self.editor.move_to(node if is_tensor(node) else gradient)  # the graph's output has no value of its own
             while self.head.places[gradient] != Place(value(gradient).ndim - 1) or source_of(gradient):
                 if (source := source_of(gradient)) not in self.head.normalized or self.head.places[source].window:
                     break
