@@ -290,6 +290,8 @@ def refuse_unsupported(graph: fx.Graph, is_backward: bool = False) -> None:
             problem = "makes a sparse tensor; call it outside the fused function"
         elif op in _ADDRESSING:
             problem = "depends on where a tensor lies in memory; use permute, reshape or a slice"
+        elif op is aten._assert_async.msg:
+            problem = f"checks a tensor's data ({node.args[1]!r}); move the op that needs it out of the fused function"
         elif not schema_of(op).returns or (schema_of(op).is_mutable and op.namespace != "aten"):
             problem = "is called for its effect, which a fusion cannot keep; call it outside the fused function"
         if problem:

@@ -627,6 +627,7 @@ def test_a_result_needs_a_gradient_when_eagers_does(graphs):
         (lambda x, w, b: x @ w * b.sum().item(), DefinitionError, "item"),
         (lambda x, w, b: x @ w if b.sum() > 0 else b, DefinitionError, "(?s)branching.*test_fuse.py"),
         (lambda x, w, b: b[b > 0], DefinitionError, "data|[Dd]ynamic shape"),
+        (lambda x, w, b: (torch._assert_async(b.isfinite().all(), "my check"), x @ w)[1], DefinitionError, "my check"),
         (lambda x, w, b: print(x @ w), DefinitionError, "print"),
         (lambda x, w, b: (x @ w).as_strided((2,), (1,)), DefinitionError, "as_strided"),
         (lambda x, w, b: (torch.set_float32_matmul_precision("high"), x @ w), DefinitionError, "matmul_precision"),
